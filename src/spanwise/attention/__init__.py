@@ -1,0 +1,1 @@
+"""Span-masked attention: the public calls, their registered ops and three back ends."""

@@ -1,0 +1,149 @@
+"""The public call: it checks its arguments, and hands tensors and numbers to the registered op."""
+
+import math
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from spanwise.attention import _checks
+from spanwise.attention._choice import BackendName
+from spanwise.attention._merge import merge
+from spanwise.attention._ops import attention_op, wide_dtype
+from spanwise.masks._mask import Mask, assemble, unrestricted
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: Literal[False] = False,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    backend: BackendName | None = None,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: Literal[True],
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    backend: BackendName | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    backend: BackendName | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`softmax(scale * q @ k.T) @ v` over the pairs that `mask` leaves visible. A row that sees no key gives 0.
+
+    Args:
+        q: [batch, queries, heads, dim], with any strides.
+        k: [batch, keys, kv_heads, dim]; `kv_heads` divides `heads`.
+        v: [batch, keys, kv_heads, v_dim].
+        mask: None lets every query see every key. A mask on the host is copied to q's device in each call.
+        causal: also hide the keys after each query, aligned bottom-right.
+        scale: `dim ** -0.5` by default.
+        softcap: replaces each scaled score s by `softcap * tanh(s / softcap)`.
+        sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        dropout: the probability of dropping a weight.
+        seed: decides which weights drop, alike on every back end. By default it is drawn from torch's generator.
+        return_lse: also return the log of each row's sum of exponentials: float32 [batch, heads, queries].
+        out_dtype: q's dtype by default; float32 for a partial result that `merge` will combine.
+        deterministic: make the gradients bitwise repeatable, as `torch.use_deterministic_algorithms` also does.
+        backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
+
+    Returns:
+        The output, [batch, queries, heads, v_dim], or (output, lse).
+    """
+    _checks.check_are_tensors(q=q, k=k, v=v)
+    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    _checks.check_inputs(q, k, v)
+    _checks.check_mask(mask, q, k)
+    _checks.check_sinks(sinks, q)
+    _checks.check_options(q, scale, softcap, dropout, seed, out_dtype, backend)
+
+    scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
+    if scale <= 0:
+        # The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only.
+        q, scale = (-q, -scale) if scale else (q * 0, 1.0)
+    out_dtype = out_dtype or q.dtype
+    plan = _full_mask(mask, bool(causal), q, k)._plan
+    # The op's LSE includes its sinks. If the LSE is wanted, they are added by a merge instead.
+    sinks_later = sinks is not None and return_lse
+    out, lse = attention_op(
+        q,
+        k,
+        v,
+        plan.data,
+        None if sinks is None or sinks_later else sinks.to(wide_dtype(q.dtype)),
+        _seed_tensor(seed, q.device) if dropout else None,
+        plan.span_count,
+        scale,
+        None if softcap is None else float(softcap),
+        float(dropout),
+        wide_dtype(q.dtype) if sinks_later else out_dtype,
+        bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+        backend,
+    )
+    if sinks_later:
+        out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
+    return (out, lse.float()) if return_lse else out
+
+
+def _autocast(x: Tensor) -> Tensor:
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
+        return x.to(torch.get_autocast_dtype(kind))
+    return x
+
+
+def _full_mask(mask: Mask | None, causal: bool, q: Tensor, k: Tensor) -> Mask:
+    if mask is None:
+        return unrestricted(q.shape[1], k.shape[1], causal, q.device)
+    mask = mask if mask.device == q.device else mask.to(q.device)
+    return assemble("mask", mask._plan.spans, q.shape[1], kept=mask._plan.kept, causal=True) if causal else mask
+
+
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    """On the device, so that a captured graph draws a new seed in each replay, and checkpointing the same one."""
+    if seed is None:
+        return torch.randint(2**62, (), device=device)
+    if isinstance(seed, Tensor):
+        return seed.to(device, torch.int64).reshape(())
+    return torch.full((), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)

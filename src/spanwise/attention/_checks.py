@@ -1,0 +1,107 @@
+"""Checks of `attention`'s arguments. They read shapes, dtypes and devices, never a tensor's values."""
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._choice import BACKENDS
+from spanwise.masks._checks import token_count
+from spanwise.masks._mask import Mask
+
+MAX_DIM = 256
+FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_LAYOUT = "tensors are [batch, tokens, heads, dim]"
+
+
+def check_are_tensors(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+
+
+def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    if q.dtype not in FLOATS:
+        raise TypeError(f"q is {q.dtype}, and must be bfloat16, float16, float32 or float64")
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim != 4:
+            raise ValueError(f"{name} has shape {list(x.shape)}, and needs 4 axes; {_LAYOUT}")
+        if x.dtype != q.dtype:
+            raise TypeError(f"{name} is {x.dtype}, and must match q's {q.dtype}")
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device}, and must be on q's device, {q.device}")
+        if x.shape[0] != q.shape[0]:
+            raise ValueError(f"{name} has batch size {x.shape[0]}, and must match q's {q.shape[0]}; {_LAYOUT}")
+        if not 1 <= x.shape[3] <= MAX_DIM:
+            raise ValueError(f"{name} has head dim {x.shape[3]}, and it must be from 1 to {MAX_DIM}; {_LAYOUT}")
+        token_count(f"{name}'s length", x.shape[1])
+    if k.shape[3] != q.shape[3]:
+        raise ValueError(f"k has head dim {k.shape[3]}, and must match q's {q.shape[3]}; {_LAYOUT}")
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(f"k has {k.shape[2]} heads, which does not divide q's {q.shape[2]}; {_LAYOUT}")
+    if v.shape[1:3] != k.shape[1:3]:
+        raise ValueError(
+            f"v has {v.shape[1]} tokens and {v.shape[2]} heads, "
+            f"and must match k's {k.shape[1]} and {k.shape[2]}; {_LAYOUT}"
+        )
+
+
+def check_mask(mask: Any, q: Tensor, k: Tensor) -> None:
+    if mask is None:
+        return
+    if not isinstance(mask, Mask):
+        raise TypeError(f"mask must be a Mask, not {type(mask).__name__}; Mask.from_dense converts a bool tensor")
+    batch, heads, q_len, k_len = mask.shape
+    if q_len != q.shape[1] or k_len != k.shape[1]:
+        raise ValueError(
+            f"mask is for {q_len} queries and {k_len} keys, "
+            f"but q has {q.shape[1]} tokens and k has {k.shape[1]}; {_LAYOUT}"
+        )
+    if batch != 1 and batch != q.shape[0]:
+        raise ValueError(f"mask has batch size {batch}, and needs 1 or q's {q.shape[0]}")
+    if heads != 1 and heads != k.shape[2] and heads != q.shape[2]:
+        raise ValueError(f"mask has {heads} heads, and needs 1, k's {k.shape[2]} or q's {q.shape[2]}")
+    if mask.device != q.device and mask.device.type != "cpu":
+        raise ValueError(f"mask is on {mask.device}, but q is on {q.device}; move it with mask.to(q.device)")
+
+
+def check_sinks(sinks: Any, like: Tensor) -> None:
+    """`like` is q, or an output."""
+    if sinks is None:
+        return
+    check_are_tensors(sinks=sinks)
+    if sinks.dtype not in FLOATS:
+        raise TypeError(f"sinks is {sinks.dtype}, and must be a floating-point tensor")
+    if sinks.shape != like.shape[2:3]:
+        raise ValueError(f"sinks has shape {list(sinks.shape)}, and needs one logit for each head: [{like.shape[2]}]")
+    if sinks.device != like.device:
+        raise ValueError(f"sinks is on {sinks.device}, and must be on {like.device} with the other tensors")
+
+
+def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, out_dtype: Any, backend: Any) -> None:
+    if scale is not None and not -math.inf < _number("scale", scale) < math.inf:
+        raise ValueError(f"scale is {scale}, and must be finite")
+    if softcap is not None and not 0 < _number("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
+    if not 0 <= _number("dropout", dropout) < 1:
+        raise ValueError(f"dropout is {dropout}, and must be at least 0 and below 1")
+    if isinstance(seed, Tensor):
+        if seed.numel() != 1 or seed.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"seed is a {seed.dtype} tensor of shape {list(seed.shape)}, and must hold one integer")
+    elif seed is not None:
+        if not isinstance(seed, int):
+            raise TypeError(f"seed must be an int or a tensor that holds one, not {seed!r}")
+        if not -(2**63) <= seed < 2**64:
+            raise ValueError(f"seed is {seed}, and must fit in 64 bits")
+    if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
+        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend is {backend!r}, and must be None, 'hopper', 'triton' or 'torch'")
+
+
+def _number(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+    return value

@@ -1,0 +1,84 @@
+"""A ring of shared-memory slots from the loader warp to the two workers, with its barriers out of sight."""
+
+from spanwise.platform._unstable import aggregate, barrier, gl, gluon, mbarrier
+
+WORKERS = gl.constexpr(2)
+# Three warpgroups share a processor's 65,536 registers. They start equal, and the loader gives most of its own away.
+LAUNCH_REGISTERS = 168
+WORKER_REGISTERS = gl.constexpr(240)
+LOADER_REGISTERS = gl.constexpr(24)
+
+_NOTES = gl.constexpr(4)
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    bars = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(bars.index(i), count=ARRIVALS)
+    return bars
+
+
+@aggregate
+class Channel:
+    """Both ends count the messages that they have handled; that count, `turn`, picks the slot and the phase.
+
+    A message is the data that TMA copies into a slot, with a few integers beside it, its notes.
+    """
+
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+    notes: gl.shared_memory_descriptor
+
+    @gluon.constexpr_function
+    def __init__(
+        self, full: gl.shared_memory_descriptor, free: gl.shared_memory_descriptor, notes: gl.shared_memory_descriptor
+    ) -> None:
+        self.full = full
+        self.free = free
+        self.notes = notes
+
+    @gluon.jit
+    def slot(self, turn: gl.tensor) -> gl.tensor:
+        return (gl.cast(turn, gl.uint32) % self.full.shape[0]).to(gl.int32)
+
+    @gluon.jit
+    def _phase(self, turn: gl.tensor) -> gl.tensor:
+        return (gl.cast(turn, gl.uint32) // self.full.shape[0] & 1).to(gl.int32)
+
+    @gluon.jit
+    def send(self, turn: gl.tensor, notes: gl.tuple, BYTES: gl.constexpr) -> gl.shared_memory_descriptor:
+        """Waits for the slot and writes the notes. Returns the barrier for copies of BYTES in all."""
+        slot = self.slot(turn)
+        mbarrier.wait(self.free.index(slot), self._phase(turn) ^ 1)
+        for i in gl.static_range(len(notes)):
+            note = gl.full([1], notes[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
+            self.notes.index(slot * _NOTES + i).store(note)
+        # The arrival comes last, so a worker that sees it sees the notes.
+        if BYTES == 0:
+            mbarrier.arrive(self.full.index(slot))
+        else:
+            mbarrier.expect(self.full.index(slot), BYTES)
+        return self.full.index(slot)
+
+    @gluon.jit
+    def take(self, turn: gl.tensor) -> gl.tensor:
+        """Waits for a message, and returns its slot."""
+        mbarrier.wait(self.full.index(self.slot(turn)), self._phase(turn))
+        return self.slot(turn)
+
+    @gluon.jit
+    def note(self, slot: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+        return gl.max(self.notes.index(slot * _NOTES + INDEX).load(gl.BlockedLayout([1], [32], [4], [0])), 0)
+
+    @gluon.jit
+    def release(self, slot: gl.tensor) -> None:
+        # One thread arrives for the warpgroup, so all four warps must be done first.
+        barrier()
+        mbarrier.arrive(self.free.index(slot))
+
+
+@gluon.jit
+def open_channel(SLOTS: gl.constexpr) -> Channel:
+    notes = gl.allocate_shared_memory(gl.int32, [SLOTS * _NOTES, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return Channel(barriers(SLOTS, 1), barriers(SLOTS, WORKERS), notes)

@@ -1,0 +1,301 @@
+"""The Hopper forward: a persistent kernel in which one warp loads and two warpgroups each own 64 of a tile's rows."""
+
+from typing import NamedTuple
+
+from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS, Channel, open_channel
+from spanwise.attention._hopper._hiding import hide_keys, visible_keys
+from spanwise.attention._hopper._tiles import (
+    PART,
+    accumulator,
+    allocate_tiles,
+    as_operand,
+    load_tile,
+    locate,
+    narrow,
+    start_product,
+    store_tile,
+)
+from spanwise.attention._hopper._visits import (
+    NO_VISIT,
+    SCAN,
+    claim,
+    is_last,
+    is_masked,
+    scan_key_tiles,
+    tile_of,
+    tile_range,
+    visit_after,
+)
+from spanwise.attention._kernel_parts import INF, Sizes, close_rows, deal, finite_or_zero, plane_of
+from spanwise.masks._plan_reader import TILE, Plane, is_kept, read_line, tile_count
+from spanwise.platform._unstable import (
+    barrier,
+    fence_async_shared,
+    gl,
+    gluon,
+    tensor_descriptor,
+    tma_store_wait,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+_STAGES = gl.constexpr(2)
+_LANE_TOTALS = gl.constexpr(
+    gl.DistributedLinearLayout([[8, 0]], [[0, 1], [0, 2], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4])
+)
+
+_TOGETHER = gl.constexpr(4)
+"""Heads that run at once: see `deal`."""
+
+
+class Shared(NamedTuple):
+    items: Channel
+    """Carries q. Notes: row tile (-1 ends the kernel), batch, head."""
+    keys: Channel
+    """Note: the visit."""
+    vals: Channel
+    """Triton's tuples keep the name `values` for themselves."""
+    q: gl.shared_memory_descriptor
+    k: gl.shared_memory_descriptor
+    v: gl.shared_memory_descriptor
+
+
+class Softmax(NamedTuple):
+    top: gl.tensor
+    """[64]: the largest scaled score so far."""
+    totals: gl.tensor
+    """[64, 4]: each row's sum of exp2(score - top), still spread over the four lanes that hold the row."""
+
+
+@gluon.jit
+def _load(
+    shared: Shared,
+    q: tensor_descriptor,
+    k: tensor_descriptor,
+    v: tensor_descriptor,
+    plan: gl.tensor,
+    sizes: Sizes,
+    claimed: gl.tensor,
+) -> None:
+    BYTES: gl.constexpr = q.block_type.nbytes
+    lines, streams = tile_count(sizes.q_len), sizes.batch * sizes.heads
+    item, turn, step = gl.program_id(0), 0, 0
+    while item < lines * streams:
+        rank, stream = deal(item, lines, streams, _TOGETHER)
+        batch, head = stream // sizes.heads, stream % sizes.heads
+        kv_head = head // (sizes.heads // sizes.kv_heads)
+        plane = plane_of(plan, sizes, batch, head)
+        row_tile, first_key, end_key = read_line(plane.row_lines, rank)
+        first, last = tile_range(first_key, end_key, TILE)
+        first_step = step
+        for base in range(first, last + 1, SCAN):
+            visits = scan_key_tiles(plane, row_tile, base, last)
+            visit = visit_after(visits, -1)
+            while visit != NO_VISIT:
+                slot, key = shared.keys.slot(step), tile_of(visit) * TILE
+                load_tile(k, batch, kv_head, key, shared.keys.send(step, (visit,), BYTES), shared.k.index(slot))
+                if step == first_step:
+                    landed = shared.items.send(turn, (row_tile, batch, head), BYTES)
+                    load_tile(q, batch, head, row_tile * TILE, landed, shared.q.index(0))
+                load_tile(v, batch, kv_head, key, shared.vals.send(step, (), BYTES), shared.v.index(slot))
+                visit = visit_after(visits, visit)
+                step += 1
+        turn += 1
+        item = claim(claimed)
+    shared.items.send(turn, (-1,), 0)
+
+
+@gluon.jit
+def _start_scores(shared: Shared, q: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Starts `q @ k.T` for the next tile of keys. Returns it, and the tile's visit."""
+    slot = shared.keys.take(step)
+    return start_product(q, shared.k.index(slot).permute((1, 0))), shared.keys.note(slot, 0)
+
+
+@gluon.jit
+def _finish_scores(shared: Shared, step: gl.tensor, pending: gl.tensor, BEHIND: gl.constexpr) -> gl.tensor:
+    scores = warpgroup_mma_wait(BEHIND, deps=[pending])
+    shared.keys.release(shared.keys.slot(step))
+    return scores
+
+
+@gluon.jit
+def _exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """(the new state, the tile's weights, the factor that brings earlier sums up to date)."""
+    top = gl.maximum(softmax.top, gl.max(scores, 1) * scale)
+    shift = finite_or_zero(top)
+    decay = gl.exp2(softmax.top - shift)
+    weights = gl.exp2(scores * scale - shift[:, None])
+    sums = gl.convert_layout(gl.sum(gl.sum(weights.reshape(PART, 16, 4, 2), 3), 1), _LANE_TOTALS, assert_trivial=True)
+    return Softmax(top, _scale_rows(softmax.totals, decay) + sums), weights, decay
+
+
+@gluon.jit
+def _update(
+    softmax: Softmax,
+    shared: Shared,
+    step: gl.tensor,
+    pending: gl.tensor,
+    visit: gl.tensor,
+    plane: Plane,
+    top_row: gl.tensor,
+    scale: gl.tensor,
+    BEHIND: gl.constexpr,
+) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
+    # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
+    if is_masked(visit):
+        visible = visible_keys(plane, top_row, tile_of(visit))
+        scores = hide_keys(_finish_scores(shared, step, pending, BEHIND), visible)
+        softmax, weights, decay = _exponentiate(softmax, scores, scale)
+    else:
+        softmax, weights, decay = _exponentiate(softmax, _finish_scores(shared, step, pending, BEHIND), scale)
+    return softmax, weights, decay
+
+
+@gluon.jit
+def _start_values(
+    shared: Shared, step: gl.tensor, words: gl.tensor, out: gl.tensor, decay: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """Starts `out * decay + weights @ v`. Returns it, and the operand that must live until it is done."""
+    out = _scale_rows(out, decay)
+    v = shared.v.index(shared.vals.take(step))
+    weights = as_operand(words, v)
+    return warpgroup_mma(weights, v, out, is_async=True), weights
+
+
+@gluon.jit
+def _finish_values(shared: Shared, step: gl.tensor, pending: gl.tuple) -> gl.tensor:
+    out, _ = warpgroup_mma_wait(0, deps=pending)
+    shared.vals.release(shared.vals.slot(step))
+    return out
+
+
+@gluon.jit
+def _attend(
+    shared: Shared, q: gl.tensor, step: gl.tensor, plane: Plane, top_row: gl.tensor, scale: gl.tensor
+) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
+    DIM: gl.constexpr = q.shape[1]
+    top = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(TILE)))
+    softmax = Softmax(top, gl.zeros([PART, 4], gl.float32, _LANE_TOTALS))
+    out = gl.zeros([PART, DIM], gl.float32, accumulator(DIM))
+
+    scores, visit = _start_scores(shared, q, step)
+    softmax, weights, decay = _update(softmax, shared, step, scores, visit, plane, top_row, scale, BEHIND=0)
+    words = narrow(weights, q.dtype)
+    while not is_last(visit):
+        scores, visit = _start_scores(shared, q, step + 1)
+        pending = _start_values(shared, step, words, out, decay)
+        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, plane, top_row, scale, BEHIND=1)
+        out = _finish_values(shared, step, pending)
+        words = narrow(weights, q.dtype)
+        step += 1
+    return softmax, _finish_values(shared, step, _start_values(shared, step, words, out, decay)), step + 1
+
+
+@gluon.jit
+def _by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(x, gl.SliceLayout(1, like.type.layout), assert_trivial=True)[:, None]
+
+
+@gluon.jit
+def _scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return x * _by_row(factors, x)
+
+
+@gluon.jit
+def _work(
+    shared: Shared,
+    out: tensor_descriptor,
+    staging: gl.shared_memory_descriptor,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    plan: gl.tensor,
+    sizes: Sizes,
+    scale: gl.tensor,
+    WORKER: gl.constexpr,
+    SINKS: gl.constexpr,
+    FLOAT32: gl.constexpr,
+    RESUME: gl.constexpr,
+) -> None:
+    turn, step = 0, 0
+    row_tile = shared.items.note(shared.items.take(turn), 0)
+    while row_tile >= 0:
+        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
+        q = shared.q.index(0).slice(WORKER * PART, PART).load(gl.DotOperandLayout(0, accumulator(TILE), 2))
+        shared.items.release(0)
+        plane = plane_of(plan, sizes, batch, head)
+        top_row = row_tile * TILE + WORKER * PART
+        rows = top_row + gl.arange(0, PART, gl.SliceLayout(1, accumulator(TILE)))
+        kept = is_kept(plane, rows)
+        sink = gl.load(sinks + head) if SINKS else -INF
+
+        softmax, values, step = _attend(shared, q, step, plane, top_row, scale)
+
+        row_lse = lse + (batch.to(gl.int64) * sizes.heads + head) * sizes.q_len + rows
+        earlier_lse = gl.load(row_lse, rows < sizes.q_len, -INF) if RESUME else -INF
+        total = gl.convert_layout(gl.sum(softmax.totals, 1), rows.type.layout, assert_trivial=True)
+        is_seeing = kept & (total != 0)
+        own, earlier, new_lse = close_rows(softmax.top, total, is_seeing, sink, earlier_lse)
+        values = _scale_rows(gl.where(_by_row(is_seeing, values), values, 0.0), own)
+        if FLOAT32:
+            at, exists = locate(values, batch, head, top_row, sizes.q_len, sizes.heads)
+            if RESUME:
+                values += _scale_rows(gl.load(out + at, exists & _by_row(earlier != 0, values), 0.0), earlier)
+                # Four lanes read each row's LSE, and all must have done so before it changes.
+                barrier()
+            gl.store(out + at, values, exists)
+        else:
+            store_tile(out, batch, head, top_row, values, staging)
+        gl.store(row_lse, new_lse, rows < sizes.q_len)
+        turn += 1
+        row_tile = shared.items.note(shared.items.take(turn), 0)
+    tma_store_wait(0)
+
+
+@gluon.jit(do_not_specialize=Sizes._fields, do_not_specialize_on_alignment=["sinks"])
+def forward_kernel(
+    q: tensor_descriptor,
+    k: tensor_descriptor,
+    v: tensor_descriptor,
+    out: tensor_descriptor,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    plan: gl.tensor,
+    claimed: gl.tensor,
+    batch: gl.int32,
+    heads: gl.int32,
+    kv_heads: gl.int32,
+    q_len: gl.int32,
+    k_len: gl.int32,
+    mask_batch: gl.int32,
+    mask_heads: gl.int32,
+    span_count: gl.int32,
+    scale: gl.float32,
+    SINKS: gl.constexpr,
+    FLOAT32: gl.constexpr,
+    RESUME: gl.constexpr,
+) -> None:
+    """`scale` includes log2(e). With FLOAT32, `out` is a plain pointer. Without SINKS, `sinks` is not read."""
+    sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
+    shared = Shared(
+        open_channel(1),
+        open_channel(_STAGES),
+        open_channel(_STAGES),
+        allocate_tiles(1, q),
+        allocate_tiles(_STAGES, k),
+        allocate_tiles(_STAGES, v),
+    )
+    staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, q.block_shape[3]], shared.q.layout)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_work, (shared, out, staging.index(0), lse, sinks, plan, sizes, scale, 0, SINKS, FLOAT32, RESUME)),
+            (_work, (shared, out, staging.index(1), lse, sinks, plan, sizes, scale, 1, SINKS, FLOAT32, RESUME)),
+            (_load, (shared, q, k, v, plan, sizes, claimed)),
+        ],
+        [4, 1],
+        [WORKER_REGISTERS, LOADER_REGISTERS],
+    )

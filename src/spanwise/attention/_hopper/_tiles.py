@@ -1,0 +1,124 @@
+"""Tiles of [batch, tokens, heads, dim] tensors: their layouts, and their ways in and out of a kernel."""
+
+import torch
+from torch import Tensor
+
+from spanwise.platform._unstable import (
+    TensorDescriptor,
+    barrier,
+    fence_async_shared,
+    gl,
+    gluon,
+    tensor_descriptor,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+    warpgroup_mma,
+)
+
+PART = gl.constexpr(64)
+"""The rows or keys of a tile that one worker owns."""
+
+_TMA_LAYOUT = gl.NVMMASharedLayout(128, 16, 4)
+
+
+def _tma_can_read(x: Tensor) -> bool:
+    steps = (stride for stride, size in zip(x.stride()[:3], x.shape, strict=False) if size > 1)
+    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps)
+
+
+def readable(x: Tensor) -> Tensor:
+    """x itself, unless its rows are scattered, repeated or not 16-byte aligned."""
+    return x if _tma_can_read(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def describe(x: Tensor, tokens: int) -> TensorDescriptor:
+    """All four axes are given to TMA, so a tile that passes the last token gets zeros, not the next batch entry."""
+    batch, length, heads, dim = x.shape
+    # The stride of an axis of size 1 is arbitrary, but TMA checks it.
+    strides = [x.stride(axis) if x.shape[axis] > 1 else dim for axis in (0, 2, 1)]
+    return TensorDescriptor(x, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, dim], _TMA_LAYOUT)
+
+
+@gluon.constexpr_function
+def accumulator(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def narrow(x: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Rounds an accumulator to 16 bits, two columns to a word; the odd columns' words are unused.
+
+    A loop can carry this as it is. It would split a 16-bit tensor into halves of registers, and join them each turn.
+    """
+    CONVERT: gl.constexpr = "cvt.rn.bf16x2.f32" if DTYPE.is_bf16() else "cvt.rn.f16x2.f32"
+    return gl.inline_asm_elementwise(
+        CONVERT + " $0, $3, $2; mov.b32 $1, 0;", "=r,=r,f,f", [x], gl.int32, is_pure=True, pack=2
+    )
+
+
+@gluon.jit
+def as_operand(words: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """What `narrow` returned, as the left operand of a product with `right`. No data moves."""
+    x = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [words], right.dtype, is_pure=True, pack=2)
+    return gl.convert_layout(x, gl.DotOperandLayout(0, accumulator(right.shape[1]), 2), assert_trivial=True)
+
+
+@gluon.jit
+def start_product(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """Starts `left @ right`, for a worker's 64 rows. `left` may be in shared memory too."""
+    COLUMNS: gl.constexpr = right.shape[1]
+    unused = gl.zeros([PART, COLUMNS], gl.float32, accumulator(COLUMNS))
+    return warpgroup_mma(left, right, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def allocate_tiles(COUNT: gl.constexpr, source: tensor_descriptor) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = [COUNT, source.block_shape[2], source.block_shape[3]]
+    return gl.allocate_shared_memory(source.dtype, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def _as_block(tile: gl.shared_memory_descriptor, of: tensor_descriptor) -> gl.shared_memory_descriptor:
+    return tile._reinterpret(of.dtype, of.block_shape, of.layout)
+
+
+@gluon.jit
+def load_tile(
+    source: tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    landed: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    tma_load(source, [batch, head, first, 0], landed, _as_block(tile, source))
+
+
+@gluon.jit
+def store_tile(
+    target: tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    x: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+) -> None:
+    """Starts a store through `staging`, once the last one has read it. A kernel waits for its final one."""
+    tma_store_wait(0)
+    barrier()
+    staging.store(x.to(target.dtype))
+    fence_async_shared()
+    barrier()
+    tma_store(target, [batch, head, first, 0], _as_block(staging, target))
+
+
+@gluon.jit
+def locate(
+    like: gl.tensor, batch: gl.tensor, head: gl.tensor, first: gl.tensor, length: gl.tensor, heads: gl.tensor
+) -> tuple[gl.tensor, gl.tensor]:
+    """(offsets, whether they exist) of a worker's [64, dim] part of a contiguous tensor. All offsets are in range."""
+    tokens = first + gl.arange(0, PART, gl.SliceLayout(1, like.type.layout))
+    dims = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
+    starts = ((batch.to(gl.int64) * length + gl.minimum(tokens, length - 1)) * heads + head) * like.shape[1]
+    return starts[:, None] + dims[None, :], (tokens < length)[:, None]

@@ -1,0 +1,62 @@
+"""The pass before a GPU backward: the two numbers that it needs of each query row."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spanwise.attention._kernel_parts import INF, LOG2E, Strided, load_tokens, strided
+from spanwise.attention._problem import Partial
+from spanwise.masks._plan import TILE, tile_count
+
+_ROWS = 32
+
+
+@triton.jit(do_not_specialize=["heads", "q_len", "blocks"])
+def _row_stats_kernel(
+    out: Strided,
+    dout: Strided,
+    lse: tl.tensor,
+    dlse: tl.tensor,
+    stats: tl.tensor,
+    to_clear: tl.tensor,
+    heads: tl.int32,
+    q_len: tl.int32,
+    blocks: tl.int32,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    # Neighbouring programs take neighbouring heads, which lie side by side in memory.
+    head, block, batch = (
+        tl.program_id(0) % heads,
+        tl.program_id(0) // heads % blocks,
+        tl.program_id(0) // heads // blocks,
+    )
+    stream = batch.to(tl.int64) * heads + head
+    rows = block * ROWS + tl.arange(0, ROWS)
+    products = load_tokens(out, batch, head, block * ROWS, q_len, ROWS, DIM).to(tl.float32)
+    products *= load_tokens(dout, batch, head, block * ROWS, q_len, ROWS, DIM).to(tl.float32)
+    delta = tl.sum(products, 1)
+    if dlse is not None:
+        delta -= tl.load(dlse + stream * q_len + rows, rows < q_len, 0.0)
+    row_lse = tl.load(lse + stream * q_len + rows, rows < q_len, -INF)
+    is_empty = row_lse == -INF
+    tl.store(stats + 2 * stream * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse * LOG2E))
+    tl.store(stats + (2 * stream + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
+    if to_clear is not None:
+        tl.store(to_clear + tl.program_id(0).to(tl.int64) * (ROWS * DIM) + tl.arange(0, ROWS * DIM), 0.0)
+
+
+def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tensor | None = None) -> Tensor:
+    """float32 [B, H, 2, padded Sq]: the LSE in base 2, then `sum(out * dout) - dlse`. An empty row has +inf and 0.
+
+    `to_clear`, with B * H * padded Sq * Dv elements, is zeroed in the same launch.
+    """
+    batch, q_len, heads, dim = result.out.shape
+    padded = tile_count(q_len) * TILE
+    stats = result.lse.new_empty(batch, heads, 2, padded)
+    blocks = padded // _ROWS
+    dlse = None if dlse is None else dlse.contiguous()
+    _row_stats_kernel[(batch * heads * blocks,)](
+        strided(result.out), strided(dout), result.lse, dlse, stats, to_clear, heads, q_len, blocks, _ROWS, dim
+    )
+    return stats

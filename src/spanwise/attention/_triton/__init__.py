@@ -1,0 +1,55 @@
+"""The `triton` back end: chooses the launch for the portable kernels."""
+
+from typing import Any
+
+import triton
+from torch import Tensor
+
+from spanwise.attention._dropout import threshold
+from spanwise.attention._kernel_parts import sizes_of, strided
+from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.attention._row_stats import row_stats
+from spanwise.attention._triton._backward import dkv_kernel, dq_kernel
+from spanwise.attention._triton._blocks import Pass, choose_blocks
+from spanwise.attention._triton._forward import forward_kernel
+from spanwise.attention._triton._scores import Scoring
+from spanwise.masks._plan import TILE, tile_count
+
+
+def _launch(kernel: Any, step: Pass, problem: Problem, *arguments: Any) -> None:
+    assert problem.target is not None
+    q, k, v = problem.q, problem.k, problem.v
+    dim, v_dim = q.shape[3], v.shape[3]
+    blocks = choose_blocks(problem.target, step, q.element_size(), *map(triton.next_power_of_2, (dim, v_dim)))
+    batch, length, heads, _ = (k if step == "dkv" else q).shape
+    scoring = Scoring(
+        problem.scale, problem.softcap, problem.seed, float(threshold(problem.dropout)), 1 / (1 - problem.dropout)
+    )
+    kernel[(batch * heads * tile_count(length) * (TILE // blocks.held),)](
+        *map(strided, (q, k, v)),
+        scoring,
+        problem.plan.data,
+        *sizes_of(problem),
+        *arguments,
+        HELD=blocks.held,
+        STREAMED=blocks.streamed,
+        DIM=dim,
+        V_DIM=v_dim,
+        num_warps=blocks.warps,
+        num_stages=blocks.stages,
+    )
+
+
+def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
+    _launch(forward_kernel, "forward", problem, strided(result.out), result.lse, sinks, resume)
+
+
+def backward(
+    problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add: bool = False
+) -> Tensor:
+    # The gradient of a sum arrives with strides of 0, which would rule out wide loads in every step.
+    dout = dout if dout.stride(3) == 1 else dout.contiguous()
+    stats = row_stats(result, dout, dlse)
+    _launch(dq_kernel, "dq", problem, strided(dout), stats, strided(grads.q), add)
+    _launch(dkv_kernel, "dkv", problem, strided(dout), stats, strided(grads.k), strided(grads.v), add)
+    return stats[:, :, 1, : dout.shape[1]]

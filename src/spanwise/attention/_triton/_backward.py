@@ -1,0 +1,234 @@
+"""The Triton backward: one pass for dQ and one for dK and dV. Every sum has one owner, so it is deterministic."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from spanwise.attention._kernel_parts import INF, Sizes, Strided, load_tokens, padded_dim, plane_of, store_tokens
+from spanwise.attention._triton._operands import Inputs, Place, find_work
+from spanwise.attention._triton._runs import (
+    DEAD,
+    MASKED,
+    SCAN,
+    granule,
+    is_inside,
+    kept_rows,
+    load_spans,
+    next_run,
+    scan_keys,
+    scan_rows,
+)
+from spanwise.attention._triton._scores import Scoring, capped, dropout_factors, dropout_stream, product
+from spanwise.masks._plan_reader import TILE, read_line, tile_count
+
+
+class Upstream(NamedTuple):
+    dout: Strided
+    stats: tl.tensor
+    """What `row_stats` returned."""
+
+
+@triton.jit
+def _load_stats(upstream: Upstream, at: Place, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    padded = tile_count(at.sizes.q_len) * TILE
+    lse = upstream.stats + (at.batch.to(tl.int64) * at.sizes.heads + at.head) * (2 * padded) + rows
+    return tl.load(lse), tl.load(lse + padded)
+
+
+@triton.jit
+def _probabilities(
+    scoring: Scoring, dots: tl.tensor, lse: tl.tensor, visible: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """(the probabilities, the same times the soft cap's slope). `visible` is None in a full tile."""
+    if visible is not None and scoring.softcap is not None:
+        dots = tl.where(visible, dots, 0.0)
+    scores, factor = capped(scoring, dots)
+    exponents = scores * factor - lse
+    if visible is not None:
+        exponents = tl.where(visible, exponents, -INF)
+    probs = tl.exp2(exponents)
+    return probs, probs if scoring.softcap is None else probs * (1 - scores * scores)
+
+
+@triton.jit
+def _dscores(sloped: tl.tensor, dprobs: tl.tensor, delta: tl.tensor, visible: tl.tensor) -> tl.tensor:
+    if visible is not None:
+        # A huge padding value can overflow the product, and 0 * inf is NaN.
+        dprobs = tl.where(visible, dprobs, 0.0)
+    return sloped * (dprobs - delta)
+
+
+@triton.jit
+def _dq_run(
+    dq: tl.tensor,
+    inputs: Inputs,
+    at: Place,
+    held: tl.tuple,
+    run: tl.tuple,
+    IS_MASKED: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> tl.tensor:
+    rows, q, dout, lse, delta = held
+    slot_start, start, stop = run
+    for first in range(start, stop, KEYS):
+        keys = first + tl.arange(0, KEYS)[None, :]
+        k = load_tokens(inputs.k, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, DIM)
+        v = load_tokens(inputs.v, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, V_DIM)
+        visible = is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows) if IS_MASKED else None
+        _, sloped = _probabilities(inputs.scoring, product(q, tl.trans(k), None), lse, visible)
+        dprobs = product(dout, tl.trans(v), None)
+        if inputs.scoring.seed is not None:
+            dprobs *= dropout_factors(inputs.scoring, at.dropout_stream, rows, keys)
+        dq = product(_dscores(sloped, dprobs, delta, visible), k, dq)
+    return dq
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def dq_kernel(
+    q_in: Strided,
+    k_in: Strided,
+    v_in: Strided,
+    scoring: Scoring,
+    plan: tl.tensor,
+    batch: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    q_len: tl.int32,
+    k_len: tl.int32,
+    mask_batch: tl.int32,
+    mask_heads: tl.int32,
+    span_count: tl.int32,
+    dout_in: Strided,
+    stats: tl.tensor,
+    dq_out: Strided,
+    ADD: tl.constexpr,
+    HELD: tl.constexpr,
+    STREAMED: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> None:
+    inputs, upstream = Inputs(q_in, k_in, v_in, scoring), Upstream(dout_in, stats)
+    sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
+    rank, offset, entry, head = find_work(q_len, batch, heads, HELD)
+    plane = plane_of(plan, sizes, entry, head)
+    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_stream(scoring, entry, head))
+    row_tile, first_key, end_key = read_line(plane.row_lines, rank)
+    first_row = row_tile * TILE + offset
+    rows = first_row + tl.arange(0, HELD)
+    q = load_tokens(inputs.q, entry, head, first_row, q_len, HELD, DIM)
+    dout = load_tokens(upstream.dout, entry, head, first_row, q_len, HELD, V_DIM)
+    lse, delta = _load_stats(upstream, at, rows)
+    held = (kept_rows(plane, first_row, HELD)[:, None], q, dout, lse[:, None], delta[:, None])
+
+    dq = tl.zeros([HELD, padded_dim(DIM)], tl.float32)
+    for slot_start in range(0, plane.span_tiles, plane.key_tiles):
+        for base in range(first_key, end_key, SCAN * TILE):
+            kinds = scan_keys(plane, slot_start, first_row, base, end_key, HELD)
+            kind, start, stop = next_run(kinds, 0)
+            while kind != DEAD:
+                run = (slot_start, base + start * TILE, tl.minimum(base + stop * TILE, k_len))
+                if kind == MASKED:
+                    dq = _dq_run(dq, inputs, at, held, run, True, STREAMED, DIM, V_DIM)
+                else:
+                    dq = _dq_run(dq, inputs, at, held, run, False, STREAMED, DIM, V_DIM)
+                kind, start, stop = next_run(kinds, stop)
+    store_tokens(dq_out, entry, head, first_row, q_len, dq * scoring.scale, DIM, ADD)
+
+
+@triton.jit
+def _dkv_run(
+    sums: tl.tuple,
+    inputs: Inputs,
+    upstream: Upstream,
+    at: Place,
+    held: tl.tuple,
+    run: tl.tuple,
+    IS_MASKED: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    dk, dv = sums
+    first_key, k, v = held
+    slot_start, start, stop = run
+    keys = first_key + tl.arange(0, k.shape[0])[:, None]
+    spans = load_spans(at.plane, slot_start, first_key, k.shape[0])[:, None] if IS_MASKED else None
+    for first in range(start, stop, ROWS):
+        rows = tl.multiple_of(first, ROWS) + tl.arange(0, ROWS)
+        q = load_tokens(inputs.q, at.batch, at.head, first, at.sizes.q_len if IS_MASKED else None, ROWS, DIM)
+        dout = load_tokens(upstream.dout, at.batch, at.head, first, at.sizes.q_len if IS_MASKED else None, ROWS, V_DIM)
+        lse, delta = _load_stats(upstream, at, rows)
+        visible = is_inside(spans, kept_rows(at.plane, first, ROWS)[None, :]) if IS_MASKED else None
+        probs, sloped = _probabilities(inputs.scoring, product(k, tl.trans(q), None), lse[None, :], visible)
+        if inputs.scoring.seed is not None:
+            factors = dropout_factors(inputs.scoring, at.dropout_stream, rows[None, :], keys)
+            probs *= factors
+        dv = product(probs, dout, dv)
+        dprobs = product(v, tl.trans(dout), None)
+        if inputs.scoring.seed is not None:
+            dprobs *= factors
+        dk = product(_dscores(sloped, dprobs, delta[None, :], visible), q, dk)
+    return dk, dv
+
+
+@triton.jit(do_not_specialize=Sizes._fields)
+def dkv_kernel(
+    q_in: Strided,
+    k_in: Strided,
+    v_in: Strided,
+    scoring: Scoring,
+    plan: tl.tensor,
+    batch: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    q_len: tl.int32,
+    k_len: tl.int32,
+    mask_batch: tl.int32,
+    mask_heads: tl.int32,
+    span_count: tl.int32,
+    dout_in: Strided,
+    stats: tl.tensor,
+    dk_out: Strided,
+    dv_out: Strided,
+    ADD: tl.constexpr,
+    HELD: tl.constexpr,
+    STREAMED: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = granule(STREAMED)
+    inputs, upstream = Inputs(q_in, k_in, v_in, scoring), Upstream(dout_in, stats)
+    sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
+    rank, offset, entry, kv_head = find_work(k_len, batch, kv_heads, HELD)
+    group = heads // kv_heads
+    key_tile, first_row, end_row = read_line(plane_of(plan, sizes, entry, kv_head * group).key_lines, rank)
+    # That line is the first query head's. If the others have masks of their own, all the rows are scanned.
+    first_row = tl.where(mask_heads > kv_heads, 0, first_row // ROWS * ROWS)
+    end_row = tl.where(mask_heads > kv_heads, q_len, end_row)
+    first_key = key_tile * TILE + offset
+    k = load_tokens(inputs.k, entry, kv_head, first_key, k_len, HELD, DIM)
+    v = load_tokens(inputs.v, entry, kv_head, first_key, k_len, HELD, V_DIM)
+    held = (first_key, k, v)
+
+    sums = (tl.zeros([HELD, padded_dim(DIM)], tl.float32), tl.zeros([HELD, padded_dim(V_DIM)], tl.float32))
+    for member in range(group):
+        head = kv_head * group + member
+        plane = plane_of(plan, sizes, entry, head)
+        at = Place(sizes, plane, entry, head, kv_head, dropout_stream(scoring, entry, head))
+        for slot_start in range(0, plane.span_tiles, plane.key_tiles):
+            for base in range(first_row, end_row, SCAN * ROWS):
+                kinds = scan_rows(plane, slot_start + key_tile, base, end_row, ROWS)
+                kind, start, stop = next_run(kinds, 0)
+                while kind != DEAD:
+                    run = (slot_start, base + start * ROWS, base + stop * ROWS)
+                    if kind == MASKED:
+                        sums = _dkv_run(sums, inputs, upstream, at, held, run, True, STREAMED, DIM, V_DIM)
+                    else:
+                        sums = _dkv_run(sums, inputs, upstream, at, held, run, False, STREAMED, DIM, V_DIM)
+                    kind, start, stop = next_run(kinds, stop)
+    dk, dv = sums
+    store_tokens(dk_out, entry, kv_head, first_key, k_len, dk * scoring.scale, DIM, ADD)
+    store_tokens(dv_out, entry, kv_head, first_key, k_len, dv, V_DIM, ADD)

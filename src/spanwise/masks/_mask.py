@@ -1,0 +1,222 @@
+"""The `Mask` value."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.masks import _checks, _drawing, _spans
+from spanwise.masks._checks import Device
+from spanwise.masks._plan import Plan, pack_flags, unpack_flags
+from spanwise.masks._plan_op import build_plan
+
+
+class Mask:
+    """Which query rows see which keys: for each key, a few spans of rows.
+
+    Build one with `spanwise.masks` or a `from_*` method, once for a batch, and give it to every layer. It carries its
+    tile plan, and its memory is linear in the lengths.
+    """
+
+    # This is no dataclass, since FSDP2 would rebuild one in every layer.
+    _plan: Plan
+    _drops_rows: bool
+    """False if `_plan.kept` is known to keep every row."""
+
+    def __init__(self) -> None:
+        raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, Mask.from_flashmask or Mask.from_dense")
+
+    @staticmethod
+    def from_spans(spans: Tensor, q_len: int) -> Mask:
+        """Key j is seen by the rows `start <= i < end` of its spans, [B|1, Hm, Sk, n, 2], which may overlap."""
+        spans = _checks.integers("spans", spans, (5,), "[batch, heads, keys, n, 2]")
+        q_len = _checks.token_count("q_len", q_len)
+        if spans.shape[4] != 2 or spans.shape[3] == 0:
+            raise ValueError(f"spans has shape {list(spans.shape)}, and must be [batch, heads, keys, n >= 1, 2]")
+        _checks.check_range("spans", spans, q_len, "q_len")
+        if _checks.is_readable(spans):
+            _checks.refuse("spans", spans, spans[..., 0] > spans[..., 1], "a span's start cannot be after its end")
+        _checks.check_span_count("spans", spans.shape[3])
+        return assemble("spans", _spans.merged(spans, q_len), q_len)
+
+    @staticmethod
+    def from_flashmask(startend_row_indices: Tensor, *, causal: bool, q_len: int | None = None) -> Mask:
+        """Reads FlashMask's integers [B|1, Hm, Sk, n]. With a, b, c, d for a key's values, row i is hidden when:
+
+        - causal, n = 1: `i >= a`, or by the causal rule;
+        - causal, n = 2: `a <= i < b`, or by the causal rule;
+        - not causal, n = 2: `i >= a` or `i < b`;
+        - not causal, n = 4: `a <= i < b` or `c <= i < d`.
+        """
+        name = "startend_row_indices"
+        indices = _checks.integers(name, startend_row_indices, (4,), "[batch, heads, keys, n]")
+        q_len = indices.shape[2] if q_len is None else _checks.token_count("q_len", q_len)
+        _checks.check_range(name, indices)
+        return assemble(name, indices, q_len, causal=bool(causal))
+
+    @staticmethod
+    def from_dense(visible: Tensor) -> Mask:
+        """From bool [Sq, Sk] or [B|1, Hm, Sq, Sk], where True is visible. Waits for the device."""
+        visible = _checks.as_tensor("visible", visible, (2, 4), "[queries, keys] or [batch, heads, queries, keys]")
+        if visible.dtype != torch.bool:
+            raise TypeError(f"visible must be bool, with True where a row sees a key, not {visible.dtype}")
+        visible = visible if visible.ndim == 4 else visible[None, None]
+        return assemble("visible", _spans.from_runs(visible.mT, "visible"), visible.shape[2])
+
+    @property
+    def shape(self) -> torch.Size:
+        """[B|1, Hm, Sq, Sk], the shape of `to_dense()`."""
+        return torch.Size((self._plan.data.shape[0], self._plan.data.shape[1], self._plan.q_len, self._plan.k_len))
+
+    @property
+    def device(self) -> torch.device:
+        return self._plan.data.device
+
+    def to_dense(self) -> Tensor:
+        """bool [B|1, Hm, Sq, Sk], where True is visible."""
+        rows = torch.arange(self._plan.q_len, device=self.device)
+        return _spans.rows_inside(self._plan.spans, rows) & self._keep()[..., None]
+
+    def depth(self) -> Tensor:
+        """How many earlier tokens each token sees: its RoPE position. int64 [B|1, Sq], or [B|1, Hm, Sq] if Hm > 1."""
+        q_len = self._plan.q_len
+        depth = _spans.count_covering(*_spans.later_rows(self._plan.spans, q_len), q_len)
+        return torch.where(self._keep(), depth, 0).squeeze(1)
+
+    def previous(self) -> Tensor:
+        """The last earlier token that each token sees, whose logits predict it, or -1. Shaped like `depth()`."""
+        q_len = self._plan.q_len
+        previous = _spans.last_covering(*_spans.later_rows(self._plan.spans, q_len), q_len)
+        return torch.where(self._keep(), previous, -1).squeeze(1)
+
+    def rows(self, start: int, stop: int) -> Mask:
+        """The mask of query rows `start <= i < stop` against all the keys."""
+        start, stop = _checks.count("start", start), _checks.count("stop", stop)
+        if not start <= stop <= self._plan.q_len:
+            raise ValueError(f"rows({start}, {stop}) needs start <= stop <= the mask's {self._plan.q_len} rows")
+        kept = pack_flags(self._keep()[..., start:stop]) if self._drops_rows else None
+        return assemble("mask", self._plan.spans - start, stop - start, kept=kept)
+
+    def to(self, device: torch.device | str | int) -> Mask:
+        """This mask on a device; itself if it is there already."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device must be a torch.device or its name, not {device!r}")
+        data = _checks.send(self._plan.data, device)
+        plan = self._plan
+        return (
+            self if data is plan.data else _wrap(Plan(data, plan.q_len, plan.k_len, plan.span_count), self._drops_rows)
+        )
+
+    def copy_(self, other: Mask) -> Mask:
+        """Overwrites this mask in place, for a captured CUDA graph. `other` has its shape, and no more spans a key."""
+        if not isinstance(other, Mask):
+            raise TypeError(f"other must be a Mask, not {type(other).__name__}")
+        spare = self._plan.span_count - other._plan.span_count
+        if other.shape != self.shape or spare < 0:
+            raise ValueError(f"cannot copy {other!r} into {self!r}: other needs the same shape and no more spans")
+        other = other.to(self.device)
+        if spare:
+            spans = torch.nn.functional.pad(other._plan.spans, (0, 0, 0, spare))
+            other = assemble("other", spans, other._plan.q_len, kept=other._kept())
+        self._plan.data.copy_(other._plan.data)
+        self._drops_rows = self._drops_rows or other._drops_rows
+        return self
+
+    def __and__(self, other: Mask) -> Mask:
+        if not isinstance(other, Mask):
+            return NotImplemented
+        a, b = _aligned(self, other)
+        spans = _spans.intersection(a._plan.spans, b._plan.spans, a._plan.q_len)
+        kept = a._plan.kept & b._plan.kept if a._drops_rows or b._drops_rows else None
+        return assemble("mask", spans, a._plan.q_len, kept=kept)
+
+    def __or__(self, other: Mask) -> Mask:
+        if not isinstance(other, Mask):
+            return NotImplemented
+        a, b = _aligned(self, other)
+        spans = _spans.union(a._spans_beside(b), b._spans_beside(a), a._plan.q_len)
+        kept = a._plan.kept | b._plan.kept if a._drops_rows and b._drops_rows else None
+        return assemble("mask", spans, a._plan.q_len, kept=kept)
+
+    def __repr__(self) -> str:
+        return f"Mask(shape={list(self.shape)}, spans={self._plan.span_count}, device='{self.device}')"
+
+    def __str__(self) -> str:
+        if not self.shape.numel() or self.device.type == "meta":
+            return repr(self)
+        share = _drawing.visible_pairs(self._plan) / self.shape.numel()
+        which = "; batch 0, head 0 is drawn" if self.shape[:2].numel() > 1 else ""
+        return f"{self!r}: {share:.1%} visible{which}\n{_drawing.as_text(self._plan)}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds what the mask means, so the plan's layout is free to change."""
+        keep = self._keep() if self._drops_rows else None
+        return {"spans": self._plan.spans.contiguous().clone(), "keep": keep, "q_len": self._plan.q_len}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        kept = None if state["keep"] is None else pack_flags(state["keep"])
+        self.__dict__.update(assemble("mask", state["spans"], state["q_len"], kept=kept).__dict__)
+
+    def _keep(self) -> Tensor:
+        return unpack_flags(self._plan.kept, self._plan.q_len)
+
+    def _kept(self) -> Tensor | None:
+        return self._plan.kept if self._drops_rows else None
+
+    def _spans_beside(self, other: Mask) -> Tensor:
+        """This mask's spans, less the rows that it drops and `other` keeps: a union has one flag for each row."""
+        if not self._drops_rows:
+            return self._plan.spans
+        allowed = _spans.from_runs((self._keep() | ~other._keep())[:, :, None], "the union of a padded mask")
+        return _spans.intersection(self._plan.spans, allowed.int(), self._plan.q_len)
+
+
+def _wrap(plan: Plan, drops_rows: bool) -> Mask:
+    mask = object.__new__(Mask)
+    mask._plan, mask._drops_rows = plan, drops_rows
+    return mask
+
+
+def assemble(
+    name: str, spans: Tensor, q_len: int, *, kept: Tensor | None = None, causal: bool = False, device: Device = None
+) -> Mask:
+    """Plans what the argument `name` gave rise to. `spans` is as `build_plan` takes it, in any integer dtype."""
+    batch, heads, k_len, span_count = spans.shape[:4]
+    _checks.token_count(f"the query length of {name}", q_len)
+    _checks.token_count(f"the key length of {name}", k_len)
+    _checks.check_span_count(name, span_count)
+    if spans.dtype != torch.int32:
+        spans = spans.clamp(0, q_len).int()
+    spans = _checks.send(spans, device)
+    if kept is not None:
+        kept = _checks.send(kept, device).expand(batch, heads, -1)
+    return _wrap(build_plan(spans, kept, q_len, k_len, causal, spans.device), kept is not None)
+
+
+def unrestricted(q_len: int, k_len: int, causal: bool, device: torch.device) -> Mask:
+    return _wrap(build_plan(None, None, q_len, k_len, causal, device), False)
+
+
+def _aligned(a: Mask, b: Mask) -> tuple[Mask, Mask]:
+    """Brings two masks to one device, and to head counts that broadcast."""
+    (a_batch, a_heads, *a_lengths), (b_batch, b_heads, *b_lengths) = a.shape, b.shape
+    heads = max(a_heads, b_heads)
+    if a_lengths != b_lengths or (a_batch != b_batch and 1 not in (a_batch, b_batch)) or heads % min(a_heads, b_heads):
+        raise ValueError(
+            f"cannot combine masks of shapes {list(a.shape)} and {list(b.shape)}: their lengths must be equal, "
+            "their batch sizes equal or 1, and one's head count a multiple of the other's"
+        )
+    if a.device != b.device and "cpu" not in (a.device.type, b.device.type):
+        raise ValueError(f"cannot combine masks on {a.device} and {b.device}; move one with mask.to(device)")
+    device = b.device if a.device.type == "cpu" else a.device
+    return _with_heads(a.to(device), heads), _with_heads(b.to(device), heads)
+
+
+def _with_heads(mask: Mask, heads: int) -> Mask:
+    plan = mask._plan
+    if plan.data.shape[1] in (1, heads):
+        return mask
+    data = plan.data.repeat_interleave(heads // plan.data.shape[1], 1)
+    return _wrap(Plan(data, plan.q_len, plan.k_len, plan.span_count), mask._drops_rows)

@@ -1,0 +1,85 @@
+"""A mask's tile plan: one int32 tensor, linear in the lengths, that holds all that a kernel reads."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+TILE = 128
+WORD = 32
+"""Rows to a word of flags."""
+
+
+def tile_count(length: int) -> int:
+    return (length + TILE - 1) // TILE
+
+
+def plane_size(q_len: int, k_len: int, span_count: int) -> int:
+    return 8 * tile_count(q_len) + (4 + span_count * (4 + 2 * TILE)) * tile_count(k_len)
+
+
+class Plan(NamedTuple):
+    """Views of the sections of `data`, in the order in which they are stored.
+
+    A *plane* is the plan of one batch entry and one head. A *line* is a tile of rows with the key tiles that it
+    may meet, or a tile of keys with its rows. `_plan_reader.py` reads the same layout from inside a kernel.
+    """
+
+    data: Tensor
+    """int32 [B|1, Hm, plane_size]."""
+    q_len: int
+    k_len: int
+    span_count: int
+
+    @property
+    def kept(self) -> Tensor:
+        """[B|1, Hm, 4 * row tiles]: bit i % 32 of word i // 32 is clear if row i is dropped."""
+        return self._section(0, 4 * tile_count(self.q_len))
+
+    @property
+    def row_lines(self) -> Tensor:
+        """[B|1, Hm, row tiles, 4]: (tile, first key, end key, weight), heaviest first."""
+        rows = tile_count(self.q_len)
+        return self._section(4 * rows, rows, 4)
+
+    @property
+    def key_lines(self) -> Tensor:
+        """[B|1, Hm, key tiles, 4]: (tile, first row, end row, weight), heaviest first."""
+        return self._section(8 * tile_count(self.q_len), tile_count(self.k_len), 4)
+
+    @property
+    def bounds(self) -> Tensor:
+        """[B|1, Hm, n, key tiles, 4]: (start, end) of the rows that see some key of a tile, then all of its keys."""
+        keys = tile_count(self.k_len)
+        return self._section(8 * tile_count(self.q_len) + 4 * keys, self.span_count, keys, 4)
+
+    @property
+    def padded_spans(self) -> Tensor:
+        """[B|1, Hm, n, 128 * key tiles, 2]: (start, end), inside [0, q_len]. A key's are disjoint; (0, 0) is empty."""
+        keys = tile_count(self.k_len)
+        offset = 8 * tile_count(self.q_len) + 4 * keys * (1 + self.span_count)
+        return self._section(offset, self.span_count, keys * TILE, 2)
+
+    @property
+    def spans(self) -> Tensor:
+        """[B|1, Hm, Sk, n, 2]: the spans as `Mask.from_spans` takes them."""
+        return self.padded_spans[:, :, :, : self.k_len].transpose(2, 3)
+
+    def _section(self, offset: int, *shape: int) -> Tensor:
+        size = 1
+        for extent in shape:
+            size = size * extent
+        return self.data[:, :, offset : offset + size].view(*self.data.shape[:2], *shape)
+
+
+def pack_flags(flags: Tensor) -> Tensor:
+    """bool [..., Sq] -> the words of `Plan.kept`. Rows past the end count as kept."""
+    length = flags.shape[-1]
+    padded = torch.nn.functional.pad(flags, (0, tile_count(length) * TILE - length), value=True)
+    bits = padded.unflatten(-1, (padded.shape[-1] // WORD, WORD)).int()
+    return (bits << torch.arange(WORD, dtype=torch.int32, device=flags.device)).sum(-1, dtype=torch.int32)
+
+
+def unpack_flags(words: Tensor, length: int) -> Tensor:
+    shifts = torch.arange(WORD, dtype=torch.int32, device=words.device)
+    return ((words[..., None] >> shifts) & 1).flatten(-2)[..., :length].bool()

@@ -1,0 +1,85 @@
+"""How a kernel reads a plan. Triton and Gluon kernels both call these; `_plan.Plan` describes the layout."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from spanwise.masks import _plan
+
+TILE = tl.constexpr(_plan.TILE)
+WORD = tl.constexpr(_plan.WORD)
+
+
+class Plane(NamedTuple):
+    """Pointers to the sections of one plane."""
+
+    kept: tl.tensor
+    row_lines: tl.tensor
+    key_lines: tl.tensor
+    bounds: tl.tensor
+    spans: tl.tensor
+    key_tiles: tl.tensor
+    span_tiles: tl.tensor
+    """`key_tiles` times the span count. Loops over spans step up to it by `key_tiles`, which ptxas does not unroll."""
+
+
+@triton.jit
+def tile_count(length: tl.tensor) -> tl.tensor:
+    return (length + (TILE - 1)) >> 7
+
+
+@triton.jit
+def open_plane(plan: tl.tensor, index: tl.tensor, q_len: tl.tensor, k_len: tl.tensor, span_count: tl.tensor) -> Plane:
+    rows, keys = tile_count(q_len), tile_count(k_len)
+    # Offsets count quadruples, which shows the compiler that every section is 16-byte aligned.
+    bounds, span_tiles = 2 * rows + keys, span_count * keys
+    at = plan + 4 * (index * (bounds + span_tiles.to(tl.int64) * (1 + TILE // 2)))
+    return Plane(at, at + 4 * rows, at + 8 * rows, at + 4 * bounds, at + 4 * (bounds + span_tiles), keys, span_tiles)
+
+
+@triton.jit
+def read_line(lines: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """(tile, first, end) of the line with the given rank. No pair outside [first, end) is visible."""
+    return tl.load(lines + 4 * rank), tl.load(lines + 4 * rank + 1), tl.load(lines + 4 * rank + 2)
+
+
+@triton.jit
+def spans_at(plane: Plane, span_tile: tl.tensor) -> tl.tensor:
+    """Points at the 128 (start, end) pairs of tile `slot * key_tiles + key_tile`."""
+    return plane.spans + tl.cast(span_tile, tl.int64) * (2 * TILE)
+
+
+@triton.jit
+def is_kept(plane: Plane, rows: tl.tensor) -> tl.tensor:
+    return (tl.load(plane.kept + (rows >> 5)) >> (rows & 31)) & 1 != 0
+
+
+@triton.jit
+def _meets(plane: Plane, span_tile: tl.tensor, top: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    bounds = plane.bounds + 4 * span_tile
+    live = (tl.load(bounds) < top + ROWS) & (tl.load(bounds + 1) > top)
+    return live, (tl.load(bounds + 2) <= top) & (tl.load(bounds + 3) >= top + ROWS)
+
+
+@triton.jit
+def classify(
+    plane: Plane, top: tl.tensor, span_tile: tl.tensor, ROWS: tl.constexpr, ALL_SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """(live, full) for rows [top, top + ROWS) against a tile of spans, or with ALL_SLOTS against a key tile.
+
+    Either index may be a vector, and must be in range. A tile that is not live has no visible pair. A full one has no
+    hidden pair, and lies wholly inside both lengths.
+    """
+    live, full = _meets(plane, span_tile, top, ROWS)
+    if ALL_SLOTS:
+        for skipped in range(plane.key_tiles, plane.span_tiles, plane.key_tiles):
+            also_live, also_full = _meets(plane, skipped + span_tile, top, ROWS)
+            live, full = live | also_live, full | also_full
+    some = tl.load(plane.kept + (top >> 5))
+    every = some
+    for i in tl.static_range(1, ROWS // WORD):
+        word = tl.load(plane.kept + (top >> 5) + i)
+        some |= word
+        every &= word
+    return live & (some != 0), full & (every == -1)

@@ -1,0 +1,1 @@
+"""References and sample masks for tests and benchmarks. Nothing here is public yet."""

@@ -1,0 +1,144 @@
+"""Bad arguments, the choice of back end, dropout's generator, and life without Triton."""
+
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+import spanwise as sw
+from spanwise.attention import _choice
+from spanwise.attention._choice import Needs
+from spanwise.attention._torch._scores import RowTile
+from spanwise.platform._target import Target
+from tests.helpers import HOPPER, TORCH, dropout_factors, over
+
+X = torch.zeros(2, 8, 4, 16)
+H100, A100 = Target("cuda", 90), Target("cuda", 80)
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "changes"),
+    [
+        (TypeError, "k must be a tensor", {"k": None}),
+        (TypeError, "q is torch.int32", {"q": X.int()}),
+        (TypeError, "v is torch.float16, and must match", {"v": X.half()}),
+        (ValueError, "q has shape .* needs 4 axes", {"q": X[0]}),
+        (ValueError, "k is on meta", {"k": X.to("meta")}),
+        (ValueError, "k has batch size 1", {"k": X[:1]}),
+        (ValueError, "k has head dim 8", {"k": X[..., :8]}),
+        (ValueError, "v has head dim 257", {"v": torch.zeros(2, 8, 4, 257)}),
+        (ValueError, "k has 3 heads, which does not divide q's 4", {"k": X[:, :, :3], "v": X[:, :, :3]}),
+        (ValueError, "v has 7 tokens", {"v": X[:, :7]}),
+        (ValueError, "q's length is 16,777,217 tokens", {"q": X[:, :1].expand(2, 2**24 + 1, 4, 16)}),
+        (TypeError, "Mask.from_dense", {"mask": torch.ones(8, 8, dtype=torch.bool)}),
+        (ValueError, "mask is for 8 queries and 9 keys, but .* k has 8", {"mask": sw.masks.causal(8, 9)}),
+        (ValueError, "mask has batch size 3", {"mask": sw.masks.prefix(8, [1, 2, 3])}),
+        (ValueError, "mask has 2 heads", {"mask": sw.masks.eviction(torch.full((1, 2, 8), 8))}),
+        (ValueError, "mask is on meta", {"mask": sw.masks.causal(8).to("meta")}),
+        (ValueError, r"sinks has shape \[3\]", {"sinks": torch.zeros(3)}),
+        (ValueError, "scale is nan", {"scale": float("nan")}),
+        (TypeError, "scale must be a Python number", {"scale": torch.tensor(1.0)}),
+        (ValueError, "softcap is 0", {"softcap": 0.0}),
+        (ValueError, "dropout is 1", {"dropout": 1.0}),
+        (TypeError, "seed must be an int", {"seed": 1.5}),
+        (TypeError, "out_dtype is torch.float16", {"out_dtype": torch.float16}),
+        (ValueError, "backend is 'flash'", {"backend": "flash"}),
+        (ValueError, "backend='hopper' cannot serve this call: .+", {"backend": "hopper"}),
+    ],
+)
+def test_bad_input_names_its_cause(error, message, changes):
+    with pytest.raises(error, match=message):
+        sw.attention(**{"q": X, "k": X, "v": X} | changes)
+
+
+@pytest.mark.parametrize(
+    ("target", "changes", "expected", "why_not_hopper"),
+    [
+        (H100, {}, "hopper", None),
+        (H100, {"dtype": torch.float16, "dim": 64, "v_dim": 64}, "hopper", None),
+        (H100, {"dtype": torch.float32}, "triton", "float32"),
+        (H100, {"dtype": torch.float64}, "torch", "float64"),
+        (H100, {"dim": 96, "v_dim": 96}, "triton", "not 96"),
+        (H100, {"v_dim": 64}, "triton", "64 for v"),
+        (H100, {"softcap": True}, "triton", "softcap"),
+        (H100, {"dropout": True}, "triton", "dropout"),
+        (H100, {"deterministic": True}, "triton", "deterministic"),
+        (A100, {}, "triton", "sm_90"),
+        (Target("hip", "gfx942"), {}, "triton", "gfx942"),
+    ],
+)
+def test_the_fastest_back_end_that_can_serve_is_chosen(target, changes, expected, why_not_hopper):
+    needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
+    choose = _choice.choose.__wrapped__
+    with mock.patch.object(_choice, "find_target", return_value=target):
+        assert choose(needs) == expected
+        if why_not_hopper:
+            with pytest.raises(ValueError, match=why_not_hopper):
+                choose(needs, "hopper")
+
+
+def test_a_gpu_that_cannot_run_kernels_warns_once():
+    needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)
+    with mock.patch.object(_choice, "find_target", return_value="no Triton"), pytest.warns(RuntimeWarning) as seen:
+        assert [_choice.choose.__wrapped__(needs._replace(dim=dim)) for dim in (64, 128)] == ["torch"] * 2
+    assert [str(warning.message).endswith("no Triton") for warning in seen] == [True]
+
+
+@over(TORCH, HOPPER)
+def test_the_default_back_end(setup):
+    backend = _choice.load(setup.backend)
+    with mock.patch.object(backend, "forward", wraps=backend.forward) as forward:
+        sw.attention(*setup.inputs(9))
+    assert forward.call_count == 1
+
+
+@over(HOPPER)
+def test_torchs_deterministic_flag_is_honoured(setup):
+    torch.use_deterministic_algorithms(True)
+    try:
+        with pytest.raises(ValueError, match="deterministic"):
+            sw.attention(*setup.inputs(9), backend="hopper")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_the_torch_back_end_skips_dead_tiles():
+    mask = sw.masks.documents([256] * 4) & sw.masks.padding(torch.arange(1024) < 896)
+    with mock.patch.object(RowTile, "scores", autospec=True, side_effect=RowTile.scores) as scores:
+        sw.attention(*TORCH.inputs(1024), mask, backend="torch")
+    assert [call.args[1].shape[1] for call in scores.call_args_list] == [128, 256] * 3 + [128]
+
+
+def test_dropout_has_its_rate_and_no_correlation_along_any_axis():
+    kept = torch.stack([dropout_factors(seed, 0.25, 2, 2, 300, 300) > 0 for seed in (0, 1, 1 + 2**32)]).double()
+    centred = (kept - 0.75) / (0.75 * 0.25) ** 0.5
+    five_sigma = 5 / (kept.numel() / 2) ** 0.5
+    assert centred.mean().abs() < five_sigma
+    for other in (*(centred.roll(1, axis) for axis in range(5)), centred.mT.triu(1)):
+        assert (centred * other).mean().abs() < five_sigma
+
+
+def test_a_seed_may_be_a_tensor():
+    inputs = TORCH.inputs(20)
+    by_int, by_tensor, other = (sw.attention(*inputs, dropout=0.5, seed=seed) for seed in (7, torch.tensor([7]), 8))
+    assert torch.equal(by_int, by_tensor) and not torch.equal(by_int, other)
+
+
+def test_works_without_triton():
+    program = """
+import sys
+sys.modules["triton"] = None
+import torch, spanwise as sw
+assert not torch.cuda.is_initialized()
+x = torch.ones(1, 5, 1, 4, requires_grad=True)
+sw.attention(x, x, x, sw.masks.documents([2, 3])).sum().backward()
+print(round(x.grad.sum().item()))
+try:
+    sw.attention(x, x, x, backend="triton")
+except ValueError as error:
+    print(error)
+"""
+    output = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
+    assert output.startswith("20\nbackend='triton' cannot serve this call: Triton cannot be imported")

@@ -1,0 +1,46 @@
+"""Every kernel compiles for its targets, uses their matrix units, and fits their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.compile_kernels import TARGETS
+
+COMMON = {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}
+
+
+def compile_kernels(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.compile_kernels", *map(str, arguments)]
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return {kernel["name"]: kernel for kernel in map(json.loads, done.stdout.splitlines())}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "v_dim", "variant"),
+    [("bfloat16", 128, 128, "plain"), ("float16", 256, 192, "everything"), ("float32", 256, 256, "plain")],
+)
+def test_triton_kernels(target, dtype, dim, v_dim, variant):
+    kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
+    assert set(kernels) == COMMON | {"forward_kernel", "dq_kernel", "dkv_kernel"}
+    for name, kernel in kernels.items():
+        assert kernel["shared"] <= TARGETS[target].shared_bytes, name
+        if name not in COMMON and dtype != "float32":
+            assert {"mma", "mfma"} & set(kernel["uses"]), name
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything")])
+def test_hopper_kernels(dim, dtype, variant):
+    kernels = compile_kernels("sm_90", "hopper", dtype, dim, dim, variant)
+    assert set(kernels) == COMMON | {"forward_kernel", "backward_kernel", "unpack_kernel"}
+    # The backward's two staging buffers are outside Triton's count.
+    for name, uncounted in (("forward_kernel", 0), ("backward_kernel", 2 * 16 * 1024)):
+        assert kernels[name]["shared"] + uncounted <= TARGETS["sm_90"].shared_bytes
+        assert {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"} <= set(kernels[name]["uses"])

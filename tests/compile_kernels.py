@@ -1,0 +1,69 @@
+"""Compiles the kernels for a GPU that need not be there, through the back ends' own launch code.
+
+    python -m tests.compile_kernels sm_90 hopper bfloat16 128 128 plain
+
+It prints a line of JSON for each kernel. It needs a process of its own, in which Triton's interpreter is off.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+import spanwise as sw
+from spanwise.attention._choice import load
+from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.masks._plan_kernels import fill_with_kernels
+from spanwise.platform._target import Target
+
+TARGETS = {
+    "sm_80": Target("cuda", 80, 108, 163 * 1024),
+    "sm_86": Target("cuda", 86, 82, 99 * 1024),
+    "sm_90": Target("cuda", 90, 132, 227 * 1024),
+    "sm_100": Target("cuda", 100, 148, 227 * 1024),
+    "gfx942": Target("hip", "gfx942", 304, 64 * 1024),
+}
+
+
+class AbsentDriver:
+    def __init__(self, target):
+        self.get_current_target = lambda: GPUTarget(target.kind, target.arch, 64 if target.kind == "hip" else 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def compile_instead_of_launching():
+    run = JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
+        uses = [word for word in ("mma", "mfma", "wgmma", "cp.async.bulk.tensor", "setmaxnreg") if word in assembly]
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "uses": uses}))
+
+    JITFunction.run = compile_only
+
+
+def main(target, backend, dtype, dim, v_dim, variant):
+    triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
+    compile_instead_of_launching()
+    q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))
+    plan, lse = sw.masks.causal(256)._plan, torch.zeros(1, 2, 256)
+    problem, kernels = Problem(q, q, v, plan, 0.1, target=TARGETS[target]), load(backend)
+    if variant == "plain":
+        fill_with_kernels(plan, None, None, 0)
+        kernels.forward(problem, Partial(v, lse), None)
+        kernels.backward(problem, Partial(v, lse), v, None, Gradients(q, q, v))
+    else:
+        if backend == "triton":
+            problem = problem._replace(softcap=5.0, dropout=0.1, seed=torch.tensor(0))
+        fill_with_kernels(plan, plan.spans, plan.kept, 0)
+        kernels.forward(problem, Partial(v.float(), lse), torch.zeros(2), resume=True)
+        kernels.backward(problem, Partial(v.float(), lse), v, lse, Gradients(q.float(), q.float(), v.float()), add=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

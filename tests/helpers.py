@@ -1,0 +1,160 @@
+"""The back ends under test, and the accuracy contract as an assertion."""
+
+import contextlib
+from typing import NamedTuple
+from unittest import mock
+
+import pytest
+import torch
+
+import spanwise as sw
+from spanwise.attention._dropout import survivors
+from spanwise.testing._reference import dense_attention
+
+KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+class Setup(NamedTuple):
+    """A back end, with a dtype and dims that it serves. Tests always name it, so no fallback can stand in."""
+
+    backend: str
+    dtype: torch.dtype
+    dim: int = 64
+    v_dim: int | None = None
+    on: str | None = None
+
+    @property
+    def device(self):
+        return self.on or ("cpu" if self.backend == "torch" else KERNEL_DEVICE)
+
+    def param(self):
+        needs_gpu = self.backend == "hopper" or self.on or (self.backend == "triton" and self.dtype == torch.bfloat16)
+        marks = [pytest.mark.gpu] * bool(needs_gpu) + [pytest.mark.hopper] * (self.backend == "hopper")
+        parts = (self.backend, str(self.dtype).removeprefix("torch."), self.dim, self.v_dim, self.on)
+        return pytest.param(self, id="-".join(str(part) for part in parts if part), marks=marks)
+
+    def randn(self, *shape):
+        return torch.randn(*shape, device=self.device).to(self.dtype)
+
+    def inputs(self, q_len, k_len=None, *, batch=1, heads=2, kv_heads=None):
+        k_len, kv_heads = q_len if k_len is None else k_len, kv_heads or heads
+        return (
+            self.randn(batch, q_len, heads, self.dim),
+            self.randn(batch, k_len, kv_heads, self.dim),
+            self.randn(batch, k_len, kv_heads, self.v_dim or self.dim),
+        )
+
+
+TORCH = Setup("torch", torch.float32)
+TRITON = Setup("triton", torch.float16)
+HOPPER = Setup("hopper", torch.bfloat16, 128)
+HOPPER_64 = Setup("hopper", torch.float16)
+
+
+def over(*setups):
+    return pytest.mark.parametrize("setup", [setup.param() for setup in setups])
+
+
+every_backend = over(TORCH, TRITON, HOPPER, HOPPER_64)
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """Fresh buffers hold NaN, so an element that no kernel wrote cannot pass by luck."""
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **kwargs):
+        x = new_empty(*args, **kwargs)
+        return x.fill_(torch.nan) if x.is_floating_point() else x
+
+    with mock.patch.object(torch.Tensor, "new_empty", poisoned):
+        yield
+
+
+def differentiate(call, tensors, dout, dlse=None):
+    """Runs `call(**tensors) -> (out, lse)` and its backward. Returns out, lse and each tensor's gradient, by name."""
+    leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
+    out, lse = call(**leaves)
+    outputs = [(out, dout), (lse, dlse)]
+    outputs = [(y, dy.to(y.dtype)) for y, dy in outputs if dy is not None]
+    grads = torch.autograd.grad(
+        [y for y, _ in outputs], leaves.values(), [dy for _, dy in outputs], materialize_grads=True
+    )
+    results = {"out": out, "lse": lse, **{f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}}
+    return {name: x.detach() for name, x in results.items() if x is not None}
+
+
+def run(setup, q, k, v, mask=None, *, dout, dlse=None, sinks=None, **options):
+    """`differentiate` for the public call. The LSE is left out with sinks, unless it has a gradient: see `_api.py`."""
+    return_lse = sinks is None or dlse is not None
+
+    def call(**tensors):
+        result = sw.attention(mask=mask, backend=setup.backend, return_lse=return_lse, **tensors, **options)
+        return result if return_lse else (result, None)
+
+    with poisoned_allocations():
+        return differentiate(call, {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks}), dout, dlse)
+
+
+def _largest(x):
+    return x.abs().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if x.numel() else 0.0
+
+
+def assert_accurate(got, reference, tensors, dout, dlse=None):
+    """The largest error against float64 is at most twice plain PyTorch's in the same dtype, plus a floor.
+
+    The floor is half a unit in the last place of the largest true value, plus 16 of the dtype that sums are kept in.
+    The LSE is held to plain PyTorch's in that wider dtype.
+    """
+    dtype = tensors["q"].dtype
+    wide = torch.float64 if dtype == torch.float64 else torch.float32
+
+    def in_dtype(dtype):
+        return differentiate(reference, {name: x.to(dtype) for name, x in tensors.items()}, dout, dlse)
+
+    exact, plain = in_dtype(torch.float64), in_dtype(dtype)
+    plain["lse"] = in_dtype(wide)["lse"].float()
+    is_empty = exact["lse"] == -torch.inf
+    gradient_size = max(_largest(x) for name, x in exact.items() if name.startswith("d"))
+    for name, x in got.items():
+        truth, usual = exact[name], plain[name]
+        assert x.shape == truth.shape, name
+        if name == "lse":
+            assert x.dtype == torch.float32
+            assert torch.equal(x == -torch.inf, is_empty)
+            x, truth, usual = x[~is_empty], truth[~is_empty], usual[~is_empty]
+        elif name in ("out", "dq"):
+            assert not x.transpose(1, 2)[is_empty].any(), f"{name} is not 0 in an empty row"
+        size = max(1, gradient_size if name.startswith("d") else _largest(truth))
+        own, sums = (torch.float32, torch.float32) if name == "lse" else (dtype, wide)
+        floor = torch.finfo(own).eps / 2 * _largest(truth) + 16 * torch.finfo(sums).eps * size
+        error, allowed = _largest(x - truth), 2 * _largest(usual - truth) + floor
+        assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def dropout_factors(seed, dropout, batch, heads, q_len, k_len):
+    axes = torch.meshgrid(*(torch.arange(n, dtype=torch.int32) for n in (batch, heads, q_len, k_len)), indexing="ij")
+    return survivors(torch.tensor(seed), dropout, *axes).double() / (1 - dropout)
+
+
+def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False, sinks=None, **options):
+    """Runs the public call forward and backward, holds it to the accuracy contract, and returns its results."""
+    batch, q_len, heads, _ = q.shape
+    k_len = k.shape[1]
+    dout = setup.randn(batch, q_len, heads, v.shape[3]) if dout is None else dout
+    dlse = setup.randn(batch, heads, q_len) if lse_loss else None
+    got = run(setup, q, k, v, mask, dout=dout, dlse=dlse, sinks=sinks, **options)
+    assert got["out"].dtype == options.get("out_dtype", q.dtype)
+
+    if visible is None:
+        visible = torch.ones(1, 1, q_len, k_len, dtype=torch.bool) if mask is None else mask.to_dense()
+    visible = visible.to(q.device).tril(k_len - q_len if options.get("causal") else k_len)
+    same = {name: options[name] for name in ("scale", "softcap") if name in options}
+    if options.get("dropout"):
+        same["dropout_factors"] = dropout_factors(options["seed"], options["dropout"], batch, heads, q_len, k_len).to(
+            q.device
+        )
+    tensors = {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks})
+    assert_accurate(got, lambda **tensors: dense_attention(visible=visible, **tensors, **same), tensors, dout, dlse)
+    return got
