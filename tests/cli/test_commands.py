@@ -1,0 +1,60 @@
+import re
+from itertools import islice
+
+import pytest
+import torch
+from PIL import Image
+
+from spanwise.cli._corpus import pack
+from spanwise.cli._main import main
+
+
+def test_demo_learns_real_text_and_agrees_with_pytorch(capsys):
+    assert main(["demo", "--steps", "8"]) == 0
+    output, progress = capsys.readouterr()
+    on_gpu = torch.cuda.is_available()
+    backend = "torch" if not on_gpu else "hopper" if torch.cuda.get_device_capability() == (9, 0) else "triton"
+    assert f"back end   {backend}," in output and "██" in output and "training" in progress
+    first, last = map(float, re.search(r"loss +(\S+) -> (\S+)", output).groups())
+    assert last < first - 1
+    assert float(re.search(r"differ by (\S+)", output)[1]) < (1e-2 if on_gpu else 1e-5)
+    assert re.search(r"[\d,]+ tokens a second", output) and re.search(r"speed-up +[\d.]+x", output)
+
+
+@pytest.mark.parametrize("command", ["demo", "show"])
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("missing", "No such file"), ("empty", "is empty"), ("byte", "one byte"), (".", "Is a directory")],
+)
+def test_a_bad_file_gets_one_line(command, name, cause, tmp_path, capsys):
+    for file, content in (("good", b"some text"), ("empty", b""), ("byte", b"x")):
+        (tmp_path / file).write_bytes(content)
+    assert main([command, str(tmp_path / "good"), str(tmp_path / name)]) == 1
+    output, error = capsys.readouterr()
+    assert not output and error.count("\n") == 1 and cause in error and str(tmp_path / name) in error
+
+
+def test_packing_fills_every_row_and_loses_no_byte():
+    documents = [bytes(range(90)), bytes(range(90, 93)), bytes(range(93, 200))]
+    rows = list(islice(pack(documents, 40), 5))
+    assert [sum(map(len, row)) for row in rows] == [40] * 5
+    assert sorted(b"".join(piece for row in rows for piece in row)) == list(range(200))
+
+
+def test_show_saves_the_mask(tmp_path, capsys):
+    assert main(["show", "--mask", "causal", "--length", "100000", "-o", str(tmp_path / "a.png")]) == 0
+    assert "50.0% visible" in capsys.readouterr().out
+    with Image.open(tmp_path / "a.png") as picture:
+        assert (picture.getpixel((100, 400)), picture.getpixel((400, 100))) == ((31, 95, 191), (236, 239, 244))
+
+
+def test_show_packs_files_in_any_encoding(tmp_path, capsys):
+    (tmp_path / "text").write_bytes("né\r\n".encode("utf-16"))
+    assert main(["show", str(tmp_path / "text"), "--length", "40", "-o", str(tmp_path / "a.png")]) == 0
+    assert "13.8% visible" in capsys.readouterr().out  # Four documents of 10 bytes.
+
+
+@pytest.mark.parametrize(("output", "cause"), [("a.txt", "picture format"), ("absent/a.png", "No such file")])
+def test_show_says_why_it_cannot_save(output, cause, tmp_path, capsys):
+    assert main(["show", "-o", str(tmp_path / output)]) == 1
+    assert cause in capsys.readouterr().err
