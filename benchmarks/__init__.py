@@ -1,0 +1,1 @@
+"""Times Spanwise beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,153 @@
+"""The cases. Each measures one row of a table, and returns it as plain data."""
+
+import functools
+import multiprocessing
+import random
+import resource
+import sys
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import spanwise as sw
+from benchmarks import contenders
+from benchmarks.contenders import Attend
+from benchmarks.timing import Step, race
+from spanwise.masks._drawing import visible_pairs
+from spanwise.testing._families import FAMILIES, random_cuts, sample
+
+Row = dict[str, Any]
+Case = Callable[[int], Row]
+"""Takes the number of rounds."""
+
+TOKENS, HEADS, DIM = 32_768, 16, 128
+GPU, CPU = torch.device("cuda"), torch.device("cpu")
+MIB = 2**20
+
+
+def _backends() -> list[str]:
+    return ["hopper", "triton"] if torch.cuda.get_device_capability() == (9, 0) else ["triton"]
+
+
+def _tensors(shape: tuple[int, ...], device: torch.device, kv_heads: int | None = None) -> list[Tensor]:
+    """q, k, v and the output's gradient."""
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    kv_shape = (*shape[:2], kv_heads or shape[2], shape[3])
+    torch.manual_seed(0)
+    return [
+        torch.randn(size, dtype=dtype, device=device, requires_grad=True) for size in (shape, kv_shape, kv_shape, shape)
+    ]
+
+
+def _training_step(attend: Attend, tensors: list[Tensor]) -> Step:
+    def step(mark: Callable[[], None]) -> tuple[Tensor, ...]:
+        out = attend(*tensors[:3])
+        mark()
+        return out.detach(), *torch.autograd.grad(out, tensors[:3], tensors[3].detach())
+
+    return step
+
+
+def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rounds: int) -> Row:
+    """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads."""
+    steps = {name: _training_step(attend, tensors) for name, attend in calls.items()}
+    *others, peer = steps
+    expected = steps[peer](lambda: None)
+    for name in others:
+        for got, wanted in zip(steps[name](lambda: None), expected, strict=True):
+            error = float((got.float() - wanted.float()).norm() / wanted.float().norm())
+            if not error < (1e-2 if got.dtype == torch.bfloat16 else 1e-5):
+                raise AssertionError(f"{name} and {peer} differ by {error:.2g} of the norm")
+    times = race(steps, tensors[0].device, rounds)
+    return {
+        "forward_flop": 4 * tensors[0].shape[3] * pairs,
+        "ms": {name: dict(zip(("forward", "backward"), phases, strict=True)) for name, phases in times.items()},
+    }
+
+
+def _dense(
+    causal: bool, length: int, rounds: int, dim: int = DIM, heads: int = HEADS, kv_heads: int | None = None
+) -> Row:
+    calls = {backend: contenders.spanwise(backend, None, causal) for backend in _backends()}
+    pairs = TOKENS * heads * (length + 1) // 2 if causal else TOKENS * heads * length
+    tensors = _tensors((TOKENS // length, length, heads, dim), GPU, kv_heads)
+    return _compare(calls | {"cuDNN": contenders.cudnn(causal)}, tensors, pairs, rounds)
+
+
+def _family(name: str, rounds: int) -> Row:
+    example = sample(name, TOKENS, heads=HEADS, device=GPU)
+    mask = example.mask()
+    calls = {backend: contenders.spanwise(backend, mask) for backend in _backends()}
+    pairs = visible_pairs(mask._plan) * HEADS // mask.shape[1]
+    return _compare(
+        calls | {"FlexAttention": contenders.flex(example)}, _tensors((1, TOKENS, HEADS, DIM), GPU), pairs, rounds
+    )
+
+
+def _mask_building(name: str, rounds: int) -> Row:
+    """The whole of `Mask.from_flashmask`, host time included."""
+    example = sample(name, TOKENS, heads=HEADS, device=GPU)
+    example.mask()
+    return {"ms": {}, "plan_ms": race({"plan": lambda mark: example.mask()}, GPU, rounds, turn_ms=20)["plan"][0]}
+
+
+def _random_documents(length: int, count: int, device: torch.device) -> sw.Mask:
+    cuts = random_cuts(length, count, random.Random(0))
+    return sw.masks.documents([end - start for start, end in pairwise(cuts)], device=device)
+
+
+def _million_tokens(rounds: int) -> Row:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    mask = _random_documents(2**20, 64, GPU)
+    sizes = {
+        "plan_mib": mask._plan.data.nbytes / MIB,
+        "build_peak_mib": (torch.cuda.max_memory_allocated() - before) / MIB,
+    }
+    backend = _backends()[0]
+    calls = {backend: contenders.spanwise(backend, mask)}
+    return _compare(calls, _tensors((1, 2**20, HEADS, DIM), GPU), visible_pairs(mask._plan) * HEADS, 1) | sizes
+
+
+def _cpu_documents(rounds: int) -> Row:
+    mask = _random_documents(8192, 12, CPU)
+    calls = {"torch": contenders.spanwise("torch", mask), "dense SDPA": contenders.dense_sdpa(mask)}
+    return _compare(calls, _tensors((1, 8192, HEADS, DIM), CPU), visible_pairs(mask._plan) * HEADS, rounds)
+
+
+def _long_cpu_step() -> Row:
+    mask = _random_documents(131_072, 12, CPU)
+    row = _compare(
+        {"torch": contenders.spanwise("torch", mask)},
+        _tensors((1, 131_072, 2, 64), CPU),
+        visible_pairs(mask._plan) * 2,
+        1,
+    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return row | {"process_peak_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / MIB}
+
+
+def _cpu_memory(rounds: int) -> Row:
+    """In a process of its own, so the peak is this case's, Python and torch included."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        return pool.submit(_long_cpu_step).result()
+
+
+SUITES: dict[str, dict[str, Case]] = {
+    "dense": {
+        "full 4 x 8K": functools.partial(_dense, False, 8192),
+        "full 32K": functools.partial(_dense, False, TOKENS),
+        "causal 4 x 8K": functools.partial(_dense, True, 8192),
+        "causal 32K": functools.partial(_dense, True, TOKENS),
+        "causal 4 x 8K, 32 heads x 64": functools.partial(_dense, True, 8192, dim=64, heads=32),
+        "causal 4 x 8K, 32 heads on 8": functools.partial(_dense, True, 8192, heads=32, kv_heads=8),
+    },
+    "plans": {name: functools.partial(_mask_building, name) for name in FAMILIES},
+    "families": {name: functools.partial(_family, name) for name in FAMILIES},
+    "long": {"64 documents in 1M tokens": _million_tokens},
+    "cpu": {"12 documents in 8K": _cpu_documents, "12 documents in 128K, 2 heads x 64": _cpu_memory},
+}
