@@ -37,5 +37,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_tidy():
     torch.manual_seed(0)
+    yield
+    # Workers share one GPU, and the float64 references are large.
+    torch.cuda.empty_cache()

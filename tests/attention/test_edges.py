@@ -73,6 +73,25 @@ def test_padding_reaches_nothing(setup, filler, kind):
     assert_same(got, expected, setup)
 
 
+@over(TORCH._replace(dtype=torch.float16), TRITON, HOPPER_64)
+@pytest.mark.parametrize("with_sinks", [False, True])
+def test_a_padding_gradient_too_large_for_the_inputs_dtype(setup, with_sinks):
+    keep = torch.arange(40, device=setup.device) < 30
+    inputs, dout = setup.inputs(40), setup.randn(1, 40, 2, setup.dim).float()
+    options = {"out_dtype": torch.float32, "sinks": setup.randn(2) if with_sinks else None}
+    expected = check(setup, *inputs, sw.masks.padding(keep), dout=dout, **options)
+    dout[:, ~keep] = 1e30
+    assert_same(run(setup, *inputs, sw.masks.padding(keep), dout=dout, **options), expected, setup)
+
+
+@over(TORCH, Setup("triton", torch.float32, 32, 16), HOPPER)
+def test_huge_scores_in_rows_with_no_loss_give_no_gradient(setup):
+    q, k, v = setup.inputs(100)
+    q = k = q * 1e4
+    got = run(setup, q, k, v, dout=torch.zeros_like(v), causal=True)
+    assert not any(got[name].any() for name in ("dq", "dk", "dv"))
+
+
 def assert_same(got, expected, setup):
     """Bit for bit, but for hopper's dQ, whose terms are summed in any order."""
     for name, x in got.items():
@@ -146,6 +165,7 @@ def test_repeated_runs_show_no_race(setup):
 
 
 @on_a_gpu
+@pytest.mark.xdist_group("large")
 def test_items_with_no_one_and_many_live_tiles(setup):
     """The longest lines take more than one scan, in both directions."""
     for q_cuts, k_cuts, q_len, k_len in (
@@ -176,8 +196,6 @@ def test_more_than_2_to_the_31_elements(setup):
     visible = sw.masks.causal(tail, device="cuda").to_dense()
     got, tensors = {name: y[:, -tail:].detach() for name, y in results.items()}, dict.fromkeys("qkv", x[:, -tail:])
     assert_accurate(got, lambda **t: dense_attention(**t, visible=visible, scale=0.01), tensors, tensors["q"])
-    del x, leaves, out, results, got, tensors
-    torch.cuda.empty_cache()
 
 
 @over(Setup("triton", torch.bfloat16, 128), HOPPER)

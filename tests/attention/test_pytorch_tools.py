@@ -112,11 +112,18 @@ def test_checkpointing_replays_dropout(setup):
     assert not torch.equal(got[0], call(*tensors))
 
 
-def test_a_mask_built_in_inference_mode_serves_training():
+@over(TORCH, HOPPER)
+def test_a_mask_built_or_moved_in_inference_mode_serves_training(setup):
     with torch.inference_mode():
-        mask = sw.masks.documents([20, 30])
-        sw.attention(*TORCH.inputs(50), mask)
-    check(TORCH, *TORCH.inputs(50), mask)
+        mask = sw.masks.documents([20, 30]).to(setup.device)
+        sw.attention(*setup.inputs(50), mask, backend=setup.backend)
+    check(setup, *setup.inputs(50), mask)
+
+
+def test_forward_mode_is_refused_not_answered_with_zeros():
+    q, k, v = TORCH.inputs(9)
+    with pytest.raises(TypeError, match="k has a forward-mode tangent"):
+        torch.func.jvp(lambda k: sw.attention(q, k, v), (k,), (k,))
 
 
 def test_a_mask_changed_before_the_backward_is_an_error():
@@ -135,12 +142,20 @@ def test_meta_tensors_give_shapes():
 
 @on_a_gpu
 def test_a_captured_graph_follows_its_mask(setup):
-    tensors, mask = leaves(setup, 600), sw.masks.documents([600], device="cuda")
-    call = functools.partial(sw.attention, causal=True, backend=setup.backend)
+    tensors, mask = leaves(setup, 600), sw.masks.padding([True] * 600, device="cuda")
+
+    def call(q, k, v, mask):
+        windowed = mask.to("cuda") & sw.masks.window(600, 300, 300, device="cuda")
+        return sw.attention(q, k, v, windowed, causal=True, backend=setup.backend)
+
     with_gradients(call, tensors, mask)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = with_gradients(call, tensors, mask)
+        captured = [x.detach() for x in with_gradients(call, tensors, mask)]
+        with pytest.raises(ValueError, match="apply padding last"):
+            _ = mask | mask
+        with pytest.raises(ValueError, match="cannot leave the host"):
+            call(*tensors, sw.masks.causal(600))
     for other in (sw.masks.documents([100, 7, 400], length=600), sw.masks.padding(torch.arange(600) > 200)):
         mask.copy_(other)
         graph.replay()

@@ -79,7 +79,8 @@ def test_pickles_and_copies(one):
 
 
 def test_copy_takes_fewer_spans_and_dropped_rows_in_place():
-    mask, other = sw.masks.global_window(40, 2, 3), sw.masks.padding(torch.arange(40) % 3 > 0)
+    mask = sw.masks.global_window(40, 2, 3) & sw.masks.padding([True] * 40)
+    other = sw.masks.padding(torch.arange(40) % 3 > 0)
     address = mask._plan.data.data_ptr()
     assert mask.copy_(other) is mask and mask._plan.data.data_ptr() == address
     assert_is(mask & sw.masks.causal(40), other.to_dense().tril())
@@ -99,6 +100,16 @@ def test_print_shades_a_long_mask_without_a_dense_tensor():
     lines = str(sw.masks.causal(2**20)).splitlines()
     assert lines[0].endswith("50.0% visible")
     assert lines[1:] == ["██" * row + "▒▒" + "··" * (23 - row) for row in range(24)]
+
+
+@pytest.mark.gpu
+def test_host_tensors_may_be_expanded_or_refilled():
+    positions = (torch.arange(50) % 20).pin_memory()
+    expected = sw.masks.documents(position_ids=positions).to_dense()
+    torch.cuda._sleep(10**8)
+    built = [sw.masks.documents(position_ids=x, device="cuda") for x in (positions, positions.expand(3, 50))]
+    positions.zero_()
+    assert all((mask.to_dense().cpu() == expected).all() for mask in built)
 
 
 def dense(*shape):
@@ -151,6 +162,7 @@ def spans(*edges):
         (TypeError, "unsupported operand", lambda: sw.masks.causal(3) & 1),
         (ValueError, r"rows\(1, 4\) needs", lambda: sw.masks.causal(3).rows(1, 4)),
         (TypeError, "device must be", lambda: sw.masks.causal(3).to(torch.float16)),
+        (ValueError, "built with padding", lambda: sw.masks.causal(2).copy_(sw.masks.padding([True, False]))),
         (ValueError, "no more spans", lambda: sw.masks.causal(3).copy_(sw.masks.global_window(3, 1, 1))),
     ],
 )

@@ -104,8 +104,9 @@ def attention(
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     out_dtype = out_dtype or q.dtype
     plan = _full_mask(mask, bool(causal), q, k)._plan
-    # The op's LSE includes its sinks. If the LSE is wanted, they are added by a merge instead.
-    sinks_later = sinks is not None and return_lse
+    # The op's LSE includes its sinks. A merge adds them instead where the plain LSE is needed: by the caller, or by
+    # the backward of a wider output, which finds the empty rows by it.
+    sinks_later = sinks is not None and (return_lse or out_dtype != q.dtype)
     out, lse = attention_op(
         q,
         k,

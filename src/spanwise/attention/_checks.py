@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from spanwise.attention._choice import BACKENDS
 from spanwise.masks._checks import token_count
@@ -20,6 +21,9 @@ def check_are_tensors(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        # PyTorch would give a registered op's output a tangent of 0, with no error.
+        if forward_ad.unpack_dual(x).tangent is not None:
+            raise TypeError(f"{name} has a forward-mode tangent, but only reverse-mode derivatives are supported")
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -64,7 +64,7 @@ def deal(item: tl.tensor, lines: tl.tensor, streams: tl.tensor, TOGETHER: tl.con
     The heaviest lines of all streams go first, so that an outlier, such as the row of a global token, cannot start
     late. After them a few streams run together, heaviest line first, so that what they read stays in L2.
     """
-    leading = tl.minimum(tl.cdiv(_LEADING_ITEMS, streams), lines)
+    leading = tl.minimum((streams + (_LEADING_ITEMS - 1)) // streams, lines)
     is_leading = item < leading * streams
     rest = tl.maximum(item - leading * streams, 0)
     first = rest // (tl.maximum(lines - leading, 1) * TOGETHER) * TOGETHER

@@ -99,12 +99,13 @@ def attention_backward_op(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and sinks. The last is empty if there are no sinks."""
     kernels, problem = _prepare(q, k, v, plan, seed, span_count, scale, softcap, dropout, deterministic, backend)
+    if dout.dtype != q.dtype:
+        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
+        dout = dout.masked_fill((lse == -torch.inf).mT[..., None], 0).to(q.dtype)
     grads = Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
     if q.numel() and k.numel():
         with made_current(q.device):
-            delta = kernels.backward(
-                problem, Partial(out.contiguous(), lse.contiguous()), dout.to(q.dtype), dlse, grads
-            )
+            delta = kernels.backward(problem, Partial(out.contiguous(), lse.contiguous()), dout, dlse, grads)
     else:
         for grad in grads:
             grad.zero_()

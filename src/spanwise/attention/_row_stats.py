@@ -40,7 +40,10 @@ def _row_stats_kernel(
         delta -= tl.load(dlse + stream * q_len + rows, rows < q_len, 0.0)
     row_lse = tl.load(lse + stream * q_len + rows, rows < q_len, -INF)
     is_empty = row_lse == -INF
-    tl.store(stats + 2 * stream * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse * LOG2E))
+    row_lse *= LOG2E
+    # Rounding can leave a huge LSE below its row's largest score, by enough to make a probability infinite.
+    row_lse += tl.where(tl.abs(row_lse) > 2.0**20, tl.abs(row_lse) * 2.0**-22, 0.0)
+    tl.store(stats + 2 * stream * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse))
     tl.store(stats + (2 * stream + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
     if to_clear is not None:
         tl.store(to_clear + tl.program_id(0).to(tl.int64) * (ROWS * DIM) + tl.arange(0, ROWS * DIM), 0.0)

@@ -63,6 +63,15 @@ def is_readable(tensor: Tensor) -> bool:
     return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def check_can_wait(what: str) -> None:
+    if not torch.compiler.is_compiling() and is_capturing():
+        raise ValueError(f"{what} waits for the device, so it cannot be captured in a CUDA graph; build it beforehand")
+
+
 def refuse(name: str, values: Tensor, is_bad: Tensor, rule: str) -> None:
     """Raises for the first bad element of a readable tensor."""
     if is_bad.any():
@@ -83,7 +92,9 @@ def send(tensor: Tensor, device: Device) -> Tensor:
     if device is None:
         return tensor
     if torch.device(device).type == "cuda" and is_readable(tensor):
-        if torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             raise ValueError("a mask cannot leave the host while a CUDA graph is captured; call mask.to(device) first")
-        return tensor.pin_memory().to(device, non_blocking=True)
+        # Always a fresh buffer: the caller may refill a pinned one of theirs before the copy has run.
+        staged = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return staged.copy_(tensor).to(device, non_blocking=True)
     return tensor.to(device)

@@ -137,6 +137,7 @@ def _spans_of_positions(positions: Tensor) -> Tensor:
 
 
 def _spans_of_ids(ids: Tensor) -> Tensor:
+    _checks.check_can_wait("documents(ids=)")
     length = ids.shape[1]
     # Sorted by id, a document's tokens are adjacent, and each of its spans is a run of consecutive tokens.
     sorted_ids, tokens = ids.sort(dim=1, stable=True)

@@ -23,7 +23,7 @@ class Mask:
     # This is no dataclass, since FSDP2 would rebuild one in every layer.
     _plan: Plan
     _drops_rows: bool
-    """False if `_plan.kept` is known to keep every row."""
+    """False if `_plan.kept` keeps every row, and always will."""
 
     def __init__(self) -> None:
         raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, Mask.from_flashmask or Mask.from_dense")
@@ -103,25 +103,33 @@ class Mask:
         """This mask on a device; itself if it is there already."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(f"device must be a torch.device or its name, not {device!r}")
-        data = _checks.send(self._plan.data, device)
+        with torch.inference_mode(False):
+            data = _checks.send(self._plan.data, device)
         plan = self._plan
         return (
             self if data is plan.data else _wrap(Plan(data, plan.q_len, plan.k_len, plan.span_count), self._drops_rows)
         )
 
     def copy_(self, other: Mask) -> Mask:
-        """Overwrites this mask in place, for a captured CUDA graph. `other` has its shape, and no more spans a key."""
+        """Overwrites this mask in place, for a captured CUDA graph.
+
+        `other` has its shape and no more spans a key, and was built with `padding` only if this one was.
+        """
         if not isinstance(other, Mask):
             raise TypeError(f"other must be a Mask, not {type(other).__name__}")
         spare = self._plan.span_count - other._plan.span_count
         if other.shape != self.shape or spare < 0:
             raise ValueError(f"cannot copy {other!r} into {self!r}: other needs the same shape and no more spans")
+        if other._drops_rows and not self._drops_rows:
+            # A graph that captured `&`, `|` or `rows` on this mask does not read its row flags.
+            raise ValueError(
+                "other was built with padding() and this mask was not; build it with `& padding(keep)` too"
+            )
         other = other.to(self.device)
         if spare:
             spans = torch.nn.functional.pad(other._plan.spans, (0, 0, 0, spare))
             other = assemble("other", spans, other._plan.q_len, kept=other._kept())
         self._plan.data.copy_(other._plan.data)
-        self._drops_rows = self._drops_rows or other._drops_rows
         return self
 
     def __and__(self, other: Mask) -> Mask:
@@ -169,7 +177,9 @@ class Mask:
         """This mask's spans, less the rows that it drops and `other` keeps: a union has one flag for each row."""
         if not self._drops_rows:
             return self._plan.spans
-        allowed = _spans.from_runs((self._keep() | ~other._keep())[:, :, None], "the union of a padded mask")
+        allowed = _spans.from_runs(
+            (self._keep() | ~other._keep())[:, :, None], "`padded | other` (apply padding last instead)"
+        )
         return _spans.intersection(self._plan.spans, allowed.int(), self._plan.q_len)
 
 

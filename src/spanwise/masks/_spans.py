@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from spanwise.masks._checks import check_span_count
+from spanwise.masks._checks import check_can_wait, check_span_count
 
 
 def pair(start: Tensor, end: Tensor) -> Tensor:
@@ -45,6 +45,7 @@ def intersection(a: Tensor, b: Tensor, q_len: int) -> Tensor:
 
 def from_runs(visible: Tensor, name: str) -> Tensor:
     """bool [..., Sk, Sq] -> the spans of its runs of True. Reads back the largest number of runs."""
+    check_can_wait(f"the mask of {name}")
     padded = torch.nn.functional.pad(visible, (1, 1)).flatten(0, -2)
     changes = padded[:, 1:] != padded[:, :-1]
     counts = changes.sum(1)

@@ -88,6 +88,7 @@ def tree(parents: Integers, *, device: Device = None) -> Mask:
     In depth-first order a key needs one span; in breadth-first order, one for each level below it.
     """
     links = _checks.integers("parents", parents, (1, 2), "[tokens] or [batch, tokens]")
+    _checks.check_can_wait("tree")
     host, length = links.cpu(), links.shape[-1]
     _checks.refuse("parents", host, (host < -1) | (host >= length), f"it must be -1 or one of the {length} tokens")
     rows = [_subtree_edges(row) for row in torch.atleast_2d(host).tolist()]

@@ -15,6 +15,7 @@ from spanwise.masks._plan import TILE, tile_count
 from spanwise.platform._unstable import TensorDescriptor, gl
 
 _LAUNCH = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS}
+_SHORT_SUM_ELEMENTS = 2**27
 
 
 def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
@@ -50,6 +51,25 @@ def _heads_per_item(sizes: Sizes, processors: int) -> int:
 
 def backward(
     problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add: bool = False
+) -> Tensor:
+    # The sum of dQ is padded to whole tiles. It would dwarf a large batch of short rows, so that goes in parts.
+    batch, q_len, heads, dim = problem.q.shape
+    step = batch if 2 * q_len >= TILE else max(_SHORT_SUM_ELEMENTS // (heads * TILE * dim), 1)
+    if step >= batch:
+        return _backward(problem, result, dout, dlse, grads, add)
+    deltas = []
+    for first in range(0, batch, step):
+        part = slice(first, first + step)
+        q, k, v, out, lse, dq, dk, dv = (x[part] for x in (problem.q, problem.k, problem.v, *result, *grads))
+        plan = problem.plan if len(problem.plan.data) == 1 else problem.plan._replace(data=problem.plan.data[part])
+        upstream = (dout[part], None if dlse is None else dlse[part])
+        entries = problem._replace(q=q, k=k, v=v, plan=plan)
+        deltas.append(_backward(entries, Partial(out, lse), *upstream, Gradients(dq, dk, dv), add).clone())
+    return torch.cat(deltas)
+
+
+def _backward(
+    problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, add: bool
 ) -> Tensor:
     assert problem.target is not None
     sizes = sizes_of(problem)

@@ -1,0 +1,29 @@
+"""The harness's arithmetic and its check. Speed itself is never tested."""
+
+import pytest
+import torch
+
+import spanwise as sw
+from benchmarks import cases, contenders, report
+
+
+def test_rates_and_ratios(tmp_path):
+    def row(flex_backward):
+        ms = {"hopper": {"forward": 1, "backward": 5}, "FlexAttention": {"forward": 2, "backward": flex_backward}}
+        return {"forward_flop": 6e11, "ms": ms}
+
+    results = {"machine": "A card", "suites": {"families": {"a": row(10), "b": row(46)}}}
+    lines = report.tables(results).splitlines()
+    assert "| a | 600 / 300 | 300 / 150 | 2.00x |" in lines
+    assert lines[-1] == "| **geometric mean** |  |  | **4.00x** |"
+    report.chart(results, tmp_path / "chart.png")
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_contenders_are_timed_only_if_they_agree():
+    mask, tensors = sw.masks.documents([20, 30]), cases._tensors((1, 50, 2, 8), torch.device("cpu"))
+    calls = {"torch": contenders.spanwise("torch", mask), "dense SDPA": contenders.dense_sdpa(mask)}
+    row = cases._compare(calls, tensors, pairs=10, rounds=1)
+    assert row["forward_flop"] == 320 and list(row["ms"]["dense SDPA"]) == ["forward", "backward"]
+    with pytest.raises(AssertionError, match="torch and dense SDPA differ"):
+        cases._compare(calls | {"torch": contenders.spanwise("torch", None)}, tensors, pairs=10, rounds=1)
