@@ -92,7 +92,9 @@ def _mask_building(name: str, rounds: int) -> Row:
     """The whole of `Mask.from_flashmask`, host time included."""
     example = sample(name, TOKENS, heads=HEADS, device=GPU)
     example.mask()
-    return {"ms": {}, "plan_ms": race({"plan": lambda mark: example.mask()}, GPU, rounds, turn_ms=20)["plan"][0]}
+    # Ten to a step, since recording an event costs the host a good part of what one mask does.
+    times = race({"ten": lambda mark: [example.mask() for _ in range(10)]}, GPU, rounds)
+    return {"ms": {}, "plan_ms": times["ten"][0] / 10}
 
 
 def _random_documents(length: int, count: int, device: torch.device) -> sw.Mask:

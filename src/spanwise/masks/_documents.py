@@ -116,13 +116,13 @@ def _fit(name: str, cuts: Tensor, length_name: str, length: int | None, device: 
 
 
 def _spans_between(cuts: Tensor, key_cuts: Tensor, k_len: int, causal: bool) -> Tensor:
-    keys = torch.arange(k_len, device=cuts.device).repeat(cuts.shape[0], 1)
-    following = torch.searchsorted(key_cuts, keys, right=True)
+    keys = torch.arange(k_len, dtype=torch.int32, device=cuts.device).repeat(cuts.shape[0], 1)
+    following = torch.searchsorted(key_cuts.int(), keys, right=True)
     # A key outside every document gets the same boundary twice: an empty span.
-    before, after = (following - 1).clamp(min=0), following.clamp(max=cuts.shape[1] - 1)
-    start, end = cuts.gather(1, before), cuts.gather(1, after)
+    start = torch.cat((cuts[:, :1], cuts), 1).int().gather(1, following)
+    end = torch.cat((cuts, cuts[:, -1:]), 1).int().gather(1, following)
     if causal:
-        start = torch.maximum(start, keys + end - key_cuts.gather(1, after))
+        start = torch.maximum(start, keys + pad(cuts - key_cuts, (0, 1)).int().gather(1, following))
     return pair(start, end)[:, None, :, None]
 
 

@@ -1,5 +1,7 @@
 """Builds a plan on a GPU in three launches. The result equals `fill_with_torch`'s, bit for bit."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -100,7 +102,7 @@ def _plan_keys(
     _write_line(unsorted + 4 * line, (tile, first_row, end_row, weight), None)
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["kept"])
 def _plan_rows(
     plan: tl.tensor, unsorted: tl.tensor, q_len: tl.int32, k_len: tl.int32, span_count: tl.int32, kept: tl.tensor
 ) -> None:
@@ -156,6 +158,21 @@ def _sort_lines(plan: tl.tensor, unsorted: tl.tensor, q_len: tl.int32, k_len: tl
     tl.store(ranked + fields, tl.load(lines + 4 * tiles + fields, tiles < count), tiles < count)
 
 
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def _launch(kernel: Any, grid: tuple[int, int, int], warps: int, plan: Tensor, *arguments: Any) -> None:
+    """Launches past Triton's look-up, which is most of a small plan's cost.
+
+    That is safe here: these kernels are specialised on nothing but which of their pointers are None.
+    """
+    key = (kernel.fn, plan.device, *(argument is None for argument in arguments))
+    if (compiled := _compiled.get(key)) is None:
+        _compiled[key] = kernel[grid](plan, *arguments, num_warps=warps)
+    else:
+        compiled[grid](plan, *arguments)
+
+
 def fill_with_kernels(plan: _plan.Plan, source: Tensor | None, kept: Tensor | None, lead: int) -> None:
     batch, heads, _ = plan.data.shape
     planes = batch * heads
@@ -165,6 +182,7 @@ def fill_with_kernels(plan: _plan.Plan, source: Tensor | None, kept: Tensor | No
     strides, columns = (0,) * 5 if source is None else source.stride(), 0
     if source is not None and source.ndim == 4:
         strides, columns = (*strides, 0), source.shape[3]
-    _plan_keys[(planes * key_tiles,)](*common, source, *strides, columns, heads, lead, num_warps=1)
-    _plan_rows[(planes * -(-row_tiles // _LINES.value),)](*common, None if kept is None else kept.contiguous())
-    _sort_lines[(planes * -(-max(row_tiles, key_tiles) // _LINES.value), 2)](*common)
+    row_programs, key_programs = (-(-tiles // _LINES.value) for tiles in (row_tiles, key_tiles))
+    _launch(_plan_keys, (planes * key_tiles, 1, 1), 1, *common, source, *strides, columns, heads, lead)
+    _launch(_plan_rows, (planes * row_programs, 1, 1), 4, *common, None if kept is None else kept.contiguous())
+    _launch(_sort_lines, (planes * max(row_programs, key_programs), 2, 1), 4, *common)

@@ -52,6 +52,6 @@ def find_target(device: torch.device) -> Target | str:
 
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever its arguments live."""
-    if device.type in ("cuda", "xpu"):
+    if device.type in ("cuda", "xpu") and device.index != torch.get_device_module(device).current_device():
         return torch.get_device_module(device).device(device)
     return contextlib.nullcontext()

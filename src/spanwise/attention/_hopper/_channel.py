@@ -54,7 +54,8 @@ class Channel:
         for i in gl.static_range(len(notes)):
             note = gl.full([1], notes[i], gl.int32, gl.BlockedLayout([1], [32], [1], [0]))
             self.notes.index(slot * _NOTES + i).store(note)
-        # The arrival comes last, so a worker that sees it sees the notes.
+        # Every lane writes the notes and then one arrives, so a worker that sees the arrival sees the notes.
+        barrier()
         if BYTES == 0:
             mbarrier.arrive(self.full.index(slot))
         else:

@@ -80,7 +80,7 @@ def allocate_tiles(COUNT: gl.constexpr, source: tensor_descriptor) -> gl.shared_
 
 @gluon.jit
 def _as_block(tile: gl.shared_memory_descriptor, of: tensor_descriptor) -> gl.shared_memory_descriptor:
-    return tile._reinterpret(of.dtype, of.block_shape, of.layout)
+    return tile.reshape(of.block_shape)
 
 
 @gluon.jit
