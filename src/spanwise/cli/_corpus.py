@@ -31,11 +31,20 @@ def read_documents(files: Sequence[Path], most: int) -> list[bytes]:
     return [_read(path, most) for path in files]
 
 
+def _cut(document: bytes, most: int, rng: random.Random) -> Iterator[bytes]:
+    """A short document stays whole. A long one is cut unevenly, as real documents are uneven."""
+    at = 0
+    while len(document) - at > most:
+        size = rng.randint(most // 4, most)
+        yield document[at : at + size]
+        at += size
+    yield document[at:]
+
+
 def pack(documents: Sequence[bytes], length: int, seed: int = 0) -> Iterator[list[bytes]]:
     """Endless rows, each a list of pieces that total `length` bytes. No piece is over a quarter of a row."""
-    size = length // 4
-    pieces = [document[at : at + size] for document in documents for at in range(0, len(document), size)]
     rng = random.Random(seed)
+    pieces = [piece for document in documents for piece in _cut(document, length // 4, rng)]
     row: list[bytes] = []
     room = length
     while True:
