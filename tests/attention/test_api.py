@@ -4,6 +4,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
@@ -123,6 +124,7 @@ def test_dropout_has_its_rate_and_no_correlation_along_any_axis():
 def test_a_seed_may_be_a_tensor():
     inputs = TORCH.inputs(20)
     by_int, by_tensor, other = (sw.attention(*inputs, dropout=0.5, seed=seed) for seed in (7, torch.tensor([7]), 8))
+    assert torch.equal(by_int, sw.attention(*inputs, dropout=0.5, seed=np.int64(7)))
     assert torch.equal(by_int, by_tensor) and not torch.equal(by_int, other)
 
 

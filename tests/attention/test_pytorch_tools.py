@@ -126,6 +126,13 @@ def test_forward_mode_is_refused_not_answered_with_zeros():
         torch.func.jvp(lambda k: sw.attention(q, k, v), (k,), (k,))
 
 
+def test_a_second_derivative_is_refused():
+    q, k, v = leaves(TORCH, 9)
+    [dq] = torch.autograd.grad(sw.attention(q, k, v).sum(), q, create_graph=True)
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        dq.sum().backward()
+
+
 def test_a_mask_changed_before_the_backward_is_an_error():
     mask = sw.masks.causal(9)
     out = sw.attention(*leaves(TORCH, 9), mask)

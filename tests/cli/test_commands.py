@@ -1,3 +1,4 @@
+import io
 import re
 from itertools import islice
 
@@ -52,6 +53,13 @@ def test_show_packs_files_in_any_encoding(tmp_path, capsys):
     (tmp_path / "text").write_bytes("né\r\n".encode("utf-16"))
     assert main(["show", str(tmp_path / "text"), "--length", "40", "-o", str(tmp_path / "a.png")]) == 0
     assert "13.8% visible" in capsys.readouterr().out  # Four documents of 10 bytes.
+
+
+def test_show_draws_on_an_ascii_terminal(tmp_path, monkeypatch):
+    terminal = io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)
+    monkeypatch.setattr("sys.stdout", terminal)
+    assert main(["show", "--mask", "causal", "--length", "2400", "-o", str(tmp_path / "a.png")]) == 0
+    assert terminal.buffer.getvalue().splitlines()[2] == b"##++" + b".." * 22
 
 
 @pytest.mark.parametrize(("output", "cause"), [("a.txt", "picture format"), ("absent/a.png", "No such file")])

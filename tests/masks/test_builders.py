@@ -61,6 +61,8 @@ def test_documents_from_lengths(device, rows, causal):
 
     assert_follows(sw.masks.documents(rows, causal=causal, device=device), rule, total)
     assert_follows(sw.masks.documents(rows[0], causal=causal, length=total, device=device), rule, total)
+    tensors = [torch.tensor(row, dtype=torch.int32, device=device) for row in rows]
+    assert_follows(sw.masks.documents(tensors, causal=causal, length=total), rule, total)
     cuts = torch.tensor([0, *rows[0]], device=device).cumsum(0).int()
     assert_follows(sw.masks.documents(cu_seqlens=cuts, length=total, causal=causal), rule, total)
 

@@ -78,6 +78,15 @@ def test_pickles_and_copies(one):
     assert_is(copy.deepcopy(mask), dense)
 
 
+def test_the_pickled_form_stays_readable():
+    """Users store masks in datasets, so this name and this state must always load."""
+    stored = pickle.loads(b"cspanwise.masks._mask\nMask\n.")
+    mask = stored.__new__(stored)
+    mask.__setstate__({"spans": spans(0, 2, 1, 3).int(), "keep": torch.tensor([[[True, True, False]]]), "q_len": 3})
+    assert mask.to_dense()[0, 0].tolist() == [[True, False], [True, True], [False, False]]
+    assert mask.__getstate__().keys() == {"spans", "keep", "q_len"}
+
+
 def test_copy_takes_fewer_spans_and_dropped_rows_in_place():
     mask = sw.masks.global_window(40, 2, 3) & sw.masks.padding([True] * 40)
     other = sw.masks.padding(torch.arange(40) % 3 > 0)
@@ -125,6 +134,8 @@ def spans(*edges):
     [
         (TypeError, "build a Mask with", lambda: sw.Mask()),
         (TypeError, "q_len must be an int", lambda: sw.masks.causal(4.0)),
+        (TypeError, "q_len must be an int", lambda: sw.masks.causal(torch.tensor(4.0))),
+        (ValueError, "visible has 0 heads", lambda: sw.Mask.from_dense(dense(1, 0, 3, 3))),
         (ValueError, "k_len is -1", lambda: sw.masks.causal(4, -1)),
         (ValueError, "limit of 16,777,216", lambda: sw.masks.causal(2**24 + 1)),
         (ValueError, "limit of 16,777,216", lambda: sw.masks.documents([2**24, 1])),

@@ -147,4 +147,4 @@ def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
         return torch.randint(2**62, (), device=device)
     if isinstance(seed, Tensor):
         return seed.to(device, torch.int64).reshape(())
-    return torch.full((), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)
+    return torch.full((), int(seed) - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)

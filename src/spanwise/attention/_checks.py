@@ -95,9 +95,9 @@ def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, 
         if seed.numel() != 1 or seed.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"seed is a {seed.dtype} tensor of shape {list(seed.shape)}, and must hold one integer")
     elif seed is not None:
-        if not isinstance(seed, int):
+        if not isinstance(seed, (int, numbers.Integral)):
             raise TypeError(f"seed must be an int or a tensor that holds one, not {seed!r}")
-        if not -(2**63) <= seed < 2**64:
+        if not -(2**63) <= int(seed) < 2**64:
             raise ValueError(f"seed is {seed}, and must fit in 64 bits")
     if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
         raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")

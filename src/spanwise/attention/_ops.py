@@ -138,4 +138,9 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 8
 
 
+def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+    raise NotImplementedError("spanwise.attention has first derivatives only; its gradient cannot be differentiated")
+
+
 attention_op.register_autograd(_differentiate, setup_context=_save)
+attention_backward_op.register_autograd(_refuse_second_derivative)

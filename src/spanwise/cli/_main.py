@@ -1,6 +1,7 @@
 """Parses the command line, and turns a user's mistake into one line and exit status 1."""
 
 import argparse
+import codecs
 import io
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from spanwise.cli._corpus import InputError
 from spanwise.cli._demo import demo
 from spanwise.cli._show import show
 from spanwise.masks._checks import MAX_TOKENS
+from spanwise.masks._drawing import SHADES
 from spanwise.testing._families import FAMILIES
 
 
@@ -46,11 +48,18 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _in_ascii(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    stand_ins = dict(zip(SHADES, ".-+*#", strict=True))
+    return "".join(stand_ins.get(character, "?") for character in error.object[error.start : error.end]), error.end
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A mask is drawn with block characters, which not every terminal's encoding has.
-        sys.stdout.reconfigure(errors="replace")
+        codecs.register_error("spanwise", _in_ascii)
+        sys.stdout.reconfigure(errors="spanwise")
     try:
         if args.command == "demo":
             demo(args.files, args.steps)

@@ -16,9 +16,12 @@ Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 def count(name: str, value: Any) -> int:
     """A whole number that is not negative."""
-    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
+    try:
+        number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, not {value!r}")
-    number: int = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)  # type: ignore[assignment]
     if number < 0:
         raise ValueError(f"{name} is {number}, and must be at least 0")
     return number

@@ -79,11 +79,16 @@ def blockwise(lengths: Integers, *, length: int | None = None, device: Device = 
     return assemble("lengths", torch.cat((own, shared[:, None, :, None]), 3), length)
 
 
+def _is_row(value: object) -> bool:
+    return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0
+
+
 def _cuts_from_lengths(lengths: Integers, length: int | None, device: Device) -> tuple[Tensor, int]:
     """([B, documents + 1] boundaries, the number of tokens)."""
-    if isinstance(lengths, (list, tuple)) and lengths and all(isinstance(row, (list, tuple)) for row in lengths):
-        most = max(len(row) for row in lengths)
-        lengths = [[*row, *[0] * (most - len(row))] for row in lengths]
+    if isinstance(lengths, (list, tuple)) and lengths and all(map(_is_row, lengths)):
+        rows = [_checks.integers("lengths", row, (1,), "[documents]").long() for row in lengths]
+        most = max(len(row) for row in rows)
+        lengths = torch.stack([pad(row, (0, most - len(row))) for row in rows])
     sizes = _checks.integers("lengths", lengths, (1, 2), "[documents] or [batch, documents]")
     _checks.check_range("lengths", sizes, _checks.MAX_TOKENS, "the limit")
     cuts = pad(torch.atleast_2d(sizes).clamp(0, _checks.MAX_TOKENS).cumsum(1), (1, 0))

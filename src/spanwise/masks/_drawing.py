@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spanwise.masks._plan import Plan, unpack_flags
 
-_SHADES = "·░▒▓█"
+SHADES = "·░▒▓█"
 _TEXT_CELLS = 24
 
 
@@ -39,4 +39,4 @@ def as_text(plan: Plan) -> str:
     """Only a wholly hidden cell is a dot, and only a wholly visible one is solid."""
     share = coverage(plan, _TEXT_CELLS)
     shades = torch.where(share == 1, 4, (share * 3).ceil()).long()
-    return "\n".join("".join(2 * _SHADES[shade] for shade in row) for row in shades.tolist())
+    return "\n".join("".join(2 * SHADES[shade] for shade in row) for row in shades.tolist())

@@ -105,10 +105,7 @@ class Mask:
             raise TypeError(f"device must be a torch.device or its name, not {device!r}")
         with torch.inference_mode(False):
             data = _checks.send(self._plan.data, device)
-        plan = self._plan
-        return (
-            self if data is plan.data else _wrap(Plan(data, plan.q_len, plan.k_len, plan.span_count), self._drops_rows)
-        )
+        return self if data is self._plan.data else self._with_data(data)
 
     def copy_(self, other: Mask) -> Mask:
         """Overwrites this mask in place, for a captured CUDA graph.
@@ -167,6 +164,9 @@ class Mask:
         kept = None if state["keep"] is None else pack_flags(state["keep"])
         self.__dict__.update(assemble("mask", state["spans"], state["q_len"], kept=kept).__dict__)
 
+    def _with_data(self, data: Tensor) -> Mask:
+        return _wrap(Plan(data, self._plan.q_len, self._plan.k_len, self._plan.span_count), self._drops_rows)
+
     def _keep(self) -> Tensor:
         return unpack_flags(self._plan.kept, self._plan.q_len)
 
@@ -194,6 +194,8 @@ def assemble(
 ) -> Mask:
     """Plans what the argument `name` gave rise to. `spans` is as `build_plan` takes it, in any integer dtype."""
     batch, heads, k_len, span_count = spans.shape[:4]
+    if heads == 0:
+        raise ValueError(f"{name} has 0 heads, and needs 1, the KV heads or the query heads")
     _checks.token_count(f"the query length of {name}", q_len)
     _checks.token_count(f"the key length of {name}", k_len)
     _checks.check_span_count(name, span_count)
@@ -225,8 +227,5 @@ def _aligned(a: Mask, b: Mask) -> tuple[Mask, Mask]:
 
 
 def _with_heads(mask: Mask, heads: int) -> Mask:
-    plan = mask._plan
-    if plan.data.shape[1] in (1, heads):
-        return mask
-    data = plan.data.repeat_interleave(heads // plan.data.shape[1], 1)
-    return _wrap(Plan(data, plan.q_len, plan.k_len, plan.span_count), mask._drops_rows)
+    own = mask.shape[1]
+    return mask if own in (1, heads) else mask._with_data(mask._plan.data.repeat_interleave(heads // own, 1))
