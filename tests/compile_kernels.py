@@ -15,7 +15,8 @@ from triton.runtime.jit import JITFunction
 
 import spanwise as sw
 from spanwise.attention._choice import load
-from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.attention._problem import Gradients, Origin, Partial, Problem, Stage, allocate_keys
+from spanwise.context_parallel import _wire
 from spanwise.masks._plan_kernels import fill_with_kernels
 from spanwise.platform._target import Target
 
@@ -59,10 +60,14 @@ def main(target, backend, dtype, dim, v_dim, variant):
         kernels.backward(problem, Partial(v, lse), v, None, Gradients(q, q, v))
     else:
         if backend == "triton":
-            problem = problem._replace(softcap=5.0, dropout=0.1, seed=torch.tensor(0))
+            origin = Origin(*torch.zeros(3, 256, dtype=torch.int32))
+            problem = problem._replace(softcap=5.0, dropout=0.1, seed=torch.tensor(0), origin=origin)
         fill_with_kernels(plan, plan.spans, plan.kept, 0)
         kernels.forward(problem, Partial(v.float(), lse), torch.zeros(2), resume=True)
-        kernels.backward(problem, Partial(v.float(), lse), v, lse, Gradients(q.float(), q.float(), v.float()), add=True)
+        sums, slots = allocate_keys(q, v, 256, torch.float32), torch.zeros(1, 256, dtype=torch.int32)
+        kernels.backward_in_stages([Stage(problem, sums)], Partial(v.float(), lse), v, lse, q)
+        _wire.pack(problem, slots, 256)
+        _wire.add_returned(problem, sums, sums, slots, (q, v))
 
 
 if __name__ == "__main__":

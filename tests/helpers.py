@@ -138,13 +138,13 @@ def dropout_factors(seed, dropout, batch, heads, q_len, k_len):
     return survivors(torch.tensor(seed), dropout, *axes).double() / (1 - dropout)
 
 
-def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False, sinks=None, **options):
+def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False, sinks=None, runner=run, **options):
     """Runs the public call forward and backward, holds it to the accuracy contract, and returns its results."""
     batch, q_len, heads, _ = q.shape
     k_len = k.shape[1]
     dout = setup.randn(batch, q_len, heads, v.shape[3]) if dout is None else dout
     dlse = setup.randn(batch, heads, q_len) if lse_loss else None
-    got = run(setup, q, k, v, mask, dout=dout, dlse=dlse, sinks=sinks, **options)
+    got = runner(setup, q, k, v, mask, dout=dout, dlse=dlse, sinks=sinks, **options)
     assert got["out"].dtype == options.get("out_dtype", q.dtype)
 
     if visible is None:

@@ -1,12 +1,14 @@
 """Long-context attention for PyTorch, with any span mask given as data.
 
-The public names are those in `__all__` here and in `spanwise.masks`. Whatever starts with an underscore may change.
+The public names are those in `__all__` here and in the modules that it lists. Whatever starts with an underscore
+may change.
 """
 
-from spanwise import masks
+from spanwise import compat, masks, testing
 from spanwise.attention._api import attention
 from spanwise.attention._merge import merge
+from spanwise.context_parallel._placement import Placement, assign, place
 from spanwise.masks._mask import Mask
 
 __version__ = "0.1.0"
-__all__ = ["Mask", "attention", "masks", "merge"]
+__all__ = ["Mask", "Placement", "assign", "attention", "compat", "masks", "merge", "place", "testing"]

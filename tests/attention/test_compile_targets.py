@@ -10,7 +10,8 @@ import pytest
 
 from tests.compile_kernels import TARGETS
 
-COMMON = {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}
+HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
+HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
 
 
 def compile_kernels(*arguments):
@@ -28,10 +29,10 @@ def compile_kernels(*arguments):
 )
 def test_triton_kernels(target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
-    assert set(kernels) == COMMON | {"forward_kernel", "dq_kernel", "dkv_kernel"}
+    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "dq_kernel", "dkv_kernel"}
     for name, kernel in kernels.items():
         assert kernel["shared"] <= TARGETS[target].shared_bytes, name
-        if name not in COMMON and dtype != "float32":
+        if name not in HELPERS[variant] and dtype != "float32":
             assert {"mma", "mfma"} & set(kernel["uses"]), name
 
 
@@ -39,7 +40,7 @@ def test_triton_kernels(target, dtype, dim, v_dim, variant):
 @pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything")])
 def test_hopper_kernels(dim, dtype, variant):
     kernels = compile_kernels("sm_90", "hopper", dtype, dim, dim, variant)
-    assert set(kernels) == COMMON | {"forward_kernel", "backward_kernel", "unpack_kernel"}
+    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "backward_kernel", "unpack_kernel"}
     # The backward's two staging buffers are outside Triton's count.
     for name, uncounted in (("forward_kernel", 0), ("backward_kernel", 2 * 16 * 1024)):
         assert kernels[name]["shared"] + uncounted <= TARGETS["sm_90"].shared_bytes

@@ -1,19 +1,21 @@
 """The back ends called one stage of keys at a time, reading and writing float32 partials."""
 
+import pytest
 import torch
 
 import spanwise as sw
 from spanwise.attention._choice import load
-from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.attention._problem import Partial, Problem, Stage, allocate_keys, split_keys
 from spanwise.platform._target import find_target
 from spanwise.testing._reference import dense_attention
 from tests.helpers import assert_accurate, every_backend
 
 
 @every_backend
-def test_stages_add_up_to_one_call(setup):
-    q, k, v = setup.inputs(300, heads=4, kv_heads=2)
-    dout, dlse, sinks = torch.randn_like(q), setup.randn(1, 4, 300).float(), setup.randn(4).float()
+@pytest.mark.parametrize(("batch", "kv_heads"), [(1, 2), (2, 4)])
+def test_stages_add_up_to_one_call(setup, batch, kv_heads):
+    q, k, v = setup.inputs(300, batch=batch, heads=4, kv_heads=kv_heads)
+    dout, dlse, sinks = torch.randn_like(q), setup.randn(batch, 4, 300).float(), setup.randn(4).float()
     visible = sw.masks.documents([100, 190], length=300, device=setup.device).to_dense()
     backend, target = load(setup.backend), None if setup.backend == "torch" else find_target(q.device)
     stages = [slice(200, 300), slice(0, 70), slice(70, 200)]
@@ -30,11 +32,10 @@ def test_stages_add_up_to_one_call(setup):
         return result
 
     result = forward(None)
-    # The sums start at 1, so a back end that overwrote them would fail.
-    dq, dk, dv = (torch.ones_like(x, dtype=torch.float32) for x in (q, k, v))
-    for problem, keys in zip(problems, stages, strict=True):
-        backend.backward(problem, result, dout, dlse, Gradients(dq, dk[:, keys], dv[:, keys]), add=True)
-    got = {"out": result.out, "lse": result.lse, "dq": dq - 1, "dk": dk - 1, "dv": dv - 1}
+    dq, sums = torch.full_like(q, torch.nan), allocate_keys(k, v, 300, torch.float32).fill_(torch.nan)
+    backend.backward_in_stages(map(Stage, problems, (sums[keys] for keys in stages)), result, dout, dlse, dq)
+    dk, dv = split_keys(sums, k, v)
+    got = {"out": result.out, "lse": result.lse, "dq": dq, "dk": dk, "dv": dv}
     tensors = {"q": q, "k": k, "v": v}
     assert_accurate(got, lambda **x: dense_attention(**x, visible=visible), tensors, dout, dlse)
     assert_accurate(

@@ -1,7 +1,7 @@
 """The public call: it checks its arguments, and hands tensors and numbers to the registered op."""
 
 import math
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -10,7 +10,10 @@ from spanwise.attention import _checks
 from spanwise.attention._choice import BackendName
 from spanwise.attention._merge import merge
 from spanwise.attention._ops import attention_op, wide_dtype
-from spanwise.masks._mask import Mask, assemble, unrestricted
+from spanwise.context_parallel._ops import compare_calls, sharded_attention_op
+from spanwise.context_parallel._placement import Placement
+from spanwise.context_parallel._state import unbound
+from spanwise.masks._mask import Mask, complete
 
 
 @overload
@@ -29,6 +32,7 @@ def attention(
     return_lse: Literal[False] = False,
     out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
+    placement: Placement | None = None,
     backend: BackendName | None = None,
 ) -> Tensor: ...
 
@@ -49,6 +53,7 @@ def attention(
     return_lse: Literal[True],
     out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
+    placement: Placement | None = None,
     backend: BackendName | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -68,6 +73,7 @@ def attention(
     return_lse: bool = False,
     out_dtype: torch.dtype | None = None,
     deterministic: bool = False,
+    placement: Placement | None = None,
     backend: BackendName | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(scale * q @ k.T) @ v` over the pairs that `mask` leaves visible. A row that sees no key gives 0.
@@ -86,15 +92,21 @@ def attention(
         return_lse: also return the log of each row's sum of exponentials: float32 [batch, heads, queries].
         out_dtype: q's dtype by default; float32 for a partial result that `merge` will combine.
         deterministic: make the gradients bitwise repeatable, as `torch.use_deterministic_algorithms` also does.
+        placement: attend across its ranks, which all make this call. q, k, v and the results are this rank's shards,
+            and `mask` is the global one, bound to the placement.
         backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
 
     Returns:
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
-    _checks.check_are_tensors(q=q, k=k, v=v)
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    if placement is not None:
+        _check_placement(placement, q, k, v, mask, causal)
+    _checks.check_are_tensors(q=q, k=k, v=v)
     _checks.check_inputs(q, k, v)
-    _checks.check_mask(mask, q, k)
+    if placement is not None:
+        _checks.check_shards(q, k, len(placement.positions), placement.length)
+    _checks.check_mask(mask, q, k, None if placement is None else placement.length)
     _checks.check_sinks(sinks, q)
     _checks.check_options(q, scale, softcap, dropout, seed, out_dtype, backend)
 
@@ -103,18 +115,14 @@ def attention(
         # The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only.
         q, scale = (-q, -scale) if scale else (q * 0, 1.0)
     out_dtype = out_dtype or q.dtype
-    plan = _full_mask(mask, bool(causal), q, k)._plan
     # The op's LSE includes its sinks. A merge adds them instead where the plain LSE is needed: by the caller, or by
     # the backward of a wider output, which finds the empty rows by it.
     sinks_later = sinks is not None and (return_lse or out_dtype != q.dtype)
-    out, lse = attention_op(
-        q,
-        k,
-        v,
-        plan.data,
+    tensors = (
         None if sinks is None or sinks_later else sinks.to(wide_dtype(q.dtype)),
         _seed_tensor(seed, q.device) if dropout else None,
-        plan.span_count,
+    )
+    options = (
         scale,
         None if softcap is None else float(softcap),
         float(dropout),
@@ -122,23 +130,36 @@ def attention(
         bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         backend,
     )
+    if placement is None:
+        plan = complete(mask, bool(causal), q.shape[1], k.shape[1], q.device)._plan
+        out, lse = attention_op(q, k, v, plan.data, *tensors, plan.span_count, *options)
+    else:
+        if mask is not None and mask._ticket is None:
+            raise unbound()
+        tickets = (placement._ticket, None if mask is None else mask._ticket)
+        out, lse = sharded_attention_op(
+            q, k, v, *tickets, *tensors, bool(causal), torch.compiler.is_compiling(), *options
+        )
     if sinks_later:
         out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
     return (out, lse.float()) if return_lse else out
 
 
+def _check_placement(placement: Any, q: Any, k: Any, v: Any, mask: Any, causal: Any) -> None:
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+    if not torch.compiler.is_compiling():
+        # Before the other checks, so that a rank which fails one does not leave the rest waiting.
+        compare_calls(placement._ticket, (q, k, v), getattr(mask, "_ticket", None), mask is not None, causal)
+
+
 def _autocast(x: Tensor) -> Tensor:
+    if not isinstance(x, Tensor):
+        return x
     kind = x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
         return x.to(torch.get_autocast_dtype(kind))
     return x
-
-
-def _full_mask(mask: Mask | None, causal: bool, q: Tensor, k: Tensor) -> Mask:
-    if mask is None:
-        return unrestricted(q.shape[1], k.shape[1], causal, q.device)
-    mask = mask if mask.device == q.device else mask.to(q.device)
-    return assemble("mask", mask._plan.spans, q.shape[1], kept=mask._plan.kept, causal=True) if causal else mask
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:

@@ -52,13 +52,29 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
         )
 
 
-def check_mask(mask: Any, q: Tensor, k: Tensor) -> None:
+def check_shards(q: Tensor, k: Tensor, shard: int, length: int) -> None:
+    for name, x in (("q", q), ("k", k)):
+        if x.shape[1] != shard:
+            raise ValueError(
+                f"{name} has {x.shape[1]} tokens, and needs the {shard} that placement.shard gives each rank "
+                f"of {length}; {_LAYOUT}"
+            )
+
+
+def check_mask(mask: Any, q: Tensor, k: Tensor, global_length: int | None) -> None:
+    """`global_length` is the placement's, if q and k are shards."""
     if mask is None:
         return
     if not isinstance(mask, Mask):
         raise TypeError(f"mask must be a Mask, not {type(mask).__name__}; Mask.from_dense converts a bool tensor")
     batch, heads, q_len, k_len = mask.shape
-    if q_len != q.shape[1] or k_len != k.shape[1]:
+    if global_length is not None:
+        if q_len != global_length or k_len != global_length:
+            raise ValueError(
+                f"mask is for {q_len} queries and {k_len} keys, but the placement has {global_length} tokens; "
+                "pass the global mask"
+            )
+    elif q_len != q.shape[1] or k_len != k.shape[1]:
         raise ValueError(
             f"mask is for {q_len} queries and {k_len} keys, "
             f"but q has {q.shape[1]} tokens and k has {k.shape[1]}; {_LAYOUT}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise.attention._choice import Needs, choose, load
-from spanwise.attention._problem import Backend, Gradients, Partial, Problem
+from spanwise.attention._problem import Backend, Gradients, Partial, Passes, Problem
 from spanwise.masks._plan import Plan
 from spanwise.platform._target import Target, find_target, made_current
 
@@ -16,13 +16,12 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _prepare(
+def prepare(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    plan: Tensor,
+    plan: Plan,
     seed: Tensor | None,
-    span_count: int,
     scale: float,
     softcap: float | None,
     dropout: float,
@@ -33,14 +32,61 @@ def _prepare(
     chosen = choose(needs, backend)
     target = None if chosen == "torch" else find_target(q.device)
     assert target is None or isinstance(target, Target)
-    tiles = Plan(plan.contiguous(), q.shape[1], k.shape[1], span_count)
-    return load(chosen), Problem(q, k, v, tiles, scale, softcap, dropout, seed, target)
+    return load(chosen), Problem(q, k, v, plan, scale, softcap, dropout, seed, target)
 
 
 def _allocate_result(q: Tensor, v: Tensor, out_dtype: torch.dtype) -> Partial:
     batch, q_len, heads, _ = q.shape
     out = q.new_empty(batch, q_len, heads, v.shape[3], dtype=out_dtype)
     return Partial(out, q.new_empty(batch, heads, q_len, dtype=wide_dtype(q.dtype)))
+
+
+def run_forward(
+    passes: Passes, problem: Problem, sinks: Tensor | None, out_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    q, k, v = problem.q, problem.k, problem.v
+    result = _allocate_result(q, v, out_dtype)
+    if q.numel() and k.numel():
+        with made_current(q.device):
+            passes.forward(problem, result, None if sinks is None else sinks.contiguous())
+    else:
+        result.out.zero_()
+        result.lse[:] = -torch.inf if sinks is None else sinks[:, None]
+    return result.out, result.lse
+
+
+def run_backward(
+    passes: Passes, problem: Problem, sinks: Tensor | None, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    q, k, v = problem.q, problem.k, problem.v
+    if dout.dtype != q.dtype:
+        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
+        dout = dout.masked_fill((lse == -torch.inf).mT[..., None], 0).to(q.dtype)
+    grads = Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
+    if q.numel() and k.numel():
+        with made_current(q.device):
+            delta = passes.backward(problem, Partial(out.contiguous(), lse.contiguous()), dout, dlse, grads)
+    else:
+        for grad in grads:
+            grad.zero_()
+        delta = torch.zeros_like(lse) if dlse is None else -dlse
+    if sinks is None:
+        return *grads, lse.new_empty(0)
+    weights = torch.where(lse == -torch.inf, 0, (sinks[:, None] - lse).exp())
+    return *grads, -(weights * delta).sum((0, 2))
+
+
+def fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    *_, out_dtype, _, _ = options
+    out, lse = _allocate_result(q, v, out_dtype)
+    return out, lse
+
+
+def fake_backward(
+    q: Tensor, k: Tensor, v: Tensor, plan: Tensor, sinks: Tensor | None, *others: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    dsinks = q.new_empty(0 if sinks is None else sinks.shape[0], dtype=wide_dtype(q.dtype))
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks
 
 
 @torch.library.custom_op("spanwise::attention", mutates_args=())
@@ -60,22 +106,9 @@ def attention_op(
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
     """(out, lse). Unlike the public call's, this LSE includes the sinks."""
-    kernels, problem = _prepare(q, k, v, plan, seed, span_count, scale, softcap, dropout, deterministic, backend)
-    result = _allocate_result(q, v, out_dtype)
-    if q.numel() and k.numel():
-        with made_current(q.device):
-            kernels.forward(problem, result, None if sinks is None else sinks.contiguous())
-    else:
-        result.out.zero_()
-        result.lse[:] = -torch.inf if sinks is None else sinks[:, None]
-    return result.out, result.lse
-
-
-@attention_op.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    *_, out_dtype, _, _ = options
-    out, lse = _allocate_result(q, v, out_dtype)
-    return out, lse
+    tiles = Plan(plan.contiguous(), q.shape[1], k.shape[1], span_count)
+    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend)
+    return run_forward(kernels, problem, sinks, out_dtype)
 
 
 @torch.library.custom_op("spanwise::attention_backward", mutates_args=())
@@ -98,30 +131,9 @@ def attention_backward_op(
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and sinks. The last is empty if there are no sinks."""
-    kernels, problem = _prepare(q, k, v, plan, seed, span_count, scale, softcap, dropout, deterministic, backend)
-    if dout.dtype != q.dtype:
-        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
-        dout = dout.masked_fill((lse == -torch.inf).mT[..., None], 0).to(q.dtype)
-    grads = Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
-    if q.numel() and k.numel():
-        with made_current(q.device):
-            delta = kernels.backward(problem, Partial(out.contiguous(), lse.contiguous()), dout, dlse, grads)
-    else:
-        for grad in grads:
-            grad.zero_()
-        delta = torch.zeros_like(lse) if dlse is None else -dlse
-    if sinks is None:
-        return *grads, lse.new_empty(0)
-    weights = torch.where(lse == -torch.inf, 0, (sinks[:, None] - lse).exp())
-    return *grads, -(weights * delta).sum((0, 2))
-
-
-@attention_backward_op.register_fake
-def _(
-    q: Tensor, k: Tensor, v: Tensor, plan: Tensor, sinks: Tensor | None, *others: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    dsinks = q.new_empty(0 if sinks is None else sinks.shape[0], dtype=wide_dtype(q.dtype))
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks
+    tiles = Plan(plan.contiguous(), q.shape[1], k.shape[1], span_count)
+    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend)
+    return run_backward(kernels, problem, sinks, out, lse, dout, dlse)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -138,9 +150,11 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 8
 
 
-def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
+def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("spanwise.attention has first derivatives only; its gradient cannot be differentiated")
 
 
+attention_op.register_fake(fake_forward)
 attention_op.register_autograd(_differentiate, setup_context=_save)
-attention_backward_op.register_autograd(_refuse_second_derivative)
+attention_backward_op.register_fake(fake_backward)
+attention_backward_op.register_autograd(refuse_second_derivative)

@@ -1,11 +1,21 @@
 """What every back end is given, and what it must provide."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from spanwise.masks._plan import Plan
 from spanwise.platform._target import Target
+
+
+class Origin(NamedTuple):
+    """The global index of each of a problem's query heads, rows and keys, by which dropout draws. All are int32."""
+
+    heads: Tensor
+    rows: Tensor
+    keys: Tensor
 
 
 class Problem(NamedTuple):
@@ -26,6 +36,8 @@ class Problem(NamedTuple):
     """int64 [], on the device. Present if and only if `dropout` is not 0."""
     target: Target | None = None
     """None where Triton cannot run."""
+    origin: Origin | None = None
+    """None if the problem is the whole, or has no dropout."""
 
 
 class Partial(NamedTuple):
@@ -38,11 +50,40 @@ class Partial(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """Contiguous, and shaped like the inputs."""
+    """Shaped like the inputs. Those that a back end is given are contiguous."""
 
     q: Tensor
     k: Tensor
     v: Tensor
+
+
+def allocate_keys(k: Tensor, v: Tensor, length: int, dtype: torch.dtype) -> Tensor:
+    """[length, B, Hkv * (D + Dv)]: K beside V, or dK beside dV, with each token's in one piece, ready to be sent."""
+    return k.new_empty(length, k.shape[0], k.shape[2] * (k.shape[3] + v.shape[3]), dtype=dtype)
+
+
+def split_keys(packed: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of what `allocate_keys` returned, with the axes of k and of v."""
+    left, right = packed.transpose(0, 1).tensor_split([k.shape[2] * k.shape[3]], 2)
+    return left.unflatten(2, k.shape[2:]), right.unflatten(2, v.shape[2:])
+
+
+class Stage(NamedTuple):
+    """Some of the keys, in a backward. All its stages have one q and the same options."""
+
+    problem: Problem
+    sums: Tensor
+    """From `allocate_keys`, in the LSE's dtype: the stage fills it with its dK and dV."""
+
+
+class Passes(Protocol):
+    """What a registered op runs: a back end, or a strategy that drives one across ranks."""
+
+    def forward(self, problem: Problem, result: Partial, sinks: Tensor | None) -> None: ...
+
+    def backward(
+        self, problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients
+    ) -> Tensor: ...
 
 
 class Backend(Protocol):
@@ -56,19 +97,18 @@ class Backend(Protocol):
         """
 
     def backward(
-        self,
-        problem: Problem,
-        result: Partial,
-        dout: Tensor,
-        dlse: Tensor | None,
-        grads: Gradients,
-        *,
-        add: bool = False,
+        self, problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients
     ) -> Tensor:
-        """Fills `grads`, given the result over all stages. `dout` has q's dtype.
-
-        With `add`, `grads` are float32 or wider, and this stage's share is added to them in place.
+        """Fills `grads`. `dout` has q's dtype, and `result.out` may have any strides.
 
         Returns:
             [B, H, Sq]: each row's `sum(out * dout) - dlse`.
+        """
+
+    def backward_in_stages(
+        self, stages: Iterable[Stage], result: Partial, dout: Tensor, dlse: Tensor | None, dq: Tensor
+    ) -> Tensor:
+        """The same over one or more stages, given the result over all of them. dQ is rounded once, at the end.
+
+        A stage is launched before the next is asked for, so a generator can start transfers between them.
         """

@@ -24,6 +24,8 @@ class Mask:
     _plan: Plan
     _drops_rows: bool
     """False if `_plan.kept` keeps every row, and always will."""
+    _ticket: Tensor | None = None
+    """Set by a placement's `bind`: it names these contents, on any device."""
 
     def __init__(self) -> None:
         raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, Mask.from_flashmask or Mask.from_dense")
@@ -105,7 +107,11 @@ class Mask:
             raise TypeError(f"device must be a torch.device or its name, not {device!r}")
         with torch.inference_mode(False):
             data = _checks.send(self._plan.data, device)
-        return self if data is self._plan.data else self._with_data(data)
+        if data is self._plan.data:
+            return self
+        moved = self._with_data(data)
+        moved._ticket = self._ticket
+        return moved
 
     def copy_(self, other: Mask) -> Mask:
         """Overwrites this mask in place, for a captured CUDA graph.
@@ -127,6 +133,7 @@ class Mask:
             spans = torch.nn.functional.pad(other._plan.spans, (0, 0, 0, spare))
             other = assemble("other", spans, other._plan.q_len, kept=other._kept())
         self._plan.data.copy_(other._plan.data)
+        self._ticket = None
         return self
 
     def __and__(self, other: Mask) -> Mask:
@@ -207,8 +214,12 @@ def assemble(
     return _wrap(build_plan(spans, kept, q_len, k_len, causal, spans.device), kept is not None)
 
 
-def unrestricted(q_len: int, k_len: int, causal: bool, device: torch.device) -> Mask:
-    return _wrap(build_plan(None, None, q_len, k_len, causal, device), False)
+def complete(mask: Mask | None, causal: bool, q_len: int, k_len: int, device: torch.device) -> Mask:
+    """What a call's `mask` and `causal` come to, on its device."""
+    if mask is None:
+        return _wrap(build_plan(None, None, q_len, k_len, causal, device), False)
+    mask = mask if mask.device == device else mask.to(device)
+    return assemble("mask", mask._plan.spans, q_len, kept=mask._kept(), causal=True) if causal else mask
 
 
 def _aligned(a: Mask, b: Mask) -> tuple[Mask, Mask]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device, Integers
-from spanwise.masks._mask import Mask, assemble, unrestricted
+from spanwise.masks._mask import Mask, assemble, complete
 from spanwise.masks._plan import pack_flags
 from spanwise.masks._spans import merged, pair
 
@@ -14,7 +14,7 @@ def causal(q_len: int, k_len: int | None = None, *, device: Device = None) -> Ma
     """Query i sees keys up to `i + k_len - q_len`: the last query sees them all."""
     q_len = _checks.token_count("q_len", q_len)
     k_len = q_len if k_len is None else _checks.token_count("k_len", k_len)
-    return unrestricted(q_len, k_len, True, torch.empty(0, device=device).device)
+    return complete(None, True, q_len, k_len, torch.empty(0, device=device).device)
 
 
 def _window_spans(length: int, left: int, right: int, k_len: int, device: Device) -> Tensor:

@@ -45,6 +45,11 @@ def read_line(lines: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
 
 
 @triton.jit
+def is_empty_line(lines: tl.tensor, rank: tl.tensor) -> tl.tensor:
+    return tl.load(lines + 4 * rank + 3) == 0
+
+
+@triton.jit
 def spans_at(plane: Plane, span_tile: tl.tensor) -> tl.tensor:
     """Points at the 128 (start, end) pairs of tile `slot * key_tiles + key_tile`."""
     return plane.spans + tl.cast(span_tile, tl.int64) * (2 * TILE)

@@ -1,1 +1,5 @@
-"""References and sample masks for tests and benchmarks. Nothing here is public yet."""
+"""Helpers for testing programs that use Spanwise."""
+
+from spanwise.testing._ranks import run_ranks
+
+__all__ = ["run_ranks"]

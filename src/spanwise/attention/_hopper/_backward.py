@@ -55,6 +55,9 @@ from spanwise.platform._unstable import (
 _TOGETHER = gl.constexpr(2)
 """Heads that run at once: see `deal`."""
 
+# How dK and dV leave: rounded into contiguous tensors, or in float32 into the layout of `allocate_keys`.
+ROUND, STORE, ADD = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
+
 
 class Shared(NamedTuple):
     items: Channel
@@ -85,8 +88,8 @@ class Results(NamedTuple):
     dq_sum: gl.tensor
     dk: gl.tensor
     dv: gl.tensor
-    """dk and dv are 16-bit tensors to write, or with `adds` float32 tensors to add to, passed as 16-bit views."""
-    adds: gl.tensor
+    """dk and dv are passed as 16-bit views, whatever they hold."""
+    mode: gl.tensor
 
 
 @gluon.jit
@@ -229,16 +232,22 @@ def _wide_rows(dim: int) -> gl.DistributedLinearLayout:
 def _write(
     x: gl.tensor,
     gradient: gl.tensor,
-    adds: gl.tensor,
+    mode: gl.tensor,
     sizes: Sizes,
     batch: gl.tensor,
     head: gl.tensor,
     first_key: gl.tensor,
 ) -> None:
     kv_head = head // (sizes.heads // sizes.kv_heads)
-    if adds != 0:
-        at, exists = locate(gradient, batch, kv_head, first_key, sizes.k_len, sizes.kv_heads)
-        gl.atomic_add(x.to(gl.pointer_type(gl.float32)) + at, gl.where(exists, gradient, 0.0), sem="relaxed")
+    if mode != ROUND:
+        sums, side_by_side = x.to(gl.pointer_type(gl.float32)), 2 * sizes.kv_heads
+        at, exists = locate(
+            gradient, 0, batch * side_by_side + kv_head, first_key, sizes.k_len, sizes.batch * side_by_side
+        )
+        if mode == ADD:
+            gl.atomic_add(sums + at, gl.where(exists, gradient, 0.0), sem="relaxed")
+        else:
+            gl.store(sums + at, gradient, exists)
     else:
         wide = gl.convert_layout(gradient.to(x.dtype.element_ty), _wide_rows(gradient.shape[1]))
         wide_at, wide_exists = locate(wide, batch, kv_head, first_key, sizes.k_len, sizes.kv_heads)
@@ -273,15 +282,15 @@ def _work(
         batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
         shared.items.release(0)
         add_piece(_piece(results, number, WORKER), dq, staging)
-        _write(results.dk, dk * scale, results.adds, sizes, batch, head, first_key)
-        _write(results.dv, dv, results.adds, sizes, batch, head, first_key)
+        _write(results.dk, dk * scale, results.mode, sizes, batch, head, first_key)
+        _write(results.dv, dv, results.mode, sizes, batch, head, first_key)
         turn += 1
         step += 1
         key_tile = shared.items.note(shared.items.take(turn), 0)
     wait_for_pieces()
 
 
-@gluon.jit(do_not_specialize=[*Sizes._fields, "heads_per_item", "adds"])
+@gluon.jit(do_not_specialize=[*Sizes._fields, "heads_per_item", "mode"])
 def backward_kernel(
     q: tensor_descriptor,
     k: tensor_descriptor,
@@ -291,7 +300,7 @@ def backward_kernel(
     dq_sum: gl.tensor,
     dk: gl.tensor,
     dv: gl.tensor,
-    adds: gl.int32,
+    mode: gl.int32,
     plan: gl.tensor,
     claimed: gl.tensor,
     batch: gl.int32,
@@ -323,7 +332,7 @@ def backward_kernel(
         gl.allocate_shared_memory(q.dtype, [2, TILE, ROWS], gl.NVMMASharedLayout(128, 16, 2)),
         barriers(2, WORKERS),
     )
-    results = Results(dq_sum, dk, dv, adds)
+    results = Results(dq_sum, dk, dv, mode)
     fence_async_shared()
     gl.warp_specialize(
         [

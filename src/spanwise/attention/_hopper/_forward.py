@@ -27,7 +27,7 @@ from spanwise.attention._hopper._visits import (
     visit_after,
 )
 from spanwise.attention._kernel_parts import INF, Sizes, close_rows, deal, finite_or_zero, plane_of
-from spanwise.masks._plan_reader import TILE, Plane, is_kept, read_line, tile_count
+from spanwise.masks._plan_reader import TILE, Plane, is_empty_line, is_kept, read_line, tile_count
 from spanwise.platform._unstable import (
     barrier,
     fence_async_shared,
@@ -76,6 +76,7 @@ def _load(
     plan: gl.tensor,
     sizes: Sizes,
     claimed: gl.tensor,
+    RESUME: gl.constexpr,
 ) -> None:
     BYTES: gl.constexpr = q.block_type.nbytes
     lines, streams = tile_count(sizes.q_len), sizes.batch * sizes.heads
@@ -87,6 +88,9 @@ def _load(
         plane = plane_of(plan, sizes, batch, head)
         row_tile, first_key, end_key = read_line(plane.row_lines, rank)
         first, last = tile_range(first_key, end_key, TILE)
+        if RESUME:
+            # Most rows see nothing of a later stage, and their result stands.
+            last = gl.where(is_empty_line(plane.row_lines, rank), first - 1, last)
         first_step = step
         for base in range(first, last + 1, SCAN):
             visits = scan_key_tiles(plane, row_tile, base, last)
@@ -100,7 +104,7 @@ def _load(
                 load_tile(v, batch, kv_head, key, shared.vals.send(step, (), BYTES), shared.v.index(slot))
                 visit = visit_after(visits, visit)
                 step += 1
-        turn += 1
+        turn += gl.where(step == first_step, 0, 1) if RESUME else 1
         item = claim(claimed)
     shared.items.send(turn, (-1,), 0)
 
@@ -294,7 +298,7 @@ def forward_kernel(
         [
             (_work, (shared, out, staging.index(0), lse, sinks, plan, sizes, scale, 0, SINKS, FLOAT32, RESUME)),
             (_work, (shared, out, staging.index(1), lse, sinks, plan, sizes, scale, 1, SINKS, FLOAT32, RESUME)),
-            (_load, (shared, q, k, v, plan, sizes, claimed)),
+            (_load, (shared, q, k, v, plan, sizes, claimed, RESUME)),
         ],
         [4, 1],
         [WORKER_REGISTERS, LOADER_REGISTERS],

@@ -115,10 +115,15 @@ def store_tile(
 
 @gluon.jit
 def locate(
-    like: gl.tensor, batch: gl.tensor, head: gl.tensor, first: gl.tensor, length: gl.tensor, heads: gl.tensor
+    like: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    length: gl.tensor,
+    heads: gl.tensor,
 ) -> tuple[gl.tensor, gl.tensor]:
     """(offsets, whether they exist) of a worker's [64, dim] part of a contiguous tensor. All offsets are in range."""
     tokens = first + gl.arange(0, PART, gl.SliceLayout(1, like.type.layout))
     dims = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
-    starts = ((batch.to(gl.int64) * length + gl.minimum(tokens, length - 1)) * heads + head) * like.shape[1]
+    starts = ((gl.cast(batch, gl.int64) * length + gl.minimum(tokens, length - 1)) * heads + head) * like.shape[1]
     return starts[:, None] + dims[None, :], (tokens < length)[:, None]

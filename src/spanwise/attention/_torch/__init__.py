@@ -1,9 +1,11 @@
 """The `torch` back end: tiled attention in plain PyTorch, for any device. Its memory is linear in the lengths."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
-from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.attention._problem import Gradients, Partial, Problem, Stage, split_keys
 from spanwise.attention._torch._schedule import Block, Slab, row_tiles, slabs
 from spanwise.attention._torch._scores import RowTile
 
@@ -87,10 +89,10 @@ def _differentiate(
 
 
 def backward(
-    problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add: bool = False
+    problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add_dq: bool = False
 ) -> Tensor:
     dtype = result.lse.dtype
-    write = Tensor.add_ if add else Tensor.copy_
+    write_dq = Tensor.add_ if add_dq else Tensor.copy_
     deltas = torch.empty_like(result.lse)
     with torch.autocast(problem.q.device.type, enabled=False):
         for slab in slabs(problem):
@@ -105,9 +107,20 @@ def backward(
                 is_empty = lse == -torch.inf
                 lse, delta = lse.masked_fill(is_empty, torch.inf), delta.masked_fill_(is_empty, 0)
                 dq = _differentiate(tile, blocks, tile_dout, lse, delta, (k, v, dk, dv))
-                write(tile.tokens(grads.q), tile.unstack(dq.mul_(problem.scale)))
+                write_dq(tile.tokens(grads.q), tile.unstack(dq.mul_(problem.scale)))
                 tile.stats(deltas).copy_(tile.unstack(delta))
             for grad, sums in ((grads.k, dk.mul_(problem.scale)), (grads.v, dv)):
                 view = _keys_of(grad, slab)
-                write(view, sums.view(view.shape))
+                view.copy_(sums.view(view.shape))
+    return deltas
+
+
+def backward_in_stages(
+    stages: Iterable[Stage], result: Partial, dout: Tensor, dlse: Tensor | None, dq: Tensor
+) -> Tensor:
+    dq_sum = result.lse.new_zeros(dq.shape)
+    for problem, sums in stages:
+        grads = Gradients(dq_sum, *split_keys(sums, problem.k, problem.v))
+        deltas = backward(problem, result, dout, dlse, grads, add_dq=True)
+    dq.copy_(dq_sum)
     return deltas

@@ -60,6 +60,8 @@ class RowTile:
         seed, dropout = self.problem.seed, self.problem.dropout
         assert seed is not None
         batch, head, row, key = map(self._indices, (self.slab.batch, self.slab.heads, self.rows, block.keys))
+        if origin := self.problem.origin:
+            head, row, key = origin.heads[self.slab.heads], origin.rows[self.rows], origin.keys[block.keys]
         kept = survivors(seed, dropout, batch[:, None, None, None], head[:, None, None], row[:, None], key)
         return self.stack(kept).to(self.dtype).div_(1 - dropout)
 

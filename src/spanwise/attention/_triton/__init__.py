@@ -1,13 +1,15 @@
 """The `triton` back end: chooses the launch for the portable kernels."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 
 from spanwise.attention._dropout import threshold
 from spanwise.attention._kernel_parts import sizes_of, strided
-from spanwise.attention._problem import Gradients, Partial, Problem
+from spanwise.attention._problem import Gradients, Partial, Problem, Stage, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.attention._triton._backward import dkv_kernel, dq_kernel
 from spanwise.attention._triton._blocks import Pass, choose_blocks
@@ -16,18 +18,22 @@ from spanwise.attention._triton._scores import Scoring
 from spanwise.masks._plan import TILE, tile_count
 
 
+def _scoring(problem: Problem) -> Scoring:
+    # The kernels read indices for whole tiles.
+    origin = [torch.nn.functional.pad(x, (0, TILE)) for x in problem.origin] if problem.origin else [None] * 3
+    dropout = (problem.seed, float(threshold(problem.dropout)), 1 / (1 - problem.dropout), *origin)
+    return Scoring(problem.scale, problem.softcap, *dropout)
+
+
 def _launch(kernel: Any, step: Pass, problem: Problem, *arguments: Any) -> None:
     assert problem.target is not None
     q, k, v = problem.q, problem.k, problem.v
     dim, v_dim = q.shape[3], v.shape[3]
     blocks = choose_blocks(problem.target, step, q.element_size(), *map(triton.next_power_of_2, (dim, v_dim)))
     batch, length, heads, _ = (k if step == "dkv" else q).shape
-    scoring = Scoring(
-        problem.scale, problem.softcap, problem.seed, float(threshold(problem.dropout)), 1 / (1 - problem.dropout)
-    )
     kernel[(batch * heads * tile_count(length) * (TILE // blocks.held),)](
         *map(strided, (q, k, v)),
-        scoring,
+        _scoring(problem),
         problem.plan.data,
         *sizes_of(problem),
         *arguments,
@@ -44,12 +50,29 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: 
     _launch(forward_kernel, "forward", problem, strided(result.out), result.lse, sinks, resume)
 
 
-def backward(
-    problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add: bool = False
-) -> Tensor:
-    # The gradient of a sum arrives with strides of 0, which would rule out wide loads in every step.
-    dout = dout if dout.stride(3) == 1 else dout.contiguous()
+def _widely_loadable(dout: Tensor) -> Tensor:
+    """The gradient of a sum arrives with strides of 0, which would rule out wide loads in every step."""
+    return dout if dout.stride(3) == 1 else dout.contiguous()
+
+
+def _differentiate(problem: Problem, dout: Tensor, stats: Tensor, grads: Gradients, add_dq: bool) -> None:
+    _launch(dq_kernel, "dq", problem, strided(dout), stats, strided(grads.q), add_dq)
+    _launch(dkv_kernel, "dkv", problem, strided(dout), stats, strided(grads.k), strided(grads.v))
+
+
+def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
+    dout = _widely_loadable(dout)
     stats = row_stats(result, dout, dlse)
-    _launch(dq_kernel, "dq", problem, strided(dout), stats, strided(grads.q), add)
-    _launch(dkv_kernel, "dkv", problem, strided(dout), stats, strided(grads.k), strided(grads.v), add)
+    _differentiate(problem, dout, stats, grads, add_dq=False)
+    return stats[:, :, 1, : dout.shape[1]]
+
+
+def backward_in_stages(
+    stages: Iterable[Stage], result: Partial, dout: Tensor, dlse: Tensor | None, dq: Tensor
+) -> Tensor:
+    dout = _widely_loadable(dout)
+    stats, dq_sum = row_stats(result, dout, dlse), result.lse.new_zeros(dq.shape)
+    for problem, sums in stages:
+        _differentiate(problem, dout, stats, Gradients(dq_sum, *split_keys(sums, problem.k, problem.v)), add_dq=True)
+    dq.copy_(dq_sum)
     return stats[:, :, 1, : dout.shape[1]]

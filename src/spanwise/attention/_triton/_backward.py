@@ -193,7 +193,6 @@ def dkv_kernel(
     stats: tl.tensor,
     dk_out: Strided,
     dv_out: Strided,
-    ADD: tl.constexpr,
     HELD: tl.constexpr,
     STREAMED: tl.constexpr,
     DIM: tl.constexpr,
@@ -230,5 +229,5 @@ def dkv_kernel(
                         sums = _dkv_run(sums, inputs, upstream, at, held, run, False, STREAMED, DIM, V_DIM)
                     kind, start, stop = next_run(kinds, stop)
     dk, dv = sums
-    store_tokens(dk_out, entry, kv_head, first_key, k_len, dk * scoring.scale, DIM, ADD)
-    store_tokens(dv_out, entry, kv_head, first_key, k_len, dv, V_DIM, ADD)
+    store_tokens(dk_out, entry, kv_head, first_key, k_len, dk * scoring.scale, DIM, ADD=False)
+    store_tokens(dv_out, entry, kv_head, first_key, k_len, dv, V_DIM, ADD=False)

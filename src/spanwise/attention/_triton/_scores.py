@@ -24,6 +24,10 @@ class Scoring(NamedTuple):
     """A whole number, passed as a float so that no value of it causes a compile."""
     boost: tl.tensor
     """1 / (1 - dropout)."""
+    heads: tl.tensor
+    rows: tl.tensor
+    keys: tl.tensor
+    """These three point at the problem's `Origin`, or are None."""
 
 
 @triton.jit
@@ -62,6 +66,8 @@ def dropout_stream(scoring: Scoring, batch: tl.tensor, head: tl.tensor) -> tl.te
     stream = batch.to(tl.uint32)
     if scoring.seed is not None:
         seed = tl.load(scoring.seed)
+        if scoring.heads is not None:
+            head = tl.load(scoring.heads + head)
         start = _mix(_mix(seed.to(tl.uint32) ^ _SALT) + (seed >> 32).to(tl.uint32))
         stream = _mix(_mix(start + stream) + head.to(tl.uint32))
     return stream
@@ -70,5 +76,8 @@ def dropout_stream(scoring: Scoring, batch: tl.tensor, head: tl.tensor) -> tl.te
 @triton.jit
 def dropout_factors(scoring: Scoring, stream: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
     """0 for a dropped weight, and the boost for a kept one, by the rule in `_dropout.survivors`."""
+    if scoring.rows is not None:
+        # A dropped row is -1, and its weights are 0 already.
+        rows, keys = tl.load(scoring.rows + tl.maximum(rows, 0)), tl.load(scoring.keys + keys)
     number = _mix(_mix(stream + rows.to(tl.uint32)) + _mix(_mix(stream ^ _SALT) + keys.to(tl.uint32)))
     return tl.where(number >> (32 - _BITS) >= tl.cast(scoring.threshold, tl.uint32), scoring.boost, 0.0)

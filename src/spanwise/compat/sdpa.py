@@ -1,0 +1,100 @@
+"""PyTorch's `scaled_dot_product_attention`, with span masks and placements."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._api import attention
+from spanwise.attention._checks import check_are_tensors
+from spanwise.context_parallel._placement import Placement
+from spanwise.masks._mask import Mask, assemble
+
+__all__ = ["scaled_dot_product_attention"]
+
+_LAYOUT = "tensors are [..., heads, tokens, dim]"
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Mask | Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    placement: Placement | None = None,
+) -> Tensor:
+    """As `torch.nn.functional`'s: tensors are [..., heads, tokens, dim], and `is_causal` is aligned top-left.
+
+    Args:
+        attn_mask: a `Mask`, or a bool tensor that broadcasts to the scores. A tensor is converted in each call, which
+            waits for the device. Scores to add are not supported.
+        placement: as in `spanwise.attention`. The tensors are shards, and the mask is global.
+    """
+    inputs = {"query": query, "key": key, "value": value}
+    check_are_tensors(**inputs)
+    for name, x in inputs.items():
+        if x.ndim < 2:
+            raise ValueError(f"{name} has shape {list(x.shape)}, and needs at least 2 axes; {_LAYOUT}")
+    axes = max(query.ndim, key.ndim, value.ndim)
+    q, k, v = (x[(None,) * (max(axes, 4) - x.ndim)] for x in inputs.values())
+    batch, heads, kv_heads = _leading_shape(q, k, v, enable_gqa)
+    q, k, v = (_flattened(x, batch, count).transpose(1, 2) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
+
+    lengths = (placement.length,) * 2 if isinstance(placement, Placement) else (q.shape[1], k.shape[1])
+    mask = attn_mask
+    if isinstance(mask, Tensor):
+        mask = _from_tensor(mask, batch, heads, *lengths)
+        if isinstance(placement, Placement):
+            placement.bind(mask, causal=is_causal)
+    elif mask is not None and not isinstance(mask, Mask):
+        raise TypeError(f"attn_mask must be a Mask or a bool tensor, not {type(mask).__name__}")
+    if is_causal and lengths[0] != lengths[1]:
+        top_left = _top_left(*lengths, q.device)
+        mask, is_causal = top_left if mask is None else mask & top_left, False
+
+    out = attention(q, k, v, mask, causal=is_causal, scale=scale, dropout=dropout_p, placement=placement)
+    return out.transpose(1, 2).view((*batch, heads, q.shape[1], v.shape[3])[-axes:])
+
+
+def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Sequence[int], int, int]:
+    """(batch axes, query heads, KV heads), after broadcasting."""
+    try:
+        batch = torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3])
+        (kv_heads,) = torch.broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2])
+        (heads,) = q.shape[-3:-2] if enable_gqa else torch.broadcast_shapes(q.shape[-3:-2], (kv_heads,))
+    except RuntimeError:
+        raise ValueError(
+            f"query, key and value have shapes {list(q.shape)}, {list(k.shape)} and {list(v.shape)}, whose leading "
+            f"axes must broadcast, except for fewer key and value heads under enable_gqa=True; {_LAYOUT}"
+        ) from None
+    return batch, heads, kv_heads
+
+
+def _flattened(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
+    return x.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *x.shape[-2:])
+
+
+def _from_tensor(visible: Tensor, batch: Sequence[int], heads: int, q_len: int, k_len: int) -> Mask:
+    if visible.dtype != torch.bool:
+        raise TypeError(f"attn_mask is {visible.dtype}, and must be bool or a Mask: scores to add are not supported")
+    scores = (*batch, heads, q_len, k_len)
+    sizes = zip(reversed(visible.shape), reversed(scores), strict=False)
+    if visible.ndim > len(scores) or any(size not in (1, whole) for size, whole in sizes):
+        raise ValueError(f"attn_mask has shape {list(visible.shape)}, and must broadcast to the scores' {list(scores)}")
+    visible = visible[(None,) * (len(scores) - visible.ndim)]
+    visible = _flattened(visible, batch if visible.shape[:-3].numel() > 1 else visible.shape[:-3], visible.shape[-3])
+    if visible.shape[2] == 1:
+        # Every row sees the same keys, as under key padding. That needs no table of rows by keys.
+        end = visible[:, :, 0, :, None].expand(-1, -1, k_len, 1) * q_len
+        return assemble("attn_mask", torch.stack((torch.zeros_like(end), end), -1), q_len)
+    return Mask.from_dense(visible.expand(-1, -1, q_len, k_len))
+
+
+def _top_left(q_len: int, k_len: int, device: torch.device) -> Mask:
+    start = torch.arange(k_len, dtype=torch.int32, device=device)
+    return assemble("is_causal", torch.stack((start, torch.full_like(start, q_len)), -1)[None, None, :, None], q_len)

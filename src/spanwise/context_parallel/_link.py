@@ -1,0 +1,119 @@
+"""All that context parallelism asks of `torch.distributed`."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+_CLAIM_BYTES = 400
+
+
+class Transfer(NamedTuple):
+    """An exchange under way. It keeps both of its buffers alive."""
+
+    outgoing: Tensor
+    incoming: Tensor
+    waits: Sequence[Callable[[], Any]]
+
+    def finish(self) -> Tensor:
+        """On a GPU this makes the current stream wait, not the host."""
+        for wait in self.waits:
+            wait()
+        return self.incoming
+
+
+class Link:
+    """One rank by itself. A subclass connects it to others."""
+
+    rank = 0
+    world_size = 1
+    device = torch.device("cpu")
+    """Where the group would rather have its tensors."""
+
+    def carries(self, device: torch.device) -> bool:
+        return True
+
+    def start(
+        self, outgoing: Tensor, incoming: Tensor, sends: list[int], receives: list[int], *, pairwise: bool = False
+    ) -> Transfer:
+        """Sends `sends[r]` rows of `outgoing` to each rank r, in order, and likewise receives. Both are contiguous.
+
+        A `pairwise` exchange costs nothing for the ranks that it leaves out.
+        """
+        return Transfer(outgoing, incoming.copy_(outgoing), ())
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[W, n]: every rank's bytes, [n]."""
+        return x[None]
+
+    def agree(self, what: str, claim: str) -> None:
+        """Raises on every rank unless all make the same claim."""
+        if self.world_size == 1:
+            return
+        text = claim.encode()
+        message = zlib.crc32(text).to_bytes(4, "big") + text[:_CLAIM_BYTES].ljust(_CLAIM_BYTES)
+        own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
+        ranks: dict[bytes, list[int]] = {}
+        for rank, row in enumerate(self.gather(own.to(self.device)).cpu().numpy()):
+            ranks.setdefault(row.tobytes(), []).append(rank)
+        if len(ranks) > 1:
+            sides = (f"\n  rank(s) {who}: {said[4:].decode(errors='replace').rstrip()}" for said, who in ranks.items())
+            raise ValueError(f"the ranks disagree in {what}; all of them must pass the same:{''.join(sides)}")
+
+
+class _GroupLink(Link):
+    def __init__(self, group: "dist.ProcessGroup") -> None:
+        self.group, self.rank, self.world_size = group, group.rank(), group.size()
+        self.backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+        for kind, backend in self.backends.items():
+            if kind != "cpu" and backend != "gloo" and torch.get_device_module(kind).is_available():
+                self.device = torch.device(kind, torch.get_device_module(kind).current_device())
+
+    def carries(self, device: torch.device) -> bool:
+        return device.type in self.backends
+
+    def start(
+        self, outgoing: Tensor, incoming: Tensor, sends: list[int], receives: list[int], *, pairwise: bool = False
+    ) -> Transfer:
+        kind = outgoing.device.type
+        # gloo's sends take host memory only.
+        if pairwise and (kind == "cpu" or self.backends[kind] != "gloo"):
+            operations = [
+                dist.P2POp(operation, part, group=self.group, group_peer=peer)
+                for operation, buffer, sizes in ((dist.irecv, incoming, receives), (dist.isend, outgoing, sends))
+                for peer, part in _parts(buffer, sizes)
+            ]
+            works = dist.batch_isend_irecv(operations) if operations else []
+        else:
+            works = [dist.all_to_all_single(incoming, outgoing, receives, sends, self.group, async_op=True)]
+        return Transfer(outgoing, incoming, [work.wait for work in works])
+
+    def gather(self, x: Tensor) -> Tensor:
+        whole = x.new_empty(self.world_size, len(x))
+        dist.all_gather(list(whole), x, self.group)
+        return whole
+
+
+def _parts(buffer: Tensor, sizes: list[int]) -> list[tuple[int, Tensor]]:
+    """(rank, its rows), for the ranks that have any."""
+    peers = [peer for peer, size in enumerate(sizes) if size]
+    return list(zip(peers, buffer.split_with_sizes([sizes[peer] for peer in peers]), strict=True))
+
+
+def open_link(group: Any) -> Link:
+    if group is None:
+        return Link()
+    if isinstance(group, Link):
+        return group
+    if dist.is_available():
+        if isinstance(group, DeviceMesh):
+            if group.ndim != 1:
+                raise ValueError(f"group is a mesh with {group.ndim} axes; pick one, as in mesh['cp']")
+            group = group.get_group()
+        if isinstance(group, dist.ProcessGroup):
+            return _GroupLink(group) if group.size() > 1 else Link()
+    raise TypeError(f"group must be a process group that holds this rank, a 1-D DeviceMesh or None, not {group!r}")

@@ -1,0 +1,159 @@
+"""The registered ops `spanwise::sharded_attention`, its backward, and `spanwise::unshard`."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.attention import _ops as local
+from spanwise.attention._problem import Passes, Problem
+from spanwise.context_parallel import _tickets
+from spanwise.context_parallel._by_heads import ByHeads
+from spanwise.context_parallel._by_keys import ByKeys
+from spanwise.context_parallel._state import State
+from spanwise.masks._checks import is_capturing
+
+# What these ops send changes with their tickets, which a graph that Inductor captured would not notice.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+
+
+def compare_calls(
+    placement: Tensor, tensors: tuple[Any, ...], mask: Tensor | None, has_mask: bool, causal: Any
+) -> None:
+    """Under `SPANWISE_CHECK=1`, raises on every rank unless all are about to make the same call."""
+    if os.environ.get("SPANWISE_CHECK", "0") in ("", "0") or is_capturing():
+        return
+    state: State = _tickets.redeem(placement)
+    facts = [
+        f"{name} {list(x.shape)} {x.dtype} on {x.device.type}"
+        if isinstance(x, Tensor)
+        else f"{name} {type(x).__name__}"
+        for name, x in zip("qkv", tensors, strict=True)
+    ]
+    facts += [state.describe_bound(mask) if has_mask else "no mask", f"causal={bool(causal)}", state.description]
+    state.link.agree("attention", ", ".join(facts))
+
+
+def _prepare(
+    q: Tensor, k: Tensor, v: Tensor, placement: Tensor, mask: Tensor | None, causal: bool, *options: Any
+) -> tuple[Passes, Problem]:
+    state: State = _tickets.redeem(placement)
+    link = state.link
+    if not link.carries(q.device):
+        raise ValueError(f"q is on {q.device}, but the placement's group only moves tensors on {link.device}")
+    planned = state.planned(mask, causal, q.device)
+    kernels, problem = local.prepare(q, k, v, planned.mask._plan, *options)
+    if planned.schedule is None or (planned.is_lopsided and q.shape[2] % link.world_size == 0):
+        return ByHeads(kernels, link, state.shard(q.device)), problem
+    return ByKeys(kernels, link, planned.schedule, state.spare_sms), problem
+
+
+@torch.library.custom_op("spanwise::sharded_attention", mutates_args=(), tags=_TAGS)
+def sharded_attention_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    placement: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    seed: Tensor | None,
+    causal: bool,
+    is_compiled: bool,
+    scale: float,
+    softcap: float | None,
+    dropout: float,
+    out_dtype: torch.dtype,
+    deterministic: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    """`spanwise::attention` on one rank's tokens. `placement` and `mask` are tickets."""
+    if is_compiled:
+        compare_calls(placement, (q, k, v), mask, mask is not None, causal)
+    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, scale, softcap, dropout, deterministic, backend)
+    return local.run_forward(passes, problem, sinks, out_dtype)
+
+
+@torch.library.custom_op("spanwise::sharded_attention_backward", mutates_args=(), tags=_TAGS)
+def sharded_attention_backward_op(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    placement: Tensor,
+    sinks: Tensor | None,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    causal: bool,
+    scale: float,
+    softcap: float | None,
+    dropout: float,
+    deterministic: bool,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, scale, softcap, dropout, deterministic, backend)
+    return local.run_backward(passes, problem, sinks, out, lse, dout, dlse)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    q, k, v, placement, mask, sinks, seed, causal, _, scale, softcap, dropout, _, deterministic, backend = inputs
+    ctx.save_for_backward(q, k, v, sinks, seed, *output)
+    # Not among the saved tensors, as a hook may swap those for copies, which keep nothing alive.
+    ctx.tickets = (placement, mask)
+    ctx.options = (causal, scale, softcap, dropout, deterministic, backend)
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    (q, k, v, sinks, seed, out, lse), (placement, mask) = ctx.saved_tensors, ctx.tickets
+    dout = torch.zeros_like(out) if dout is None else dout
+    tensors = (q, k, v, placement, sinks, mask, seed, out, lse, dout, dlse)
+    dq, dk, dv, dsinks = sharded_attention_backward_op(*tensors, *ctx.options)
+    return dq, dk, dv, None, None, None if sinks is None else dsinks, *(None,) * 9
+
+
+sharded_attention_op.register_fake(local.fake_forward)
+sharded_attention_op.register_autograd(_differentiate, setup_context=_save)
+sharded_attention_backward_op.register_fake(local.fake_backward)
+sharded_attention_backward_op.register_autograd(local.refuse_second_derivative)
+
+
+def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
+    """Has the same shapes on every rank, whatever its count of tokens."""
+    is_padding = (positions < 0).view(-1, *(1,) * (x.ndim - dim - 1))
+    return torch.where(is_padding, x.new_full((), fill), x.index_select(dim, positions.clamp(min=0)))
+
+
+@torch.library.custom_op("spanwise::unshard", mutates_args=(), tags=_TAGS)
+def unshard_op(x: Tensor, placement: Tensor, positions: Tensor, dim: int, length: int) -> Tensor:
+    state: State = _tickets.redeem(placement)
+    whole = _allocate_whole(x, placement, positions, dim, length)
+    if whole.numel():
+        link = state.link
+        # As bytes, since not every group moves every dtype.
+        rows = x.movedim(dim, 0).clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        rows = link.gather(rows if link.carries(x.device) else rows.to(link.device)).to(x.device)
+        rows = rows.view(link.world_size * x.shape[dim], -1).index_select(0, state.shard(x.device).slots)
+        target = whole.movedim(dim, 0)
+        target.copy_(rows.flatten().view(x.dtype).view(target.shape))
+    return whole
+
+
+@unshard_op.register_fake
+def _allocate_whole(x: Tensor, placement: Tensor, positions: Tensor, dim: int, length: int) -> Tensor:
+    return x.new_empty(*x.shape[:dim], length, *x.shape[dim + 1 :])
+
+
+def _save_positions(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, _, positions, ctx.dim, _ = inputs
+    ctx.save_for_backward(positions)
+
+
+def _take_own(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return take_shard(grad, ctx.saved_tensors[0], ctx.dim, 0), None, None, None, None
+
+
+unshard_op.register_autograd(_take_own, setup_context=_save_positions)

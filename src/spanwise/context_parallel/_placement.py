@@ -1,0 +1,217 @@
+"""The public calls that deal tokens to ranks: `assign`, `place` and `Placement`."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from spanwise.context_parallel import _tickets
+from spanwise.context_parallel._balance import balance
+from spanwise.context_parallel._layout import padded_layout
+from spanwise.context_parallel._link import Link, open_link
+from spanwise.context_parallel._ops import take_shard, unshard_op
+from spanwise.context_parallel._profile import profile_of
+from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
+from spanwise.masks._checks import Device, check_can_wait, count, send, token_count
+from spanwise.masks._mask import Mask
+from spanwise.platform._tracing import never_compiled
+
+_SPARE_SMS = 8
+
+
+@never_compiled
+def assign(masks: Mask | Sequence[Mask], world_size: int) -> Tensor:
+    """Each token's rank under `place`: int64 [S], on the first mask's device. A pure function of its arguments."""
+    masks = _as_list(masks)
+    if count("world_size", world_size) == 0:
+        raise ValueError("world_size is 0, and must be at least 1")
+    return balance([profile_of(mask) for mask in masks], int(world_size)).owners().to(masks[0].device)
+
+
+@never_compiled
+def place(
+    masks: Mask | Sequence[Mask],
+    group: Any,
+    *,
+    strategy: Strategy = "auto",
+    device: Device = None,
+    spare_sms: int = _SPARE_SMS,
+) -> Placement:
+    """Deals a batch's tokens to the ranks of a group, and binds the masks. Every rank calls it, with the same masks.
+
+    Args:
+        masks: the global masks of all the model's layers. Each has as many queries as keys, and all have one length.
+        group: a process group, a 1-D `DeviceMesh`, or None for one rank.
+        strategy: "ring", "gather" or "heads". "auto" picks one for each mask.
+        device: where q, k and v will be; by default the masks' GPU, or else the group's.
+        spare_sms: how many of a GPU's processors the persistent kernels leave to transfers that are under way.
+    """
+    link = open_link(group)
+    with _agreement(link, "place") as claims:
+        masks = _as_list(masks)
+        if device is None:
+            device = next((mask.device for mask in masks if mask.device.type != "cpu"), None)
+        options = _options(link, strategy, device, spare_sms)
+        moved = [mask.to(options[1]) for mask in masks]
+        descriptions, profiles = [describe(mask) for mask in moved], [profile_of(mask) for mask in moved]
+        state = State(link, balance(profiles, link.world_size), *options)
+        claims += [*descriptions, state.description]
+    for mask, description, profile in zip(masks, descriptions, profiles, strict=True):
+        state.bind(mask, description, False, profile.pairs_before)
+    return _wrap(state)
+
+
+class Placement:
+    """Which rank holds which tokens, with the plans of the masks that are bound to it. It serves every layer."""
+
+    positions: Tensor
+    """int64 [ceil(S / W)]: the global index of each local token, ascending, then -1 for padding."""
+    length: int
+    """S, the global count of tokens."""
+    rank: int
+    world_size: int
+    strategy: Strategy
+    _host_positions: Tensor
+    _ticket: Tensor
+
+    def __init__(self) -> None:
+        raise TypeError("build a Placement with spanwise.place, Placement.contiguous or Placement.zigzag")
+
+    @staticmethod
+    def contiguous(
+        length: int, group: Any, *, strategy: Strategy = "auto", device: Device = None, spare_sms: int = _SPARE_SMS
+    ) -> Placement:
+        """Rank r holds the r-th `ceil(S / W)` tokens, as `torch.chunk` cuts. Collective; the options are `place`'s."""
+        return _fixed(1, length, group, strategy, device, spare_sms)
+
+    @staticmethod
+    def zigzag(
+        length: int, group: Any, *, strategy: Strategy = "auto", device: Device = None, spare_sms: int = _SPARE_SMS
+    ) -> Placement:
+        """Rank r holds the r-th and the r-th last of 2W chunks, which levels a causal mask. See `contiguous`."""
+        return _fixed(2, length, group, strategy, device, spare_sms)
+
+    @never_compiled
+    def bind(self, mask: Mask | None, *, causal: bool = False) -> None:
+        """Plans one more mask of this length. Every rank calls it, with the same mask.
+
+        Calls with no mask, or with `causal=True`, need no binding: the first one plans itself, and waits for the
+        device. Give the same arguments here to do that beforehand.
+        """
+        state: State = _tickets.redeem(self._ticket)
+        with _agreement(state.link, "bind") as claims:
+            if mask is not None:
+                _check_mask("mask", mask, self.length)
+            description = describe(mask and mask.to(state.device))
+            claims += [description, f"causal={bool(causal)}", state.description]
+        state.bind(mask, description, bool(causal))
+
+    def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
+        """This rank's tokens of a global tensor, in global order, padded with `fill` to `ceil(S / W)`."""
+        dim = _check_axis(x, dim, self.length, "the placement's length")
+        return take_shard(x, self._positions_on(x.device), dim, fill)
+
+    def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
+        """The global tensor, from every rank's shard. Collective. Its gradient is this rank's slice, with no sum."""
+        dim = _check_axis(x, dim, len(self.positions), "a padded shard")
+        return unshard_op(x, self._ticket, self._positions_on(x.device), dim, self.length)
+
+    def _positions_on(self, device: torch.device) -> Tensor:
+        return self.positions if device == self.positions.device else send(self._host_positions, device)
+
+    def __repr__(self) -> str:
+        fields = (f"{name}={getattr(self, name)!r}" for name in ("length", "rank", "world_size", "strategy"))
+        return f"Placement({', '.join(fields)})"
+
+    def __copy__(self) -> Placement:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Placement:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a Placement belongs to its process and cannot be pickled; store its masks, and place them again"
+        )
+
+
+def _wrap(state: State) -> Placement:
+    placement = object.__new__(Placement)
+    placement.positions = state.shard(state.device).positions
+    with torch.inference_mode(False):
+        placement._host_positions = placement.positions.cpu()
+    placement.length, placement.strategy = state.layout.length, state.strategy
+    placement.rank, placement.world_size = state.link.rank, state.link.world_size
+    placement._ticket = _tickets.issue(state)
+    return placement
+
+
+@never_compiled
+def _fixed(sweeps: int, length: int, group: Any, *options: Any) -> Placement:
+    link = open_link(group)
+    with _agreement(link, "Placement.contiguous or Placement.zigzag") as claims:
+        state = State(
+            link, padded_layout(token_count("length", length), link.world_size, sweeps), *_options(link, *options)
+        )
+        claims.append(state.description)
+    return _wrap(state)
+
+
+@contextlib.contextmanager
+def _agreement(link: Link, call: str) -> Iterator[list[str]]:
+    """Compares the ranks' claims. A rank whose block raises still takes part, so that the others raise too."""
+    check_can_wait(call)
+    claims: list[str] = []
+    try:
+        yield claims
+    except Exception as error:
+        with contextlib.suppress(ValueError):
+            link.agree(call, f"{type(error).__name__}: {error}")
+        raise
+    link.agree(call, ", ".join(claims))
+
+
+def _options(link: Link, strategy: Strategy, device: Device, spare_sms: int) -> tuple[Strategy, torch.device, int]:
+    if strategy not in STRATEGIES:
+        raise ValueError(f"strategy is {strategy!r}, and must be 'auto', 'ring', 'gather' or 'heads'")
+    # A tensor's device has its index filled in.
+    return (
+        strategy,
+        torch.empty(0, device=link.device if device is None else device).device,
+        count("spare_sms", spare_sms),
+    )
+
+
+def _as_list(masks: Any) -> list[Mask]:
+    if not isinstance(masks, (list, tuple)):
+        _check_mask("masks", masks, None)
+        return [masks]
+    if not masks:
+        raise ValueError("masks is empty, and needs at least one mask")
+    for index, mask in enumerate(masks):
+        _check_mask(f"masks[{index}]", mask, masks[0].shape[2] if index else None)
+    return list(masks)
+
+
+def _check_mask(name: str, mask: Any, length: int | None) -> None:
+    if not isinstance(mask, Mask):
+        raise TypeError(f"{name} must be a Mask, not {type(mask).__name__}")
+    _, _, q_len, k_len = mask.shape
+    if q_len != k_len:
+        raise ValueError(f"{name} has {q_len} queries and {k_len} keys; a placement needs as many of each")
+    if length is not None and q_len != length:
+        raise ValueError(f"{name} is for {q_len} tokens, and needs the placement's {length}")
+
+
+def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim is {dim!r}, which is no axis of x's shape {list(x.shape)}")
+    if x.shape[dim] != size:
+        raise ValueError(f"x has shape {list(x.shape)}, and needs {size} tokens along dim {dim}: {meaning}")
+    return dim % x.ndim

@@ -1,0 +1,67 @@
+"""Which ranks see which keys. Every rank works it all out by itself, exactly, with no dense mask."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spanwise.context_parallel._layout import Ints, Layout
+from spanwise.context_parallel._profile import span_edges
+from spanwise.context_parallel._shard import look_up
+from spanwise.masks._mask import Mask
+
+_SLAB_ELEMENTS = 2**23
+
+
+class Routes(NamedTuple):
+    """Neighbouring keys with one owner, whose spans meet the same runs, form a *bundle*."""
+
+    bundles: Tensor
+    """int32 [S]: each key's bundle."""
+    wanted: Tensor
+    """bool [bundles, W]: whether a rank other than the owner has a row that sees the bundle, in any plane."""
+    counts: Ints
+    """[W, W]: the keys that each rank sends to each."""
+
+
+def _trimmed(start: Tensor, end: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
+    """Spans that start and end on kept rows. One that holds none becomes (0, 0)."""
+    length = keep.shape[1]
+    rows = torch.arange(length, dtype=torch.int32, device=keep.device)
+    next_kept = pad(torch.where(keep, rows, length), (0, 1), value=length).flip(1).cummin(1).values.flip(1)
+    after_kept = pad(torch.where(keep, rows + 1, 0), (1, 0)).cummax(1).values
+    start, end = (
+        table.gather(1, x.flatten(1).long()).view(x.shape) for table, x in ((next_kept, start), (after_kept, end))
+    )
+    return start * (start < end), end * (start < end)
+
+
+def find_routes(mask: Mask, layout: Layout, runs: Tensor) -> Routes:
+    """The mask has at least one token and one plane, and is on the device of `runs`."""
+    device, world_size = mask.device, layout.world_size
+    edges, owners = (torch.from_numpy(x).to(device) for x in (layout.edges, layout.ranks))
+    start, end = span_edges(mask)
+    is_occupied = torch.ones(len(start), len(owners), dtype=torch.bool, device=device)
+    if mask._drops_rows:
+        keep = mask._keep().flatten(0, 1)
+        start, end = _trimmed(start, end, keep)
+        is_occupied = pad(keep.cumsum(1), (1, 0))[:, edges].diff() > 0
+    # Each span meets the runs in [first, stop), and so the ranks whose count of occupied runs rises over them.
+    first, stop = look_up(runs, start), look_up(pad(runs + 1, (1, 0)), end)
+    is_owner = owners[:, None] == torch.arange(world_size, device=device)
+    runs_before = pad((is_occupied[..., None] & is_owner).cumsum(1, dtype=torch.int32), (0, 0, 1, 0)).flatten(0, 1)
+    plane_starts = torch.arange(len(start), dtype=torch.int32, device=device)[:, None, None] * len(edges)
+
+    differs = ((first[..., 1:] != first[..., :-1]) | (stop[..., 1:] != stop[..., :-1])).flatten(0, 1)
+    is_leader = pad(differs.view(torch.uint8).amax(0) | (runs[1:] != runs[:-1]), (1, 0), value=1)
+    leaders = is_leader.nonzero()[:, 0]
+    sizes = pad(leaders, (0, 1), value=layout.length).diff()
+
+    wanted, counts = [], sizes.new_zeros(world_size, world_size)
+    step = max(_SLAB_ELEMENTS // (start.shape[:2].numel() * world_size), 1)
+    for keys, size in zip(leaders.split(step), sizes.split(step), strict=True):
+        low, high = (look_up(runs_before, x[..., keys] + plane_starts) for x in (first, stop))
+        wanted.append((high > low).flatten(0, 1).any(0) & ~is_owner[runs[keys]])
+        counts.index_add_(0, owners[runs[keys]], wanted[-1] * size[:, None])
+    return Routes(is_leader.cumsum(0, dtype=torch.int32) - 1, torch.cat(wanted), counts.cpu().numpy())

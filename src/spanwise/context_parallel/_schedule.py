@@ -1,0 +1,115 @@
+"""One rank's part in `ring` or `gather` under one mask: its rounds of transfers, and a tile plan for each stage."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spanwise.context_parallel._layout import Ints
+from spanwise.context_parallel._routes import Routes
+from spanwise.context_parallel._shard import Shard, look_up
+from spanwise.masks._mask import Mask
+from spanwise.masks._plan import TILE, Plan, pack_flags
+from spanwise.masks._plan_op import build_plan
+
+
+class Keys(NamedTuple):
+    """The keys of one stage, against all of this rank's rows."""
+
+    plan: Plan
+    positions: Tensor
+    """Each key's global index."""
+
+
+class Round(NamedTuple):
+    sends: list[int]
+    receives: list[int]
+    """Keys to and from each rank. The gradients return the opposite way."""
+    slots: Tensor
+    """int32 [ranks sent to, shard]: the row of the outgoing buffer that a key has for each of them, or -1."""
+    keys: Keys | None
+    """None if nothing arrives."""
+
+
+class Schedule(NamedTuple):
+    own: Keys
+    parts: list[Keys]
+    """`own` in two, if it is long enough: a backward hides its first transfer behind one, its last behind the other."""
+    rounds: list[Round]
+    """Every rank has as many."""
+    pairwise: bool
+
+
+def ring_rounds(counts: Ints, shard: int) -> list[list[int]]:
+    """The steps round the ring, in groups. In step s each rank sends straight to the rank s places on.
+
+    Neighbouring steps share a round while no rank sends or receives over one shard, or two in a ring of 7 or more.
+    """
+    world_size = len(counts)
+    ranks, room = np.arange(world_size), shard * (1 if world_size < 7 else 2)
+    rounds, used = list[list[int]](), np.full((2, world_size), room)
+    for step in range(1, world_size):
+        sends = counts[ranks, (ranks + step) % world_size]
+        load = np.stack((sends, np.roll(sends, step)))
+        if (used + load).max() > room:
+            rounds.append([])
+            used[:] = 0
+        if sends.any():
+            rounds[-1].append(step)
+            used += load
+    return rounds
+
+
+def rounds_of(counts: Ints, shard: int, strategy: str) -> list[list[int]]:
+    if strategy == "ring":
+        return ring_rounds(counts, shard)
+    return [list(range(1, len(counts)))] if counts.any() else []
+
+
+def _split(spans: Tensor) -> int:
+    """The tile boundary that comes nearest to halving the pairs of [B, Hm, keys, n, 2]."""
+    pairs = (spans[..., 1] - spans[..., 0]).sum((0, 1, 3)).cumsum(0)
+    return TILE + TILE * int((2 * pairs[TILE - 1 : -1 : TILE] - pairs[-1]).abs().argmin())
+
+
+def make_schedule(mask: Mask, shard: Shard, routes: Routes, strategy: str) -> Schedule:
+    rank, world_size, length = shard.rank, shard.layout.world_size, shard.layout.shard
+    padding = length - len(shard.tokens)
+    kept = pack_flags(pad(mask._keep()[..., shard.tokens], (0, padding))) if mask._drops_rows else None
+
+    def local_spans(keys: Tensor) -> Tensor:
+        # Rows keep their order, so each bound becomes the count of this rank's rows before it.
+        return look_up(shard.before, mask._plan.spans.index_select(2, keys))
+
+    def planned(spans: Tensor, positions: Tensor) -> Keys:
+        return Keys(build_plan(spans, kept, length, len(positions), False, mask.device), positions)
+
+    spans = pad(local_spans(shard.tokens), (0, 0, 0, 0, 0, padding))
+    own = planned(spans, shard.positions)
+    sends, receives = routes.counts[rank], routes.counts[:, rank]
+    steps = rounds_of(routes.counts, length, strategy)
+    if not steps:
+        return Schedule(own, [own], [], pairwise=True)
+    parts = [own]
+    if length > TILE:
+        cut = _split(spans)
+        parts = [planned(spans[:, :, part], shard.positions[part]) for part in (slice(cut), slice(cut, None))]
+
+    seen = look_up(routes.wanted[:, rank], routes.bundles).nonzero()[:, 0]
+    from_each = look_up(shard.occupants, look_up(shard.slots, seen).sort().values).split(receives.tolist())
+    is_sent = pad(look_up(routes.wanted, routes.bundles[shard.tokens]).T, (0, padding))
+    rounds = []
+    for group in steps:
+        is_in_round = np.isin(np.arange(world_size), group)
+        sent = sends * np.roll(is_in_round, rank)
+        received = receives * is_in_round[(rank - np.arange(world_size)) % world_size]
+        flags = is_sent[np.flatnonzero(sent).tolist()]
+        slots = torch.where(flags, flags.flatten().cumsum(0, dtype=torch.int32).view(flags.shape) - 1, -1)
+        keys = None
+        if received.any():
+            arriving = torch.cat([from_each[peer] for peer in np.flatnonzero(received)])
+            keys = planned(local_spans(arriving), arriving)
+        rounds.append(Round(sent.tolist(), received.tolist(), slots.contiguous(), keys))
+    return Schedule(own, parts, rounds, pairwise=strategy == "ring")

@@ -1,0 +1,55 @@
+"""A layout as one rank sees it: index tables on a device."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spanwise.context_parallel._layout import Layout
+from spanwise.masks._checks import send
+
+
+class Shard(NamedTuple):
+    """A *slot* is a place in all the ranks' padded shards, laid end to end."""
+
+    layout: Layout
+    rank: int
+    tokens: Tensor
+    """int64 [count]: this rank's tokens, in global order."""
+    positions: Tensor
+    """int64 [shard]: the same, padded with -1."""
+    before: Tensor
+    """int32 [S + 1]: how many of them come before each position."""
+    runs: Tensor
+    """int32 [S]: each token's run."""
+    slots: Tensor
+    """int32 [S]: each token's slot."""
+    occupants: Tensor
+    """int32 [W * shard]: each slot's token, or 0 for padding."""
+
+
+def runs_of(layout: Layout, device: torch.device) -> Tensor:
+    starts = torch.zeros(layout.length, dtype=torch.int32, device=device)
+    return starts.index_fill_(0, send(torch.from_numpy(layout.edges[1:-1]), device), 1).cumsum_(0)
+
+
+def shard_of(layout: Layout, rank: int, device: torch.device) -> Shard:
+    runs = runs_of(layout, device)
+    filled, by_run = np.arange(layout.world_size) * layout.shard, np.empty((2, len(layout.ranks)), np.int32)
+    for run, owner in enumerate(layout.ranks):
+        by_run[:, run] = filled[owner] - layout.edges[run], owner == rank
+        filled[owner] += layout.edges[run + 1] - layout.edges[run]
+    shifts, is_own = (row.index_select(0, runs) for row in send(torch.from_numpy(by_run), device))
+    everyone = torch.arange(layout.length, dtype=torch.int32, device=device)
+    slots = shifts.add_(everyone)
+    occupants = everyone.new_zeros(layout.world_size * layout.shard).index_put_((slots,), everyone)
+    tokens = occupants[rank * layout.shard : filled[rank]].long()
+    positions = torch.nn.functional.pad(tokens, (0, layout.shard - len(tokens)), value=-1)
+    before = torch.nn.functional.pad(is_own.cumsum_(0), (1, 0))
+    return Shard(layout, rank, tokens, positions, before, runs, slots, occupants)
+
+
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """`table[indices]`, several times as fast on a CPU."""
+    return table.index_select(0, indices.flatten()).view(*indices.shape, *table.shape[1:])

@@ -1,0 +1,132 @@
+"""What stands behind a `Placement`: its masks, and all that is planned for them."""
+
+import weakref
+import zlib
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spanwise.context_parallel import _tickets
+from spanwise.context_parallel._layout import Ints, Layout
+from spanwise.context_parallel._link import Link
+from spanwise.context_parallel._profile import imbalance, pairs_before
+from spanwise.context_parallel._routes import find_routes
+from spanwise.context_parallel._schedule import Schedule, make_schedule
+from spanwise.context_parallel._shard import Shard, shard_of
+from spanwise.masks._checks import check_can_wait
+from spanwise.masks._mask import Mask, complete
+
+Strategy = Literal["auto", "ring", "gather", "heads"]
+STRATEGIES: tuple[Strategy, ...] = ("auto", "ring", "gather", "heads")
+
+_GATHER_SHARDS = 4
+"""`auto` gathers if no rank sends or receives more."""
+_LOPSIDED = 1.25
+"""`auto` turns to heads if the busiest rank has more than this times the mean work."""
+
+
+class Planned(NamedTuple):
+    """One mask on one placement."""
+
+    mask: Mask
+    schedule: Schedule | None
+    """None where only `heads` can run, or the mask is empty."""
+    is_lopsided: bool = False
+
+
+def key_strategy(counts: Ints, shard: int) -> Strategy:
+    """What `auto` picks, of the two that move keys."""
+    return "gather" if max(counts.sum(0).max(), counts.sum(1).max()) <= _GATHER_SHARDS * shard else "ring"
+
+
+class _Identity:
+    """Stands for a mask's contents, from its first `bind` until it is overwritten or freed."""
+
+
+class _Binding(NamedTuple):
+    mask: Mask | None
+    """A copy, which no later change to the caller's can reach."""
+    description: str
+    is_causal: bool
+    """Whether `causal=True` would hide nothing more."""
+    plans: dict[tuple[bool, torch.device], Planned]
+
+
+def describe(mask: Mask | None) -> str:
+    """Its shape and a digest of its contents: a sum of its words with scrambled odd weights, taken on its device."""
+    if mask is None:
+        return "no mask"
+    words = mask._plan.data.contiguous().view(torch.int64) if mask.shape.numel() else mask._plan.data.long()
+    weights = torch.arange(words.shape[2], device=mask.device).mul_(0x5851F42D4C957F2D)
+    weights = weights.bitwise_xor_(weights >> 29).mul_(0x2545F4914F6CDD1D).bitwise_or_(1)
+    return f"mask {list(mask.shape)} with digest {zlib.crc32((words * weights).sum(2).cpu().numpy().tobytes()):08x}"
+
+
+def _is_causal(mask: Mask) -> bool:
+    start, end = mask._plan.spans.unbind(4)
+    keys = torch.arange(mask.shape[3], dtype=torch.int32, device=mask.device)[:, None]
+    return not bool(((start < keys) & (end > 0)).any())
+
+
+class State:
+    def __init__(self, link: Link, layout: Layout, strategy: Strategy, device: torch.device, spare_sms: int) -> None:
+        self.link, self.layout, self.strategy, self.device, self.spare_sms = link, layout, strategy, device, spare_sms
+        digest = zlib.crc32(layout.edges.tobytes() + layout.ranks.tobytes())
+        self.description = f"{layout.length} tokens in layout {digest:08x}, strategy {strategy!r}"
+        self._shards: dict[torch.device, Shard] = {}
+        self._unmasked = _Binding(None, describe(None), False, {})
+        # A placement that outlives its masks, or a mask its placements, must not keep them.
+        self._bindings: weakref.WeakKeyDictionary[_Identity, _Binding] = weakref.WeakKeyDictionary()
+
+    def shard(self, device: torch.device) -> Shard:
+        if device not in self._shards:
+            with torch.inference_mode(False):
+                self._shards[device] = shard_of(self.layout, self.link.rank, device)
+        return self._shards[device]
+
+    def bind(self, mask: Mask | None, description: str, causal: bool, pairs: Ints | None = None) -> None:
+        """`pairs` is the mask's `pairs_before`, if that is at hand."""
+        if mask is not None and self._find(mask._ticket) is None:
+            moved = mask.to(self.device)
+            copy = moved._with_data(moved._plan.data.clone())
+            mask._ticket = _tickets.issue(_Identity()) if mask._ticket is None else mask._ticket
+            self._bindings[_tickets.redeem(mask._ticket)] = _Binding(copy, description, _is_causal(copy), {})
+        self.planned(None if mask is None else mask._ticket, causal, self.device, pairs)
+
+    def _find(self, ticket: Tensor | None) -> _Binding | None:
+        return None if ticket is None else self._bindings.get(_tickets.redeem(ticket))
+
+    def describe_bound(self, ticket: Tensor | None) -> str:
+        binding = self._find(ticket)
+        return "a mask that is not bound" if binding is None else binding.description
+
+    def planned(self, ticket: Tensor | None, causal: bool, device: torch.device, pairs: Ints | None = None) -> Planned:
+        """For the mask with that ticket, or for none. What was not planned ahead is planned now, by each rank alone."""
+        binding = self._unmasked if ticket is None else self._find(ticket)
+        if binding is None:
+            raise unbound()
+        key = (causal and not binding.is_causal, device)
+        if key not in binding.plans:
+            check_can_wait("the first call with this mask, `causal` and placement")
+            with torch.inference_mode(False):
+                length = self.layout.length
+                binding.plans[key] = self._plan(complete(binding.mask, key[0], length, length, device), pairs)
+        return binding.plans[key]
+
+    def _plan(self, mask: Mask, pairs: Ints | None) -> Planned:
+        if not mask.shape.numel() or (self.strategy == "heads" and self.link.world_size > 1):
+            return Planned(mask, None)
+        shard, strategy, is_lopsided = self.shard(mask.device), self.strategy, False
+        routes = find_routes(mask, self.layout, shard.runs)
+        if strategy == "auto":
+            strategy = key_strategy(routes.counts, self.layout.shard)
+            is_lopsided = imbalance(pairs_before(mask) if pairs is None else pairs, self.layout) > _LOPSIDED
+        return Planned(mask, make_schedule(mask, shard, routes, strategy), is_lopsided)
+
+
+def unbound() -> ValueError:
+    return ValueError(
+        "mask is not bound to this placement, or was overwritten since; "
+        "give it to sw.place, or call placement.bind(mask) on every rank"
+    )

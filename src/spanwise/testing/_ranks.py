@@ -1,0 +1,122 @@
+"""Runs a function on several ranks of one machine. Parent and children talk through files in a temporary folder."""
+
+import contextlib
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import cloudpickle
+import torch
+
+from spanwise.masks._checks import count
+
+_Result = TypeVar("_Result")
+_Process = subprocess.Popen[bytes]
+
+_GRACE_SECONDS = 5
+"""After one rank fails, the others have this long to fail by themselves, and so to say why."""
+
+
+def run_ranks(
+    fn: Callable[..., _Result], world_size: int, *args: Any, device: str | torch.device = "cpu", timeout: float = 120
+) -> list[_Result]:
+    """`[fn(rank, *args) for each rank]`, each in a new process in which the default process group is set up.
+
+    Only the loopback interface is used, and no process outlives the call.
+
+    Args:
+        fn: any function. It, `args` and the results travel by cloudpickle.
+        device: "cpu" for gloo, or "cuda" for NCCL. With fewer GPUs than ranks, ranks share them, and take turns.
+        timeout: seconds for the whole run. It is the group's time-out too.
+
+    Raises:
+        RuntimeError: a rank raised or died. The message has each such rank's traceback, the earliest first.
+        TimeoutError: the time ran out. The message shows where each rank stood.
+    """
+    device = torch.device(device)
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}")
+    if count("world_size", world_size) == 0:
+        raise ValueError("world_size is 0, and must be at least 1")
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and not torch.cuda.is_available()):
+        raise ValueError(f"device is '{device}', and must be 'cpu', or 'cuda' on a machine with a GPU")
+    if not 0 < timeout < 10**9:
+        raise ValueError(f"timeout is {timeout}, and must be a positive and finite number of seconds")
+
+    with tempfile.TemporaryDirectory(prefix="spanwise-") as name, contextlib.ExitStack() as stack:
+        folder = Path(name)
+        (folder / "call").write_bytes(cloudpickle.dumps((fn, args)))
+        processes = []
+        for rank in range(world_size):
+            processes.append(_start(folder, rank, world_size, device, timeout))
+            stack.callback(_end, processes[-1])
+        _wait(folder, processes, timeout)
+        return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
+
+
+def _start(folder: Path, rank: int, world_size: int, device: torch.device, timeout: float) -> _Process:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // world_size, 1)), **os.environ}
+    environment |= {"RANK": str(rank), "WORLD_SIZE": str(world_size), "LOCAL_RANK": str(rank)}
+    environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "GLOO_SOCKET_IFNAME": loopback}
+    environment |= {"NCCL_SOCKET_IFNAME": f"={loopback}", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    if device.type == "cuda":
+        gpus = list(range(torch.cuda.device_count())) if device.index is None else [device.index]
+        environment["LOCAL_RANK"] = str(gpus[rank % len(gpus)])
+        if len(gpus) < world_size:
+            # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
+            environment["NCCL_HOSTID"] = f"{folder.name}-{rank}"
+    command = [sys.executable, "-m", "spanwise.testing._rank_main", str(folder), device.type, str(timeout)]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _wait(folder: Path, processes: list[_Process], timeout: float) -> None:
+    deadline, has_failed = time.monotonic() + timeout, False
+    while True:
+        failures, running = [], []
+        for rank, process in enumerate(processes):
+            status, error = process.poll(), folder / f"error{rank}"
+            if error.exists():
+                failures.append((error.stat().st_mtime_ns, f"rank {rank} raised:\n{error.read_text(encoding='utf-8')}"))
+            elif (folder / f"result{rank}").exists():
+                continue
+            elif status is None:
+                running.append(rank)
+            else:
+                cause = f"exit status {status}" if status >= 0 else f"signal {-status} ({signal.strsignal(-status)})"
+                failures.append((0, f"rank {rank} died with {cause}\n{_stack_of(folder, rank)}"))
+        if failures and not has_failed:
+            deadline, has_failed = min(deadline, time.monotonic() + _GRACE_SECONDS), True
+        if not running or time.monotonic() >= deadline:
+            break
+        time.sleep(0.02)
+
+    if failures:
+        others = f"\nrank(s) {running} were still running, and were ended" if running else ""
+        raise RuntimeError("\n".join(text for _, text in sorted(failures)) + others)
+    if running:
+        for rank in running:
+            if (folder / f"stack{rank}").exists():
+                processes[rank].send_signal(signal.SIGUSR1)
+        time.sleep(0.5)
+        stacks = "".join(f"\nrank {rank}:\n{_stack_of(folder, rank) or 'still starting'}" for rank in running)
+        raise TimeoutError(f"rank(s) {running} timed out: they did not finish in {timeout} seconds{stacks}")
+
+
+def _stack_of(folder: Path, rank: int) -> str:
+    path = folder / f"stack{rank}"
+    return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
+
+
+def _end(process: _Process) -> None:
+    """Ends a rank with whatever it started, since each leads a process group of its own."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
