@@ -5,6 +5,8 @@ slides, or one grows as the other shrinks, until they also hold the mean work. S
 mean over all circular windows is that mean. Among them the rank takes those whose new cuts the fewest keys cross.
 """
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,17 +14,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded, from_pieces
-from spanwise.context_parallel._profile import Profile, imbalance
+from spanwise.context_parallel._profile import Profile
 
 Floats = NDArray[np.float64]
 
 _TOLERANCE = 1.035
 """Up to this load over the mean, traffic is weighed against balance. Beyond it balance wins."""
-_SHARDS_PER_LOAD = 20.0
-"""How many shards of traffic are as bad as one more mean load on the busiest rank."""
+_PAIRS_PER_KEY = 300
+"""Moving a key is taken to cost as much as attending to this many pairs."""
+_LEAST_LOAD_PRICE = 20.0
 _CUTS_PER_RANK = 8
 _HEAVY_ANCHORS = 3
-_ANCHORS = 64
+_ANCHORS = 48
+_ESTIMATES = 3
 _RELIEF = 4.0
 """The worth of taking tokens that would cause traffic later. It makes the heaviest go first, to the fewest ranks."""
 
@@ -30,8 +34,8 @@ _RELIEF = 4.0
 class _Costs(NamedTuple):
     """Each is indexed by global position."""
 
-    work: Floats
-    """[masks, S + 1]: the work before a position, where a rank's mean over all the masks is 1."""
+    work: list[Floats]
+    """For each mask, the work before a position."""
     total: Floats
     """The sum of those."""
     crossing: Floats
@@ -39,18 +43,33 @@ class _Costs(NamedTuple):
     burden: Floats
     """The sum of work times crossing: the traffic that these tokens will cause, as each load's worth needs a cut."""
     cheap_cuts: Ints
+    load_price: float
+    """How many shards of traffic are as bad as one more mean load on the busiest rank."""
+
+
+def _factors(profiles: Sequence[Profile], world_size: int) -> list[float]:
+    """What turns each mask's pairs into work, of which a rank's mean over all the masks is 1.
+
+    A mask weighs as the root of its pairs, not as its pairs: a model often has more layers of its lighter masks.
+    """
+    pairs = [max(int(profile.pairs_before[-1]), 1) for profile in profiles]
+    weights = [math.sqrt(count / profile.planes) for count, profile in zip(pairs, profiles, strict=True)]
+    return [world_size * weight / math.fsum(weights) / count for weight, count in zip(weights, pairs, strict=True)]
 
 
 def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
-    work = np.stack([profile.pairs_before / profile.planes for profile in profiles])
-    work *= world_size / max(work[:, -1].sum(), 1)
-    total, length = work.sum(0), work.shape[1] - 1
-    crossing = sum(profile.crossing for profile in profiles) * (world_size / length / len(profiles))
-    assert isinstance(crossing, np.ndarray)
-    burden = np.concatenate(([0], np.cumsum(np.diff(total) * crossing[:-1])))
+    length = len(profiles[0].crossing) - 1
+    work = [p.pairs_before * factor for p, factor in zip(profiles, _factors(profiles, world_size), strict=True)]
+    total = functools.reduce(np.add, work)
+    crossing = functools.reduce(np.add, [p.crossing * (world_size / length / len(profiles)) for p in profiles])
+    burden = np.diff(total, prepend=0)
+    burden[1:] *= crossing[:-1]
+    burden.cumsum(out=burden)
     block = max(length // (world_size * _CUTS_PER_RANK), 1)
     blocks = crossing[: length // block * block].reshape(-1, block)
-    return _Costs(work, total, crossing, burden, np.arange(len(blocks)) * block + blocks.argmin(1))
+    pairs_per_row = max(profile.pairs_before[-1] / profile.planes for profile in profiles) / length
+    load_price = max(pairs_per_row / _PAIRS_PER_KEY, _LEAST_LOAD_PRICE)
+    return _Costs(work, total, crossing, burden, np.arange(len(blocks)) * block + blocks.argmin(1), load_price)
 
 
 class _Rest:
@@ -63,6 +82,7 @@ class _Rest:
         self.size = int(self.joints[-1])
         self._shifts = self.starts - self.joints[:-1]
         self._skipped_total = self._skipped(costs.total)
+        self.work = np.array([(work[self.stops] - work[self.starts]).sum() for work in costs.work])
 
     def _skipped(self, before: Floats) -> Floats:
         return np.cumsum(before[self.starts] - np.concatenate(([0], before[self.stops[:-1]])))
@@ -73,11 +93,11 @@ class _Rest:
         return stretch, offsets + self._shifts[stretch]
 
     def held(self, edges: Ints, before: Floats | None = None) -> Floats:
-        """The sum of a quantity, by default the total work, over windows with edges [start, stop, start, stop]."""
+        """A quantity, by default the total work, summed over the windows [start, stop] or [start, stop, start, stop]."""
         skipped = self._skipped_total if before is None else self._skipped(before)
         stretch, at = self.locate(edges)
         sums = (self.costs.total if before is None else before)[at] - skipped[stretch]
-        return sums[1] - sums[0] + (sums[3] - sums[2])
+        return sums[1] - sums[0] if len(edges) == 2 else sums[1] - sums[0] + (sums[3] - sums[2])
 
     def cut_costs(self, offsets: Ints) -> Floats:
         stretch, at = self.locate(offsets)
@@ -87,13 +107,13 @@ class _Rest:
         """The offsets at which a window may start or stop cheaply."""
         cuts = self.costs.cheap_cuts
         stretch = self.starts.searchsorted(cuts, "right") - 1
-        is_left = (stretch >= 0) & (cuts < self.stops[stretch])
-        return np.union1d(self.joints, (cuts - self._shifts[stretch])[is_left])
+        is_left = (stretch >= 0) & (self.starts[stretch] < cuts) & (cuts < self.stops[stretch])
+        return np.sort(np.concatenate((self.joints, (cuts - self._shifts[stretch])[is_left])))
 
     def split(self, edges: Sequence[int]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """The stretches inside two disjoint windows, and those outside them."""
         inside, outside = list[tuple[int, int]](), list[tuple[int, int]]()
-        marks = np.union1d(self.joints, edges)
+        marks = np.array(sorted({*self.joints.tolist(), *edges}))
         for offset, start, size in zip(
             *(x.tolist() for x in (marks, self.locate(marks)[1], np.diff(marks))), strict=False
         ):
@@ -114,71 +134,89 @@ class _Moves(NamedTuple):
         return self.origin + t * self.direction
 
 
-def _moves(rest: _Rest, count: int) -> _Moves:
+def _trading(rest: _Rest, count: int) -> _Moves:
+    """One window grows from a heavy anchor, as another shrinks towards a cheap one."""
     anchors = rest.anchors()
-    # A window grows from its anchor to the right, or to the left.
-    anchor, rightward = np.tile(anchors, 2), np.repeat([1, 0], len(anchors))
+    anchor, rightward = np.concatenate((anchors, anchors)), np.arange(2 * len(anchors)) < len(anchors)
     room = np.minimum(np.where(rightward, rest.size - anchor, anchor), count)
     anchor, rightward, room = anchor[room > 0], rightward[room > 0], room[room > 0]
-    growth, probe = np.stack((rightward - 1, rightward)), (room + 3) // 4
-    density = rest.held(np.concatenate((anchor + probe * growth, 0 * growth))) * count / probe
-    price = rest.cut_costs(anchor)
-    heavy = np.argsort(price - density, kind="stable")[:_HEAVY_ANCHORS]
-    others = np.argsort(price + density / 8, kind="stable")[:_ANCHORS]
+    growth, probe = rightward - np.array([[1], [0]]), (room + 3) // 4
+    density, price = rest.held(anchor + probe * growth) * count / probe, rest.cut_costs(anchor)
+    heavy = (price - density).argsort(kind="stable")[:_HEAVY_ANCHORS]
+    others = (price + density / 8).argsort(kind="stable")[:_ANCHORS]
     # The pair from the two ends is the circular window that wraps around.
-    first = np.append(np.repeat(heavy, len(others)), 0)
-    second = np.append(np.tile(others, len(heavy)), len(anchor) - 1)
-    trading = _Moves(
-        np.concatenate((anchor[first] + 0 * growth[:, first], anchor[second] + count * growth[:, second])),
+    first = np.concatenate((heavy.repeat(len(others)), [0]))
+    second = np.concatenate((*[others] * len(heavy), [len(anchor) - 1]))
+    is_possible = room[first] + room[second] >= count
+    first, second = first[is_possible], second[is_possible]
+    return _Moves(
+        np.concatenate(([anchor[first]] * 2, anchor[second] + count * growth[:, second])),
         np.concatenate((growth[:, first], -growth[:, second])),
         count - room[second],
         room[first],
     )
-    last = rest.size - count
-    stops = np.union1d(np.linspace(0, last, _ANCHORS).astype(np.int64), rest.joints[rest.joints < last])
+
+
+def _sliding(rest: _Rest, count: int) -> _Moves:
+    stops = np.linspace(0, rest.size - count, _ANCHORS).astype(np.int64)
     along = np.repeat([[1], [1], [0], [0]], len(stops) - 1, 1)
-    sliding = _Moves(along * np.array([[0], [count], [0], [0]]), along, stops[:-1], stops[1:])
-    is_possible = trading.least <= trading.most
-    return _Moves(*(np.concatenate((a[..., is_possible], b), -1) for a, b in zip(trading, sliding, strict=True)))
+    return _Moves(along * np.array([[0], [count], [0], [0]]), along, stops[:-1], stops[1:])
 
 
-def _candidates(rest: _Rest, count: int, target: float) -> Ints:
-    """[4, n]: each family's ends, and where it holds the target if that lies between them."""
-    moves = _moves(rest, count)
+def _candidates(rest: _Rest, moves: _Moves, target: float, is_exact: bool) -> Ints:
+    """[4, n]: each family's ends, and where it holds the target if that lies between them.
+
+    That place is found by bisection, or estimated by a few steps of false position.
+    """
     ends = moves.at(moves.least), moves.at(moves.most)
-    starts_light = rest.held(ends[0]) < target
-    crosses = starts_light != (rest.held(ends[1]) < target)
-    moves, starts_light = _Moves(*(x[..., crosses] for x in moves)), starts_light[crosses]
+    low_miss, high_miss = (rest.held(end) - target for end in ends)
+    crosses = (low_miss < 0) != (high_miss < 0)
+    moves, low_miss, high_miss = _Moves(*(x[..., crosses] for x in moves)), low_miss[crosses], high_miss[crosses]
     low, high = moves.least, moves.most
-    for _ in range(int((high - low).max(initial=0)).bit_length()):
-        middle = (low + high) >> 1
-        is_before = (rest.held(moves.at(middle)) < target) == starts_light
-        low, high = np.where(is_before, middle, low), np.where(is_before, high, middle)
-    edges = np.concatenate((*ends, moves.at(low), moves.at(high)), 1)
+    for _ in range(rest.size.bit_length() if is_exact else _ESTIMATES):
+        share = 0.5 if is_exact else low_miss / (low_miss - high_miss)
+        middle = low + ((high - low) * share + 0.5).astype(np.int64)
+        miss = rest.held(moves.at(middle)) - target
+        is_low = (miss < 0) == (low_miss < 0)
+        low, low_miss = np.where(is_low, middle, low), np.where(is_low, miss, low_miss)
+        high, high_miss = np.where(is_low, high, middle), np.where(is_low, high_miss, miss)
+    edges = np.concatenate((*ends, moves.at(np.where(abs(low_miss) < abs(high_miss), low, high))), 1)
     return edges[:, np.maximum(edges[0], edges[2]) >= np.minimum(edges[1], edges[3])]
 
 
-def _choose(rest: _Rest, count: int, ranks_left: int, peaks: Floats) -> tuple[list[int], Floats]:
-    """The next rank's windows, and its work under each mask. `peaks` is the most that any rank has of each so far."""
-    everything = np.array([0, rest.size, 0, 0])
-    edges = _candidates(rest, count, float(rest.held(everything)) / ranks_left)
-    loads = np.stack([rest.held(edges, work) for work in rest.costs.work])
-    left = np.array([[rest.held(everything, work)] for work in rest.costs.work])
+class _Choice(NamedTuple):
+    edges: list[int]
+    loads: Floats
+    """The rank's work under each mask."""
+    is_level: bool
+
+
+def _best(rest: _Rest, edges: Ints, ranks_left: int, peaks: Floats) -> _Choice:
+    """`peaks` is the most work that a rank has so far, under each mask."""
+    loads = np.array([rest.held(edges, work) for work in rest.costs.work])
     # Every layer waits for its busiest rank, so each mask counts by itself.
-    worst = np.maximum(loads, (left - loads) / (ranks_left - 1))
-    load, overall = worst.sum(0), np.maximum(worst, peaks[:, None]).sum(0)
-    cuts = rest.cut_costs(edges) * np.repeat(edges[1::2] > edges[::2], 2, 0)
-    score = cuts.sum(0) - _RELIEF * rest.held(edges, rest.costs.burden)
-    score += _SHARDS_PER_LOAD * (load + 100 * np.maximum(overall - _TOLERANCE, 0))
-    best = score.argmin()
-    return edges[:, best].tolist(), loads[:, best]
+    worst = np.maximum(loads, (rest.work[:, None] - loads) / (ranks_left - 1))
+    excess = np.maximum(np.maximum(worst, peaks[:, None]).sum(0) - _TOLERANCE, 0)
+    cuts = rest.cut_costs(edges) * (edges[1::2] > edges[::2]).repeat(2, 0)
+    score = cuts.sum(0) - _RELIEF * rest.held(edges, rest.costs.burden) / np.maximum(loads.sum(0), 0.5)
+    best = (score + rest.costs.load_price * (worst.sum(0) + 100 * excess)).argmin()
+    return _Choice(edges[:, best].tolist(), loads[:, best], excess[best] == 0)
+
+
+def _choose(rest: _Rest, count: int, ranks_left: int, peaks: Floats) -> _Choice:
+    target, trading = rest.work.sum() / ranks_left, _trading(rest, count)
+    choice = _best(rest, _candidates(rest, trading, target, is_exact=False), ranks_left, peaks)
+    if choice.is_level:
+        return choice
+    every = _Moves(*(np.concatenate(fields, -1) for fields in zip(trading, _sliding(rest, count), strict=True)))
+    return _best(rest, _candidates(rest, every, target, is_exact=True), ranks_left, peaks)
 
 
 def _by_windows(costs: _Costs, counts: list[int]) -> Layout:
     stretches, peaks, pieces = [(0, sum(counts))], np.zeros(len(costs.work)), []
     for rank, count in enumerate(counts[:-1]):
         rest = _Rest(stretches, costs)
-        edges, loads = _choose(rest, count, len(counts) - rank, peaks)
+        edges, loads, _ = _choose(rest, count, len(counts) - rank, peaks)
         taken, stretches = rest.split(edges)
         pieces += [(start, stop, rank) for start, stop in taken]
         peaks = np.maximum(peaks, loads)
@@ -186,23 +224,24 @@ def _by_windows(costs: _Costs, counts: list[int]) -> Layout:
     return from_pieces(((stop - start, rank) for start, stop, rank in sorted(pieces)), len(counts))
 
 
-def _peak_load(profiles: Sequence[Profile], costs: _Costs, layout: Layout) -> float:
-    shares = costs.work[:, -1] / layout.world_size
-    return sum(share * imbalance(profile.pairs_before, layout) for share, profile in zip(shares, profiles, strict=True))
+def _peak_load(profiles: Sequence[Profile], layout: Layout) -> float:
+    """The sum, over the masks, of the busiest rank's work."""
+    factors = _factors(profiles, layout.world_size)
+    return math.fsum(layout.totals(p.pairs_before).max() * factor for p, factor in zip(profiles, factors, strict=True))
 
 
 def balance(profiles: Sequence[Profile], world_size: int) -> Layout:
     length = len(profiles[0].crossing) - 1
     counts = even_counts(length, world_size)
-    if world_size == 1 or length <= world_size:
-        return folded(counts, 1)
-    costs = _costs_of(profiles, world_size)
-    layout = _by_windows(costs, counts)
+    contiguous = folded(counts, 1)
+    if length <= world_size or _peak_load(profiles, contiguous) <= _TOLERANCE:
+        return contiguous
+    layout = _by_windows(_costs_of(profiles, world_size), counts)
     # Two windows cannot always level several unlike masks at once. Finer stripes can, at the price of traffic.
-    peak, sweeps = _peak_load(profiles, costs, layout), 2
-    while peak > 1.05 and sweeps <= min(counts[0], 64):
+    peak, sweeps = _peak_load(profiles, layout), 2
+    while peak > (1.05 if len(profiles) == 1 else 1.1) and sweeps <= min(counts[0], 64):
         striped = folded(counts, sweeps)
-        if (striped_peak := _peak_load(profiles, costs, striped)) < peak - 0.02:
+        if (striped_peak := _peak_load(profiles, striped)) < peak - 0.03:
             layout, peak = striped, striped_peak
         sweeps *= 2
     return layout
