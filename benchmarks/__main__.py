@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import report
-from benchmarks.cases import SUITES
+from benchmarks import cases, projection, ranks, report
+
+SUITES = cases.SUITES | ranks.SUITES | projection.SUITES
+ON_CPU = ["cpu", "balance", "traffic", "placing-cpu"]
 
 
 def _machine(on_gpu: bool) -> str:
@@ -30,19 +32,19 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write to")
     args = parser.parse_args()
-    suites = args.suites or (["plans", "dense", "families", "long"] if torch.cuda.is_available() else ["cpu"])
+    suites = args.suites or [suite for suite in SUITES if (suite in ON_CPU) != torch.cuda.is_available()]
     if unknown := set(suites) - set(SUITES):
         parser.error(f"no suite is named {', '.join(sorted(unknown))}; choose from {', '.join(SUITES)}")
-    on_gpu = set(suites) != {"cpu"}
+    on_gpu = not set(suites) <= set(ON_CPU)
     if on_gpu and not torch.cuda.is_available():
-        parser.error("only the cpu suite runs without a CUDA device")
-    cases = [(suite, name) for suite in suites for name in SUITES[suite] if args.only in (None, name)]
-    if not cases or args.rounds < 1:
-        parser.error("--rounds must be at least 1" if cases else f"no case is named {args.only!r}")
+        parser.error(f"only the suites {', '.join(ON_CPU)} run without a CUDA device")
+    chosen = [(suite, name) for suite in suites for name in SUITES[suite] if args.only in (None, name)]
+    if not chosen or args.rounds < 1:
+        parser.error("--rounds must be at least 1" if chosen else f"no case is named {args.only!r}")
 
     args.out.mkdir(parents=True, exist_ok=True)
     results = {"machine": _machine(on_gpu), "suites": {}}
-    for suite, name in cases:
+    for suite, name in chosen:
         print(f"{suite}: {name}", file=sys.stderr, flush=True)
         results["suites"].setdefault(suite, {})[name] = SUITES[suite][name](args.rounds)
         # Written after every case, so a run that is cut short keeps what it measured.

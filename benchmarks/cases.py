@@ -29,11 +29,11 @@ GPU, CPU = torch.device("cuda"), torch.device("cpu")
 MIB = 2**20
 
 
-def _backends() -> list[str]:
+def backends() -> list[str]:
     return ["hopper", "triton"] if torch.cuda.get_device_capability() == (9, 0) else ["triton"]
 
 
-def _tensors(shape: tuple[int, ...], device: torch.device, kv_heads: int | None = None) -> list[Tensor]:
+def inputs(shape: tuple[int, ...], device: torch.device, kv_heads: int | None = None) -> list[Tensor]:
     """q, k, v and the output's gradient."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     kv_shape = (*shape[:2], kv_heads or shape[2], shape[3])
@@ -43,7 +43,7 @@ def _tensors(shape: tuple[int, ...], device: torch.device, kv_heads: int | None 
     ]
 
 
-def _training_step(attend: Attend, tensors: list[Tensor]) -> Step:
+def training_step(attend: Attend, tensors: list[Tensor]) -> Step:
     def step(mark: Callable[[], None]) -> tuple[Tensor, ...]:
         out = attend(*tensors[:3])
         mark()
@@ -52,16 +52,20 @@ def _training_step(attend: Attend, tensors: list[Tensor]) -> Step:
     return step
 
 
+def check_close(name: str, got: Tensor, peer: str, wanted: Tensor) -> None:
+    error = float((got.float() - wanted.float()).norm() / wanted.float().norm())
+    if not error < (1e-2 if got.dtype == torch.bfloat16 else 1e-5):
+        raise AssertionError(f"{name} and {peer} differ by {error:.2g} of the norm")
+
+
 def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rounds: int) -> Row:
     """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads."""
-    steps = {name: _training_step(attend, tensors) for name, attend in calls.items()}
+    steps = {name: training_step(attend, tensors) for name, attend in calls.items()}
     *others, peer = steps
     expected = steps[peer](lambda: None)
     for name in others:
         for got, wanted in zip(steps[name](lambda: None), expected, strict=True):
-            error = float((got.float() - wanted.float()).norm() / wanted.float().norm())
-            if not error < (1e-2 if got.dtype == torch.bfloat16 else 1e-5):
-                raise AssertionError(f"{name} and {peer} differ by {error:.2g} of the norm")
+            check_close(name, got, peer, wanted)
     times = race(steps, tensors[0].device, rounds)
     return {
         "forward_flop": 4 * tensors[0].shape[3] * pairs,
@@ -72,19 +76,19 @@ def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rou
 def _dense(
     causal: bool, length: int, rounds: int, dim: int = DIM, heads: int = HEADS, kv_heads: int | None = None
 ) -> Row:
-    calls = {backend: contenders.spanwise(backend, None, causal) for backend in _backends()}
+    calls = {backend: contenders.spanwise(backend, None, causal) for backend in backends()}
     pairs = TOKENS * heads * (length + 1) // 2 if causal else TOKENS * heads * length
-    tensors = _tensors((TOKENS // length, length, heads, dim), GPU, kv_heads)
+    tensors = inputs((TOKENS // length, length, heads, dim), GPU, kv_heads)
     return _compare(calls | {"cuDNN": contenders.cudnn(causal)}, tensors, pairs, rounds)
 
 
 def _family(name: str, rounds: int) -> Row:
     example = sample(name, TOKENS, heads=HEADS, device=GPU)
     mask = example.mask()
-    calls = {backend: contenders.spanwise(backend, mask) for backend in _backends()}
+    calls = {backend: contenders.spanwise(backend, mask) for backend in backends()}
     pairs = visible_pairs(mask._plan) * HEADS // mask.shape[1]
     return _compare(
-        calls | {"FlexAttention": contenders.flex(example)}, _tensors((1, TOKENS, HEADS, DIM), GPU), pairs, rounds
+        calls | {"FlexAttention": contenders.flex(example)}, inputs((1, TOKENS, HEADS, DIM), GPU), pairs, rounds
     )
 
 
@@ -97,35 +101,35 @@ def _mask_building(name: str, rounds: int) -> Row:
     return {"ms": {}, "plan_ms": times["ten"][0] / 10}
 
 
-def _random_documents(length: int, count: int, device: torch.device) -> sw.Mask:
-    cuts = random_cuts(length, count, random.Random(0))
+def random_documents(length: int, count: int, device: torch.device, seed: int = 0) -> sw.Mask:
+    cuts = random_cuts(length, count, random.Random(seed))
     return sw.masks.documents([end - start for start, end in pairwise(cuts)], device=device)
 
 
 def _million_tokens(rounds: int) -> Row:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    mask = _random_documents(2**20, 64, GPU)
+    mask = random_documents(2**20, 64, GPU)
     sizes = {
         "plan_mib": mask._plan.data.nbytes / MIB,
         "build_peak_mib": (torch.cuda.max_memory_allocated() - before) / MIB,
     }
-    backend = _backends()[0]
+    backend = backends()[0]
     calls = {backend: contenders.spanwise(backend, mask)}
-    return _compare(calls, _tensors((1, 2**20, HEADS, DIM), GPU), visible_pairs(mask._plan) * HEADS, 1) | sizes
+    return _compare(calls, inputs((1, 2**20, HEADS, DIM), GPU), visible_pairs(mask._plan) * HEADS, 1) | sizes
 
 
 def _cpu_documents(rounds: int) -> Row:
-    mask = _random_documents(8192, 12, CPU)
+    mask = random_documents(8192, 12, CPU)
     calls = {"torch": contenders.spanwise("torch", mask), "dense SDPA": contenders.dense_sdpa(mask)}
-    return _compare(calls, _tensors((1, 8192, HEADS, DIM), CPU), visible_pairs(mask._plan) * HEADS, rounds)
+    return _compare(calls, inputs((1, 8192, HEADS, DIM), CPU), visible_pairs(mask._plan) * HEADS, rounds)
 
 
 def _long_cpu_step() -> Row:
-    mask = _random_documents(131_072, 12, CPU)
+    mask = random_documents(131_072, 12, CPU)
     row = _compare(
         {"torch": contenders.spanwise("torch", mask)},
-        _tensors((1, 131_072, 2, 64), CPU),
+        inputs((1, 131_072, 2, 64), CPU),
         visible_pairs(mask._plan) * 2,
         1,
     )

@@ -33,7 +33,7 @@ def _speedups(row: dict[str, Any]) -> dict[str, float]:
 
 
 def _number(x: float) -> str:
-    return f"{x:,.0f}" if x >= 100 else f"{x:.3g}"
+    return f"{x:,.0f}" if x >= 100 else f"{x:#.3g}"
 
 
 def _table(suite: str, rows: dict[str, Any]) -> str:
@@ -41,6 +41,8 @@ def _table(suite: str, rows: dict[str, Any]) -> str:
     for case, row in rows.items():
         cells = {name: " / ".join(_number(_rate(row, name, phase)) for phase in ms) for name, ms in row["ms"].items()}
         cells |= {name: f"{ratio:.2f}x" for name, ratio in _speedups(row).items()}
+        cells |= {name: _number(x) for name, x in row.get("figures", {}).items()}
+        cells |= {"Back end": row["backend"]} if "backend" in row else {}
         lines.append(
             {"Case": case.replace("_", " ")} | cells | {t: _number(row[k]) for k, t in _EXTRAS.items() if k in row}
         )

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import spanwise as sw
-from benchmarks import cases, contenders, report
+from benchmarks import cases, contenders, projection, report
 
 
 def test_rates_and_ratios(tmp_path):
@@ -21,9 +21,19 @@ def test_rates_and_ratios(tmp_path):
 
 
 def test_contenders_are_timed_only_if_they_agree():
-    mask, tensors = sw.masks.documents([20, 30]), cases._tensors((1, 50, 2, 8), torch.device("cpu"))
+    mask, tensors = sw.masks.documents([20, 30]), cases.inputs((1, 50, 2, 8), torch.device("cpu"))
     calls = {"torch": contenders.spanwise("torch", mask), "dense SDPA": contenders.dense_sdpa(mask)}
     row = cases._compare(calls, tensors, pairs=10, rounds=1)
     assert row["forward_flop"] == 320 and list(row["ms"]["dense SDPA"]) == ["forward", "backward"]
     with pytest.raises(AssertionError, match="torch and dense SDPA differ"):
         cases._compare(calls | {"torch": contenders.spanwise("torch", None)}, tensors, pairs=10, rounds=1)
+
+
+def test_a_projection_charges_each_link_and_only_the_time_that_kernels_do_not_hide():
+    sends, receives = [0] * 16, [0] * 16
+    sends[1], sends[3], receives[9] = 10**9, 4 * 10**8, 4 * 10**7
+    # Rank 1 sends itself nothing, 2 ms of bytes inside its node, and gets 1 ms of them from outside.
+    assert projection.link_ms(1, sends, receives) == pytest.approx(2.02)
+    assert projection.link_ms(1, receives) == pytest.approx(1.02)
+    mark = projection.Mark
+    assert projection.stalls_ms([mark(0, 0, 3), mark(0, 1, 3), mark(1, 0), mark(2, 1), mark(2, 2, 1), mark(9, 2)]) == 4

@@ -10,6 +10,7 @@ from pathlib import Path
 from spanwise import __version__
 from spanwise.cli._corpus import InputError
 from spanwise.cli._demo import demo
+from spanwise.cli._ranks import MOST_RANKS
 from spanwise.cli._show import show
 from spanwise.masks._checks import MAX_TOKENS
 from spanwise.masks._drawing import SHADES
@@ -34,6 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("demo", help=about, description=about)
     command.add_argument("files", nargs="*", type=Path, metavar="FILE", help="default: Python's standard library")
     command.add_argument("--steps", type=_between(1, 10**6), default=30, help="training steps (default: %(default)s)")
+    ranks = _between(1, MOST_RANKS)
+    command.add_argument("--ranks", type=ranks, default=1, help="share each row among this many local processes")
 
     about = "Draw a mask in the terminal, and save it as a picture."
     command = commands.add_parser("show", help=about, description=about)
@@ -44,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     command.add_argument("--length", type=_between(16, MAX_TOKENS), default=8192, help="tokens (default: %(default)s)")
     command.add_argument("--seed", type=int, default=0, help="picks the random cuts (default: %(default)s)")
+    command.add_argument("--ranks", type=ranks, help="also draw who holds what, with each rank's work and traffic")
     command.add_argument("-o", "--output", type=Path, default=Path("mask.png"), help="(default: %(default)s)")
     return parser
 
@@ -62,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="spanwise")
     try:
         if args.command == "demo":
-            demo(args.files, args.steps)
+            demo(args.files, args.steps, args.ranks)
         else:
-            show(args.files, args.mask and args.mask.replace("-", "_"), args.length, args.seed, args.output)
+            show(args.files, args.mask and args.mask.replace("-", "_"), args.length, args.seed, args.ranks, args.output)
     except InputError as error:
         print(f"spanwise {args.command}: {error}", file=sys.stderr)
         return 1

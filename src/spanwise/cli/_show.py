@@ -4,33 +4,61 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageColor, ImageDraw
 
 import spanwise as sw
+from spanwise.cli import _ranks
 from spanwise.cli._corpus import InputError, pack, read_documents
 from spanwise.masks._drawing import coverage
 from spanwise.testing._families import sample
 
 _SIDE, _MARGIN = 512, 32
 _HIDDEN, _VISIBLE = (236, 239, 244), (31, 95, 191)
+_PANEL = 300
+"""The width of the ranks' table."""
 
 
-def _picture(mask: sw.Mask, title: str) -> Image.Image:
+def _colour(rank: int) -> tuple[int, ...]:
+    """Steps of the golden angle keep any number of hues apart."""
+    return ImageColor.getrgb(f"hsv({(216 + 137.5 * rank) % 360}, 80%, 78%)")
+
+
+def _with_ranks(picture: Image.Image, placed: _ranks.Placed) -> Image.Image:
+    """Adds a bar of the rows' owners, and a table."""
+    wider = Image.new(
+        "RGB", (picture.width + _PANEL, max(picture.height, 3 * _MARGIN + 14 * len(placed.counts))), "white"
+    )
+    wider.paste(picture)
+    draw = ImageDraw.Draw(wider)
+    for y, rank in enumerate(placed.owners(_SIDE), _MARGIN):
+        draw.line((_MARGIN - 14, y, _MARGIN - 4, y), _colour(rank))
+    for row, cells in enumerate(placed.cells()):
+        y = _MARGIN + 14 * row
+        if row:
+            draw.rectangle((picture.width - 16, y + 1, picture.width - 6, y + 11), _colour(row - 1))
+        for right, cell in zip((22, 85, 135, 210, 280), cells, strict=True):
+            draw.text((picture.width + right, y), cell, "black", font_size=12, anchor="ra")
+    return wider
+
+
+def _picture(mask: sw.Mask, title: str, placed: _ranks.Placed | None) -> Image.Image:
     share = coverage(mask._plan, _SIDE)[..., None]
+    colours = [_VISIBLE] if placed is None else [_colour(rank) for rank in placed.owners(len(share))]
     # A cell with any visible pair gets a clear tint, or a few global tokens would vanish.
     tint = torch.where(share > 0, 0.25 + 0.75 * share, 0)
-    pixels = torch.tensor(_HIDDEN) * (1 - tint) + torch.tensor(_VISIBLE) * tint
+    pixels = torch.tensor(_HIDDEN) * (1 - tint) + torch.tensor(colours)[:, None] * tint
     grid = Image.fromarray(pixels.round().byte().numpy()).resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
     picture = Image.new("RGB", (_SIDE + 2 * _MARGIN,) * 2, "white")
     picture.paste(grid, (_MARGIN, _MARGIN))
     draw = ImageDraw.Draw(picture)
     draw.text((_MARGIN, _MARGIN - 22), title, "black", font_size=14)
-    legend = f"{mask.shape[2]:,} queries down, {mask.shape[3]:,} keys across; blue is visible"
+    legend = f"{mask.shape[2]:,} queries down, {mask.shape[3]:,} keys across; "
+    legend += "blue is visible" if placed is None else "a visible pair has the colour of its row's rank"
     draw.text((_MARGIN, _MARGIN + _SIDE + 6), legend, "dimgray", font_size=12)
-    return picture
+    return picture if placed is None else _with_ranks(picture, placed)
 
 
-def show(files: Sequence[Path], family: str | None, length: int, seed: int, output: Path) -> None:
+def show(files: Sequence[Path], family: str | None, length: int, seed: int, ranks: int | None, output: Path) -> None:
     if files and family:
         raise InputError("give files or --mask, not both")
     if output.resolve() in [path.resolve() for path in files]:
@@ -43,8 +71,10 @@ def show(files: Sequence[Path], family: str | None, length: int, seed: int, outp
         mask, title = sample(family, length, seed=seed).mask(), family.replace("_", " ")
     if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise InputError(f"cannot write {output}: its name must end in a picture format, such as .png")
+    placed = _ranks.placements(mask, ranks) if ranks else {}
     try:
-        _picture(mask, title).save(output)
+        _picture(mask, title, placed.get("place")).save(output)
     except OSError as error:
         raise InputError(f"cannot write {output}: {error.strerror or error}") from None
-    print(f"{mask}\nSaved {output}")
+    print(f"{mask}\n\n{_ranks.as_text(placed)}" if placed else mask)
+    print(f"Saved {output}")

@@ -14,19 +14,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded, from_pieces
-from spanwise.context_parallel._profile import Profile
+from spanwise.context_parallel._profile import WHOLE, Profile
 
 Floats = NDArray[np.float64]
 
-_TOLERANCE = 1.035
-"""Up to this load over the mean, traffic is weighed against balance. Beyond it balance wins."""
+_LEVEL_ENOUGH = 1.035
+"""Contiguous shards are kept if the busiest has at most this times the mean pairs."""
+_TOLERANCE = 1.018
+"""Up to this work over the mean, traffic is weighed against balance. Beyond it balance wins."""
+_SENDING_SHARE = 0.03
+"""The most that sending adds to the mean work. With the tolerance, this keeps every rank within 1.05 in pairs."""
 _PAIRS_PER_KEY = 300
 """Moving a key is taken to cost as much as attending to this many pairs."""
 _LEAST_LOAD_PRICE = 20.0
 _CUTS_PER_RANK = 8
 _HEAVY_ANCHORS = 3
 _ANCHORS = 48
-_ESTIMATES = 3
+_ESTIMATES = 4
 _RELIEF = 4.0
 """The worth of taking tokens that would cause traffic later. It makes the heaviest go first, to the fewest ranks."""
 
@@ -57,9 +61,19 @@ def _factors(profiles: Sequence[Profile], world_size: int) -> list[float]:
     return [world_size * weight / math.fsum(weights) / count for weight, count in zip(weights, pairs, strict=True)]
 
 
+def _work_of(profile: Profile, factor: float, world_size: int) -> Floats:
+    """A token's pairs, and a little for each rank that will ask for its key, which its owner has to serve."""
+    pairs, audience = max(int(profile.pairs_before[-1]), 1), max(int(profile.audience_before[-1]), 1)
+    keys_sent = audience / WHOLE * world_size
+    extra = min(keys_sent * _PAIRS_PER_KEY * profile.planes / pairs, _SENDING_SHARE)
+    work = profile.pairs_before * (factor / (1 + extra))
+    work += profile.audience_before * (factor * extra / (1 + extra) * pairs / audience)
+    return work
+
+
 def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
     length = len(profiles[0].crossing) - 1
-    work = [p.pairs_before * factor for p, factor in zip(profiles, _factors(profiles, world_size), strict=True)]
+    work = [_work_of(*each, world_size) for each in zip(profiles, _factors(profiles, world_size), strict=True)]
     total = functools.reduce(np.add, work)
     crossing = functools.reduce(np.add, [p.crossing * (world_size / length / len(profiles)) for p in profiles])
     burden = np.diff(total, prepend=0)
@@ -93,7 +107,7 @@ class _Rest:
         return stretch, offsets + self._shifts[stretch]
 
     def held(self, edges: Ints, before: Floats | None = None) -> Floats:
-        """A quantity, by default the total work, summed over the windows [start, stop] or [start, stop, start, stop]."""
+        """A quantity, by default the total work, summed over one window or two: each is a start, then a stop."""
         skipped = self._skipped_total if before is None else self._skipped(before)
         stretch, at = self.locate(edges)
         sums = (self.costs.total if before is None else before)[at] - skipped[stretch]
@@ -234,7 +248,7 @@ def balance(profiles: Sequence[Profile], world_size: int) -> Layout:
     length = len(profiles[0].crossing) - 1
     counts = even_counts(length, world_size)
     contiguous = folded(counts, 1)
-    if length <= world_size or _peak_load(profiles, contiguous) <= _TOLERANCE:
+    if length <= world_size or _peak_load(profiles, contiguous) <= _LEVEL_ENOUGH:
         return contiguous
     layout = _by_windows(_costs_of(profiles, world_size), counts)
     # Two windows cannot always level several unlike masks at once. Finer stripes can, at the price of traffic.

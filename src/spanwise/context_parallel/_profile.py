@@ -1,4 +1,4 @@
-"""What placement needs to know of a mask: two numbers for each position. They are summed on the mask's device."""
+"""What placement needs to know of a mask: three numbers for each position. They are summed on the mask's device."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from spanwise.context_parallel._layout import Ints, Layout
 from spanwise.masks._mask import Mask
 from spanwise.masks._spans import count_covering
 
+WHOLE = 2**20
+
 
 class Profile(NamedTuple):
     """Whole numbers, so that every device arrives at the same ones."""
@@ -18,6 +20,11 @@ class Profile(NamedTuple):
     """[S + 1]: the visible pairs in the rows before each position, over all planes."""
     crossing: Ints
     """[S + 1]: the keys that are seen from the other side of a cut at each position, in any plane."""
+    audience_before: Ints
+    """[S + 1]: the sum of the audiences of the keys before each position.
+
+    A key's audience is the share of all pairs, out of `WHOLE`, in the rows from the first to the last that see it.
+    """
     planes: int
 
 
@@ -32,21 +39,26 @@ def span_edges(mask: Mask) -> list[Tensor]:
     return [edge.flatten(0, 1) for edge in mask._plan.spans.transpose(2, 3).unbind(4)]
 
 
-def pairs_before(mask: Mask) -> Ints:
+def pairs_before(mask: Mask) -> Tensor:
     start, end = (edge.long() for edge in span_edges(mask))
     seen = count_covering(start, end, mask.shape[2])
     if mask._drops_rows:
         seen = seen * mask._keep().flatten(0, 1)
-    return torch.nn.functional.pad(seen.sum(0).cumsum_(0), (1, 0)).cpu().numpy()
+    return torch.nn.functional.pad(seen.sum(0).cumsum_(0), (1, 0))
 
 
 def profile_of(mask: Mask) -> Profile:
     batch, heads, length, _ = mask.shape
     if not mask.shape.numel():
-        return Profile(np.zeros(length + 1, np.int64), np.zeros(length + 1, np.int64), 1)
+        return Profile(
+            np.zeros(length + 1, np.int64), np.zeros(length + 1, np.int64), np.zeros(length + 1, np.int64), 1
+        )
     start, end = span_edges(mask)
     keys = torch.arange(length, device=mask.device)
     first = torch.minimum(torch.where(start < end, start, length).amin((0, 1)), keys)
     stop = torch.maximum(end.amax((0, 1)), keys + 1)
     crossing = count_covering(first[None] + 1, stop[None], length + 1)
-    return Profile(pairs_before(mask), crossing.cpu().numpy(), batch * heads)
+    pairs = pairs_before(mask)
+    shares = pairs // (pairs[-1] // WHOLE + 1)
+    audience = torch.nn.functional.pad((shares[stop] - shares[first]).cumsum_(0), (1, 0))
+    return Profile(*(x.cpu().numpy() for x in (pairs, crossing, audience)), batch * heads)

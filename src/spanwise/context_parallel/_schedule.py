@@ -42,13 +42,21 @@ class Schedule(NamedTuple):
     pairwise: bool
 
 
+def busiest_link(counts: Ints) -> int:
+    """The most keys that a rank sends, or receives."""
+    return int(max(counts.sum(0).max(), counts.sum(1).max()))
+
+
 def ring_rounds(counts: Ints, shard: int) -> list[list[int]]:
     """The steps round the ring, in groups. In step s each rank sends straight to the rank s places on.
 
     Neighbouring steps share a round while no rank sends or receives over one shard, or two in a ring of 7 or more.
+    There, traffic that fits into the two rounds under way goes in one, as every stage has a cost of its own.
     """
     world_size = len(counts)
-    ranks, room = np.arange(world_size), shard * (1 if world_size < 7 else 2)
+    ranks, room = np.arange(world_size), shard
+    if world_size >= 7:
+        room *= 4 if busiest_link(counts) <= 4 * shard else 2
     rounds, used = list[list[int]](), np.full((2, world_size), room)
     for step in range(1, world_size):
         sends = counts[ranks, (ranks + step) % world_size]

@@ -12,7 +12,7 @@ from spanwise.context_parallel._layout import Ints, Layout
 from spanwise.context_parallel._link import Link
 from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._routes import find_routes
-from spanwise.context_parallel._schedule import Schedule, make_schedule
+from spanwise.context_parallel._schedule import Schedule, busiest_link, make_schedule
 from spanwise.context_parallel._shard import Shard, shard_of
 from spanwise.masks._checks import check_can_wait
 from spanwise.masks._mask import Mask, complete
@@ -37,7 +37,7 @@ class Planned(NamedTuple):
 
 def key_strategy(counts: Ints, shard: int) -> Strategy:
     """What `auto` picks, of the two that move keys."""
-    return "gather" if max(counts.sum(0).max(), counts.sum(1).max()) <= _GATHER_SHARDS * shard else "ring"
+    return "gather" if busiest_link(counts) <= _GATHER_SHARDS * shard else "ring"
 
 
 class _Identity:
@@ -121,7 +121,9 @@ class State:
         routes = find_routes(mask, self.layout, shard.runs)
         if strategy == "auto":
             strategy = key_strategy(routes.counts, self.layout.shard)
-            is_lopsided = imbalance(pairs_before(mask) if pairs is None else pairs, self.layout) > _LOPSIDED
+            is_lopsided = (
+                imbalance(pairs_before(mask).cpu().numpy() if pairs is None else pairs, self.layout) > _LOPSIDED
+            )
         return Planned(mask, make_schedule(mask, shard, routes, strategy), is_lopsided)
 
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 def _end_with_parent(pipe: int) -> None:
     """The parent holds the other end of the pipe, which closes however the parent dies."""
     os.read(pipe, 1)
-    os.killpg(0, signal.SIGKILL)
+    os.killpg(os.getpid(), signal.SIGKILL)
 
 
 def _report(path: Path, content: bytes) -> None:
