@@ -22,6 +22,17 @@ def test_demo_learns_real_text_and_agrees_with_pytorch(capsys):
     assert re.search(r"[\d,]+ tokens a second", output) and re.search(r"speed-up +[\d.]+x", output)
 
 
+def test_demo_on_ranks_trains_as_on_one(capsys):
+    losses = []
+    for ranks in "13":
+        assert main(["demo", "--steps", "3", "--ranks", ranks]) == 0
+        output = capsys.readouterr().out
+        losses.append([float(x) for x in re.search(r"loss +(\S+) -> (\S+)", output).groups()])
+    assert losses[1] == pytest.approx(losses[0], abs=0.05 if torch.cuda.is_available() else 0.011)
+    assert "ranks      3 processes" in output and "keys sent" in output
+    assert float(re.search(r"differ by (\S+)", output)[1]) < (1e-2 if torch.cuda.is_available() else 1e-5)
+
+
 @pytest.mark.parametrize("command", ["demo", "show"])
 @pytest.mark.parametrize(
     ("name", "cause"),
@@ -47,6 +58,15 @@ def test_show_saves_the_mask(tmp_path, capsys):
     assert "50.0% visible" in capsys.readouterr().out
     with Image.open(tmp_path / "a.png") as picture:
         assert (picture.getpixel((100, 400)), picture.getpixel((400, 100))) == ((31, 95, 191), (236, 239, 244))
+
+
+def test_show_draws_who_holds_what(tmp_path, capsys):
+    assert main(["show", "--mask", "full", "--length", "720", "--ranks", "3", "-o", str(tmp_path / "a.png")]) == 0
+    output = capsys.readouterr().out
+    assert "0" * 24 + "1" * 24 + "2" * 24 in output and "1.00x the mean work, and 100% of" in output
+    assert re.findall(r"(\d) +240 +33.3% +480 +480", output) == ["0", "1", "2"]
+    with Image.open(tmp_path / "a.png") as picture:
+        assert len({picture.getpixel((300, y)) for y in range(40, 540)}) == 3
 
 
 def test_show_packs_files_in_any_encoding(tmp_path, capsys):

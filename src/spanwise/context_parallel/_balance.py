@@ -8,7 +8,7 @@ mean over all circular windows is that mean. Among them the rank takes those who
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded, from_pieces
 from spanwise.context_parallel._profile import WHOLE, Profile
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 
 _LEVEL_ENOUGH = 1.035
 """Contiguous shards are kept if the busiest has at most this times the mean pairs."""

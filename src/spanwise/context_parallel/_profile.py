@@ -61,4 +61,4 @@ def profile_of(mask: Mask) -> Profile:
     pairs = pairs_before(mask)
     shares = pairs // (pairs[-1] // WHOLE + 1)
     audience = torch.nn.functional.pad((shares[stop] - shares[first]).cumsum_(0), (1, 0))
-    return Profile(*(x.cpu().numpy() for x in (pairs, crossing, audience)), batch * heads)
+    return Profile(pairs.cpu().numpy(), crossing.cpu().numpy(), audience.cpu().numpy(), batch * heads)

@@ -1,6 +1,7 @@
 """Runs a function on several ranks of one machine. Parent and children talk through files in a temporary folder."""
 
 import contextlib
+import inspect
 import os
 import pickle
 import signal
@@ -9,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -52,13 +54,23 @@ def run_ranks(
 
     with tempfile.TemporaryDirectory(prefix="spanwise-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        (folder / "call").write_bytes(cloudpickle.dumps((fn, args)))
+        (folder / "call").write_bytes(_pickled(fn, args))
         processes = []
         for rank in range(world_size):
             processes.append(_start(folder, rank, world_size, device, timeout))
             stack.callback(_end, processes[-1])
         _wait(folder, processes, timeout)
         return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
+
+
+def _pickled(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """By value if `fn`'s module is not on the path, as a test's may not be: the ranks could not import it."""
+    module = inspect.getmodule(fn)
+    with contextlib.ExitStack() as stack:
+        if module and hasattr(module, "__file__") and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps((fn, args))
 
 
 def _start(folder: Path, rank: int, world_size: int, device: torch.device, timeout: float) -> _Process:

@@ -1,0 +1,96 @@
+import itertools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention as theirs
+
+import spanwise as sw
+from spanwise.compat.sdpa import scaled_dot_product_attention as ours
+
+
+def with_gradients(call, tensors, *args, **kwargs):
+    leaves = [x.detach().requires_grad_() for x in tensors]
+    out = call(*leaves, *args, **kwargs)
+    return out.detach(), *torch.autograd.grad(out.sum(), leaves)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "mask_shape", "options"),
+    [
+        ([(2, 3, 9, 8)] * 3, None, {"is_causal": True, "scale": 0.7}),
+        ([(2, 3, 5, 8), (2, 3, 9, 8), (2, 3, 9, 4)], None, {"is_causal": True}),
+        ([(2, 3, 9, 8), (2, 3, 5, 8), (2, 3, 5, 4)], None, {"is_causal": True}),
+        ([(2, 6, 9, 8), (2, 2, 7, 8), (2, 2, 7, 8)], (2, 6, 9, 7), {"enable_gqa": True}),
+        ([(2, 3, 9, 8), (1, 1, 7, 8), (2, 1, 7, 8)], (9, 7), {}),
+        ([(2, 3, 9, 8)] * 3, (2, 1, 1, 9), {}),
+        ([(2, 3, 9, 8)] * 3, (3, 9, 1), {}),
+        ([(2, 4, 3, 9, 8)] * 3, (4, 1, 9, 9), {}),
+        ([(3, 9, 8)] * 3, (3, 9, 9), {}),
+        ([(9, 8)] * 3, None, {}),
+    ],
+)
+def test_equals_pytorch(shapes, mask_shape, options):
+    tensors = [torch.randn(shape, dtype=torch.float64) for shape in shapes]
+    mask = mask_shape and torch.rand(mask_shape) < 0.6
+    torch.testing.assert_close(*(with_gradients(call, tensors, mask, **options) for call in (ours, theirs)))
+
+
+def test_takes_a_span_mask_and_dropout():
+    tensors, mask = torch.randn(3, 1, 2, 40, 8), sw.masks.documents([15, 25], causal=False)
+    torch.testing.assert_close(ours(*tensors, mask, is_causal=True), theirs(*tensors, mask.to_dense().tril()))
+    weights = ours(tensors[0] * 0, tensors[1], torch.eye(40), dropout_p=0.5)
+    torch.testing.assert_close(weights.unique(), torch.tensor([0, 2 / 40]))
+
+
+@pytest.mark.parametrize(
+    ("key_shape", "mask", "error", "cause"),
+    [
+        ((1, 4, 9, 8), torch.zeros(9, 9), TypeError, "scores to add are not supported"),
+        ((1, 4, 9, 8), torch.ones(8, 9, dtype=torch.bool), ValueError, "must broadcast to the scores"),
+        ((1, 4, 9, 8), "causal", TypeError, "attn_mask must be"),
+        ((1, 2, 9, 8), None, ValueError, "enable_gqa=True"),
+        ((8,), None, ValueError, "key has shape"),
+    ],
+)
+def test_bad_arguments_are_named(key_shape, mask, error, cause):
+    with pytest.raises(error, match=cause):
+        ours(torch.zeros(1, 4, 9, 8), torch.zeros(key_shape), torch.zeros(key_shape), mask)
+
+
+def _pytorchs_ring_cases(rank, device, dtype, is_causal):
+    """The shapes, inputs, loss and tolerances of PyTorch's own test of its ring attention.
+
+    The one device works in float64, since PyTorch's bfloat16 gradients are themselves three tolerances from the truth.
+    """
+    world_size, length = dist.get_world_size(), 1024 * dist.get_world_size()
+    atol, rtol = (2e-6, 1e-5) if dtype == torch.float32 else (8e-3 * world_size, 1e-3 * world_size)
+    torch.manual_seed(10)
+    tensors = torch.rand(3, 8, 8, length, 32, dtype=dtype, device=device)
+    entries = [with_gradients(theirs, entry.double(), is_causal=is_causal) for entry in tensors.split(1, 1)]
+    expected = [torch.cat(parts) for parts in zip(*entries, strict=True)]
+    calls = (ours, torch.compile(ours, fullgraph=True, backend="aot_eager"))
+    for kind, strategy, call in itertools.product(("contiguous", "zigzag"), ("ring", "gather"), calls):
+        placement = getattr(sw.Placement, kind)(length, dist.group.WORLD, strategy=strategy)
+        got = with_gradients(call, placement.shard(tensors, 3), is_causal=is_causal, placement=placement)
+        torch.testing.assert_close([placement.unshard(x, 2).double() for x in got], expected, atol=atol, rtol=rtol)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_pytorchs_ring_attention_cases(device, dtype, is_causal):
+    sw.testing.run_ranks(_pytorchs_ring_cases, 2, device, dtype, is_causal, device=device, timeout=900)
+
+
+def _with_a_dense_mask(rank):
+    torch.manual_seed(0)
+    tensors, visible = torch.randn(3, 2, 2, 41, 8, dtype=torch.float64), torch.rand(2, 1, 41, 41) < 0.5
+    placement = sw.Placement.zigzag(41, dist.group.WORLD)
+    got = with_gradients(ours, placement.shard(tensors, 3), visible, is_causal=True, placement=placement)
+    expected = with_gradients(theirs, tensors, visible.tril())
+    torch.testing.assert_close([placement.unshard(x, 2) for x in got], list(expected))
+
+
+def test_a_bool_mask_across_ranks():
+    sw.testing.run_ranks(_with_a_dense_mask, 2)

@@ -1,0 +1,124 @@
+"""Sharded attention under opcheck, compile, checkpointing and CUDA graphs, on two real ranks."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import spanwise as sw
+from spanwise.context_parallel._by_keys import ByKeys
+from spanwise.testing._replay import replay_links
+from tests.helpers import HOPPER, TORCH, over
+from tests.sharding import STRATEGIES
+
+
+def shards(setup, placement):
+    return [placement.shard(x).requires_grad_() for x in setup.inputs(placement.length)]
+
+
+def with_gradients(call, tensors, *args):
+    out = call(*tensors, *args)
+    return out.detach(), *torch.autograd.grad(out, tensors, out.detach())
+
+
+def _opcheck(setup):
+    mask = sw.masks.documents([30, 11], device=setup.device)
+    placement = sw.place(mask, dist.group.WORLD)
+    (q, k, v), sinks = shards(setup, placement), torch.randn(2, device=setup.device, requires_grad=True)
+    call = (q, k, v, placement._ticket, mask._ticket, sinks, None, False, False, 0.2, None, 0.0, q.dtype, False)
+    torch.library.opcheck(torch.ops.spanwise.sharded_attention, (*call, setup.backend))
+    torch.library.opcheck(torch.ops.spanwise.unshard, (q, placement._ticket, placement.positions, 1, 41))
+
+
+def _compiled(setup, strategy):
+    torch.compiler.reset()
+
+    def layer(q, k, v, first, second, placement):
+        out = sw.attention(q, k, v, first, placement=placement, backend=setup.backend)
+        return placement.unshard(sw.attention(out, k, v, second, placement=placement, backend=setup.backend))
+
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for turn, length in enumerate((150, 300, 301, 57)):
+        full = sw.masks.documents([30 + turn, length - 30 - turn], device=setup.device)
+        masks = [full, full & sw.masks.window(length, 9, device=setup.device)][:: (-1) ** turn]
+        placement = sw.place(masks, dist.group.WORLD, strategy=strategy)
+        tensors = shards(setup, placement)
+        with torch.compiler.set_stance("fail_on_recompile" if turn >= 2 else "default"):
+            got = with_gradients(compiled, tensors, *masks, placement)
+        torch.testing.assert_close(got, with_gradients(layer, tensors, *masks, placement))
+
+
+def _checkpointed(setup, saves_attention):
+    saved = [torch.ops.spanwise.sharded_attention.default] if saves_attention else []
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
+    with torch.inference_mode():
+        mask = sw.masks.documents([100, 40], causal=False, device=setup.device)
+        placement = sw.place(mask, dist.group.WORLD, strategy="ring")
+    tensors = shards(setup, placement)
+
+    def layer(q, k, v):
+        return sw.attention(q * 2, k, v, mask, causal=True, placement=placement, backend=setup.backend).sin()
+
+    with mock.patch.object(ByKeys, "forward", autospec=True, side_effect=ByKeys.forward) as forward:
+        got = with_gradients(functools.partial(checkpoint, layer, use_reentrant=False, context_fn=contexts), tensors)
+    assert forward.call_count == (1 if saves_attention else 2)
+    torch.testing.assert_close(got, with_gradients(layer, tensors))
+
+
+def _under_the_tools(rank, setup):
+    torch.manual_seed(0)
+    _opcheck(setup)
+    for strategy in ("ring", "heads"):
+        _compiled(setup, strategy)
+    for saves_attention in (True, False):
+        _checkpointed(setup, saves_attention)
+
+
+@over(TORCH._replace(dim=8), HOPPER)
+def test_opcheck_compile_and_checkpointing(setup):
+    sw.testing.run_ranks(_under_the_tools, 2, setup, device=setup.device, timeout=600)
+
+
+def _captured(rank, setup):
+    mask = sw.masks.documents([500, 100], device="cuda")
+    for strategy in STRATEGIES:
+        placement = sw.place(mask, dist.group.WORLD, strategy=strategy)
+        call = functools.partial(sw.attention, mask=mask, placement=placement, backend=setup.backend)
+        tensors = shards(setup, placement)
+        with_gradients(call, tensors)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            captured = with_gradients(call, tensors)
+            with pytest.raises(ValueError, match="bind"):
+                placement.bind(mask)
+        for _ in range(2):
+            for x in tensors:
+                x.detach().normal_()
+            graph.replay()
+            torch.cuda.synchronize()
+            torch.testing.assert_close(captured, with_gradients(call, tensors))
+
+
+@over(HOPPER)
+def test_a_cuda_graph_holds_the_transfers(setup):
+    sw.testing.run_ranks(_captured, 2, setup, device="cuda", timeout=600)
+
+
+@over(HOPPER)
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_call_never_waits_for_the_device(setup, strategy):
+    mask = sw.masks.documents([900, 300], device="cuda")
+    placement = sw.place(mask, replay_links(4, "cuda")[1], strategy=strategy)
+    placement.bind(None, causal=True)
+    call = functools.partial(sw.attention, placement=placement, backend=setup.backend)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with_gradients(call, shards(setup, placement), mask)
+        with_gradients(functools.partial(call, causal=True), shards(setup, placement))
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            sw.place(mask, None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,37 @@
+import re
+import runpy
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spanwise as sw
+from tests.helpers import DEVICES
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "train_packed.py"
+
+
+def _losses(rank, device, strategy):
+    """The whole script, but for making the group: `torchrun`'s store would listen on every interface."""
+    sys.argv = [EXAMPLE.name, "--length", "701", "--steps", "6", "--strategy", strategy]
+    with (
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch.object(torch.cuda, "is_available", return_value=device == "cuda"),
+        redirect_stdout(StringIO()) as output,
+    ):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_train_packed_has_the_same_losses_on_1_2_and_4_ranks(device):
+    runs = ((1, "auto"), (2, "auto"), (4, "ring"))
+    one, *others = (sw.testing.run_ranks(_losses, n, device, how, device=device, timeout=600)[0] for n, how in runs)
+    assert len(one) == 6 and one[-1] < one[0] - 1
+    # On a GPU the model runs in bfloat16.
+    assert others == [pytest.approx(one, rel=1e-5 if device == "cpu" else 5e-3)] * 2

@@ -1,0 +1,105 @@
+import importlib.util
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from spanwise.testing import run_ranks
+from tests.helpers import DEVICES
+
+
+def have_ended(pids):
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(is_running, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(is_running, pids))
+
+
+def noted_pids(folder):
+    return [int(path.name) for path in folder.iterdir()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_results_come_back_in_order_from_processes_on_loopback(device):
+    def total(rank, start):
+        x = torch.tensor(start + rank, device=device)
+        dist.all_reduce(x)
+        return rank, x, os.getpid(), [socket.laddr.ip for socket in psutil.Process().net_connections()]
+
+    ranks, totals, pids, addresses = zip(*run_ranks(total, 3, 10, device=device, timeout=300), strict=True)
+    assert ranks == (0, 1, 2) and [(x.item(), x.device.type) for x in totals] == [(33, device)] * 3
+    assert len({os.getpid(), *pids}) == 4 and have_ended(pids)
+    assert all(used and set(used) <= {"127.0.0.1", "::1"} for used in addresses)
+
+
+def test_a_function_from_a_module_off_the_path(tmp_path, monkeypatch):
+    """As a test's own functions are, under pytest's importlib mode."""
+    (tmp_path / "elsewhere.py").write_text("def double(x): return 2 * x\ndef work(rank): return double(21)")
+    spec = importlib.util.spec_from_file_location("elsewhere", tmp_path / "elsewhere.py")
+    monkeypatch.setitem(sys.modules, "elsewhere", importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(sys.modules["elsewhere"])
+    assert run_ranks(sys.modules["elsewhere"].work, 1) == [42]
+
+
+def _with_a_child(folder):
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    for pid in (os.getpid(), child.pid):
+        (folder / str(pid)).touch()
+    dist.barrier()
+
+
+def test_a_failure_brings_its_traceback_and_ends_every_process(tmp_path):
+    def fail(rank):
+        _with_a_child(tmp_path)
+        return time.sleep(600) if rank == 0 else {}["absent"]
+
+    with pytest.raises(RuntimeError, match=r"(?s)rank 1 raised.*in fail.*KeyError: 'absent'.*\[0\] were still running"):
+        run_ranks(fail, 2)
+    assert len(noted_pids(tmp_path)) == 4 and have_ended(noted_pids(tmp_path))
+
+
+def test_a_time_out_shows_where_the_rank_stood(tmp_path):
+    def stall(rank):
+        _with_a_child(tmp_path)
+        time.sleep(600)
+
+    with pytest.raises(TimeoutError, match=r"(?s)\[0\] timed out.*in stall"):
+        run_ranks(stall, 1, timeout=30)
+    assert len(noted_pids(tmp_path)) == 2 and have_ended(noted_pids(tmp_path))
+
+
+def test_ranks_end_with_a_parent_that_is_killed(tmp_path):
+    (folder := tmp_path / "pids").mkdir()
+    rank = f"lambda rank: (open(f'{folder}/{{os.getpid()}}', 'w'), time.sleep(600))"
+    script = f"import os, time, spanwise; spanwise.testing.run_ranks({rank}, 1)"
+    with subprocess.Popen([sys.executable, "-c", script], env=os.environ | {"TMPDIR": str(tmp_path)}) as parent:
+        while not noted_pids(folder) and parent.poll() is None:
+            time.sleep(0.1)
+        parent.kill()
+    assert len(noted_pids(folder)) == 1 and have_ended(noted_pids(folder))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "error", "cause"),
+    [
+        ((Path(), 2), {}, TypeError, "fn must be a function"),
+        ((print, 0), {}, ValueError, "world_size is 0"),
+        ((print, 2), {"device": "meta"}, ValueError, "device is 'meta'"),
+        ((print, 2), {"timeout": 0}, ValueError, "timeout is 0"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, options, error, cause):
+    with pytest.raises(error, match=cause):
+        run_ranks(*arguments, **options)
