@@ -37,8 +37,8 @@ def _compiled(setup, strategy):
     torch.compiler.reset()
 
     def layer(q, k, v, first, second, placement):
-        out = sw.attention(q, k, v, first, placement=placement, backend=setup.backend)
-        return placement.unshard(sw.attention(out, k, v, second, placement=placement, backend=setup.backend))
+        outs = [sw.attention(q, k, v, mask, placement=placement, backend=setup.backend) for mask in (first, second)]
+        return placement.unshard(torch.cat(outs, 2))
 
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for turn, length in enumerate((150, 300, 301, 57)):
