@@ -6,7 +6,9 @@ It prints a line of JSON for each kernel. It needs a process of its own, in whic
 """
 
 import json
+import re
 import sys
+from collections import defaultdict
 
 import torch
 import triton
@@ -36,6 +38,15 @@ class AbsentDriver:
         self.get_current_stream = lambda device: 0
 
 
+def mixes_swizzles(ptx):
+    """Whether one address is the base of wgmma descriptors that differ in their high words: see `_blocks.py`."""
+    high_words = defaultdict(set)
+    for descriptor, base, constant in re.findall(r"(?:or.b64|add.s64)\s+(%rd\d+), (%rd\d+), (-?\d+);", ptx):
+        if re.search(rf"wgmma.mma_async.*{descriptor}\b", ptx):
+            high_words[base].add(int(constant) >> 32)
+    return any(len(words) > 1 for words in high_words.values())
+
+
 def compile_instead_of_launching():
     run = JITFunction.run
 
@@ -43,6 +54,7 @@ def compile_instead_of_launching():
         kernel = run(self, *args, warmup=True, **kwargs)
         assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
         uses = [word for word in ("mma", "mfma", "wgmma", "cp.async.bulk.tensor", "setmaxnreg") if word in assembly]
+        uses += ["mixed swizzles"] * ("wgmma" in uses and mixes_swizzles(assembly))
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "uses": uses}))
 
     JITFunction.run = compile_only
@@ -54,7 +66,12 @@ def main(target, backend, dtype, dim, v_dim, variant):
     q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))
     plan, lse = sw.masks.causal(256)._plan, torch.zeros(1, 2, 256)
     problem, kernels = Problem(q, q, v, plan, 0.1, target=TARGETS[target]), load(backend)
-    if variant == "plain":
+    if variant in ("unaligned", "transposed"):
+        k, values = (torch.zeros(1, 256, 2, x.shape[3] + 1, dtype=x.dtype)[..., 1:] for x in (q, v))
+        if variant == "transposed":
+            values = torch.zeros(1, 2, v.shape[3], 257, dtype=v.dtype)[..., 1:].permute(0, 3, 1, 2)
+        problem = problem._replace(q=k, k=k, v=values)
+    if variant != "everything":
         fill_with_kernels(plan, None, None, 0)
         kernels.forward(problem, Partial(v, lse), None)
         kernels.backward(problem, Partial(v, lse), v, None, Gradients(q, q, v))

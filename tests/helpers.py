@@ -101,7 +101,26 @@ def _largest(x):
     return x.abs().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if x.numel() else 0.0
 
 
-def assert_accurate(got, reference, tensors, dout, dlse=None):
+def _assert_within_bound(errors):
+    """Each entry is (name, our largest error, the most that is allowed) for one call."""
+    for name in dict.fromkeys(name for name, _, _ in errors):
+        error, allowed = map(max, zip(*(figures for each, *figures in errors if each == name), strict=True))
+        assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def pooled(setup):
+    """`for pool in pooled(setup): check(..., pool=pool)` takes the largest errors over several draws of the values.
+
+    A result with one or two degrees of freedom, such as a sink's gradient, has one rounding error and not a largest
+    one: in 16 bits, plain PyTorch's is often near 0 by chance. Wider dtypes get one draw.
+    """
+    errors = []
+    for _ in range(8 if setup.dtype.itemsize == 2 else 1):
+        yield errors
+    _assert_within_bound(errors)
+
+
+def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
     """The largest error against float64 is at most twice plain PyTorch's in the same dtype, plus a floor.
 
     The floor is half a unit in the last place of the largest true value, plus 16 of the dtype that sums are kept in.
@@ -117,6 +136,7 @@ def assert_accurate(got, reference, tensors, dout, dlse=None):
     plain["lse"] = in_dtype(wide)["lse"].float()
     is_empty = exact["lse"] == -torch.inf
     gradient_size = max(_largest(x) for name, x in exact.items() if name.startswith("d"))
+    errors = [] if pool is None else pool
     for name, x in got.items():
         truth, usual = exact[name], plain[name]
         assert x.shape == truth.shape, name
@@ -129,8 +149,9 @@ def assert_accurate(got, reference, tensors, dout, dlse=None):
         size = max(1, gradient_size if name.startswith("d") else _largest(truth))
         own, sums = (torch.float32, torch.float32) if name == "lse" else (dtype, wide)
         floor = torch.finfo(own).eps / 2 * _largest(truth) + 16 * torch.finfo(sums).eps * size
-        error, allowed = _largest(x - truth), 2 * _largest(usual - truth) + floor
-        assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+        errors.append((name, _largest(x - truth), 2 * _largest(usual - truth) + floor))
+    if pool is None:
+        _assert_within_bound(errors)
 
 
 def dropout_factors(seed, dropout, batch, heads, q_len, k_len):
@@ -144,6 +165,7 @@ def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False,
     k_len = k.shape[1]
     dout = setup.randn(batch, q_len, heads, v.shape[3]) if dout is None else dout
     dlse = setup.randn(batch, heads, q_len) if lse_loss else None
+    pool = options.pop("pool", None)
     got = runner(setup, q, k, v, mask, dout=dout, dlse=dlse, sinks=sinks, **options)
     assert got["out"].dtype == options.get("out_dtype", q.dtype)
 
@@ -156,5 +178,7 @@ def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False,
             q.device
         )
     tensors = {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks})
-    assert_accurate(got, lambda **tensors: dense_attention(visible=visible, **tensors, **same), tensors, dout, dlse)
+    assert_accurate(
+        got, lambda **tensors: dense_attention(visible=visible, **tensors, **same), tensors, dout, dlse, pool
+    )
     return got

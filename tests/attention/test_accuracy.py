@@ -49,6 +49,17 @@ def test_strides_that_allow_no_wide_loads(setup, layout):
     check(setup, q, k, v, dout=dout, causal=True)
 
 
+@pytest.mark.parametrize(
+    ("setup", "layout"),
+    [(TRITON._replace(dim=24, v_dim=16), "unaligned inside NaNs"), (TRITON._replace(dim=32), "tokens last")],
+    ids=["triton-24-16", "triton-32-transposed"],
+)
+def test_narrow_keys_and_values_that_are_laid_out_unalike(setup, layout):
+    q, k, v = setup.inputs(150)
+    k, v = strategies.LAYOUTS["unaligned inside NaNs"](k), strategies.LAYOUTS[layout](v)
+    check(setup, q, k, v, causal=True)
+
+
 @every_backend
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flashmask_family(setup, family):

@@ -36,6 +36,15 @@ def test_triton_kernels(target, dtype, dim, v_dim, variant):
             assert {"mma", "mfma"} & set(kernel["uses"]), name
 
 
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "variant"), [(24, 16, "unaligned"), (32, 32, "transposed"), (192, 64, "transposed")]
+)
+def test_no_kernel_has_the_pattern_that_ptxas_gets_wrong(dim, v_dim, variant):
+    kernels = compile_kernels("sm_90", "triton", "float16", dim, v_dim, variant)
+    assert "wgmma" in kernels["dq_kernel"]["uses"]
+    assert [name for name, kernel in kernels.items() if "mixed swizzles" in kernel["uses"]] == []
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything")])
 def test_hopper_kernels(dim, dtype, variant):
@@ -45,3 +54,4 @@ def test_hopper_kernels(dim, dtype, variant):
     for name, uncounted in (("forward_kernel", 0), ("backward_kernel", 2 * 16 * 1024)):
         assert kernels[name]["shared"] + uncounted <= TARGETS["sm_90"].shared_bytes
         assert {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"} <= set(kernels[name]["uses"])
+        assert "mixed swizzles" not in kernels[name]["uses"]

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import spanwise as sw
 from tests import strategies
-from tests.helpers import HOPPER, TORCH, TRITON, check, over
+from tests.helpers import HOPPER, TORCH, TRITON, check, over, pooled
 from tests.sharding import STRATEGIES, on_world, run_on_placement
 
 SMALL = TORCH._replace(dim=8, v_dim=4)
@@ -49,10 +49,14 @@ def draw_cases(count):
 def _equals_one_device(rank, setup, cases):
     world_size = dist.get_world_size()
     for strategy in (*STRATEGIES, "auto"):
-        for length in (world_size - 1, 7, 698):
+        for pool in pooled(setup):
+            check(setup, *setup.inputs(world_size - 1), causal=True, runner=on_world(strategy), pool=pool)
+        for length in (7, 698):
             check(setup, *setup.inputs(length), causal=True, runner=on_world(strategy))
         for mask in (sw.masks.documents([1, 7, 698]), sw.masks.window(512, 128)):
-            check(setup, *setup.inputs(mask.shape[2]), mask, sinks=setup.randn(2), runner=on_world(strategy))
+            check(setup, *setup.inputs(mask.shape[2]), mask, runner=on_world(strategy))
+        for pool in pooled(setup):
+            check(setup, *setup.inputs(512), mask, sinks=setup.randn(2), runner=on_world(strategy), pool=pool)
         for length, kind, mask, visible in cases:
             inputs = setup.inputs(length, batch=2, heads=4, kv_heads=2)
             check(setup, *inputs, mask, visible=visible, lse_loss=True, runner=on_world(strategy, kind))

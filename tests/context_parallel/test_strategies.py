@@ -13,7 +13,7 @@ from spanwise.context_parallel._by_heads import ByHeads
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links
 from tests import strategies
-from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, over, run
+from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, over, pooled, run
 from tests.sharding import STRATEGIES, replayed
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -37,8 +37,9 @@ def test_any_mask_length_and_feature(setup, strategy, world_size, data):
     torch.manual_seed(length)
     options["sinks"] = data.draw(st.sampled_from([None, setup.randn(heads)]))
     runner = replayed(world_size, strategy, data.draw(st.sampled_from(["place", "place", "contiguous", "zigzag"])))
-    inputs = setup.inputs(length, batch=batch, heads=heads, kv_heads=kv_heads)
-    check(setup, *inputs, mask, visible=visible, runner=runner, **options)
+    for pool in pooled(setup):
+        inputs = setup.inputs(length, batch=batch, heads=heads, kv_heads=kv_heads)
+        check(setup, *inputs, mask, visible=visible, runner=runner, pool=pool, **options)
 
 
 @over(SMALL, HOPPER, HOPPER_64)

@@ -4,11 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from spanwise.attention._dropout import threshold
-from spanwise.attention._kernel_parts import sizes_of, strided
+from spanwise.attention._kernel_parts import padded_dim, sizes_of, strided
 from spanwise.attention._problem import Gradients, Partial, Problem, Stage, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.attention._triton._backward import dkv_kernel, dq_kernel
@@ -29,7 +28,8 @@ def _launch(kernel: Any, step: Pass, problem: Problem, *arguments: Any) -> None:
     assert problem.target is not None
     q, k, v = problem.q, problem.k, problem.v
     dim, v_dim = q.shape[3], v.shape[3]
-    blocks = choose_blocks(problem.target, step, q.element_size(), *map(triton.next_power_of_2, (dim, v_dim)))
+    are_transposed = (k.stride(1) == 1, v.stride(1) == 1)
+    blocks = choose_blocks(problem.target, step, q.element_size(), padded_dim(dim), padded_dim(v_dim), are_transposed)
     batch, length, heads, _ = (k if step == "dkv" else q).shape
     kernel[(batch * heads * tile_count(length) * (TILE // blocks.held),)](
         *map(strided, (q, k, v)),
