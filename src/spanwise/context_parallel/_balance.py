@@ -76,7 +76,8 @@ def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
     work = [_work_of(*each, world_size) for each in zip(profiles, _factors(profiles, world_size), strict=True)]
     total = functools.reduce(np.add, work)
     crossing = functools.reduce(np.add, [p.crossing * (world_size / length / len(profiles)) for p in profiles])
-    burden = np.diff(total, prepend=0)
+    burden = np.zeros(length + 1)
+    np.subtract(total[1:], total[:-1], out=burden[1:])
     burden[1:] *= crossing[:-1]
     burden.cumsum(out=burden)
     block = max(length // (world_size * _CUTS_PER_RANK), 1)
