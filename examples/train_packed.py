@@ -128,6 +128,8 @@ def main() -> None:
 
     device = torch.device("cpu")
     if torch.cuda.is_available():
+        if int(os.environ["LOCAL_RANK"]) >= torch.cuda.device_count():
+            parser.error("each rank needs a GPU of its own; set CUDA_VISIBLE_DEVICES= to run on the CPU")
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")

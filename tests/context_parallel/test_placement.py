@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanwise as sw
-from spanwise.context_parallel import _tickets
+from spanwise.platform import _tickets
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import replay_links
 from tests import strategies
@@ -76,6 +76,12 @@ def test_shard_pads_and_routes_its_gradient():
     assert local.tolist() == [0, 1, 10, -100]
     assert torch.autograd.grad(local.sum(), x)[0].tolist() == [1, 1] + [0] * 8 + [1]
     assert placement.shard(torch.full((1, 11), 2**60 + 1), fill=-100).tolist() == [[2**60 + 1] * 3 + [-100]]
+
+
+def test_a_change_to_positions_reaches_no_shard():
+    placement = sw.Placement.contiguous(3, replay_links(2, "cpu")[1])
+    placement.positions.clamp_(min=0)
+    assert placement.shard(torch.tensor([[5, 6, 7]]), fill=-100).tolist() == [[7, -100]]
 
 
 def attend(placement, mask, length=None):
@@ -152,6 +158,9 @@ CAUSAL = sw.masks.causal(9)
         (lambda p: p.bind(sw.masks.causal(8)), ValueError, "needs the placement's 9"),
         (lambda p: p.shard(torch.zeros(9, 2)), ValueError, "needs 9 tokens along dim 1"),
         (lambda p: p.shard(torch.zeros(9)), ValueError, "dim is 1"),
+        (lambda p: p.shard(torch.zeros(1, 9).byte(), fill=-100), ValueError, "uint8 cannot hold"),
+        (lambda p: p.shard(torch.zeros(1, 9).long(), fill=-torch.inf), ValueError, "fill is -inf"),
+        (lambda p: p.shard(torch.zeros(1, 9), fill=None), TypeError, "fill must be a number"),
         (lambda p: p.shard([1, 2]), TypeError, "x must be a tensor"),
         (lambda p: p.unshard(torch.zeros(1, 9)), ValueError, "needs 5 tokens"),
         (lambda p: attend(p, None, 9), ValueError, "placement.shard"),

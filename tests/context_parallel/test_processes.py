@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import spanwise as sw
 from tests import strategies
 from tests.helpers import HOPPER, TORCH, TRITON, check, over, pooled
+from tests.helpers import run as run_call
 from tests.sharding import STRATEGIES, on_world, run_on_placement
 
 SMALL = TORCH._replace(dim=8, v_dim=4)
@@ -107,11 +108,24 @@ def _unshard_undoes_shard(setup):
     assert torch.equal(torch.autograd.grad(placement.unshard(local), local, grad)[0], placement.shard(grad))
 
 
+def _a_callers_own_chunks_need_no_padding(rank, setup):
+    placement, whole = sw.Placement.contiguous(301, dist.group.WORLD), setup.inputs(301)
+
+    def on_chunks(setup, q, k, v, mask, *, dout, dlse, **options):
+        q, k, v, dout = (x.chunk(2, 1)[rank] for x in (q, k, v, dout))
+        got = run_call(setup, q, k, v, dout=dout, dlse=dlse.chunk(2, 2)[rank], placement=placement, **options)
+        assert got["out"].shape == dout.shape
+        return {name: placement.unshard(x, 2 if name == "lse" else 1) for name, x in got.items()}
+
+    check(setup, *whole, causal=True, lse_loss=True, runner=on_chunks)
+
+
 def _as_a_model_uses_it(rank, setup):
     for strategy in STRATEGIES:
         _documents_are_isolated(setup, strategy)
         _one_placement_serves_all_layers(setup, strategy)
     _unshard_undoes_shard(setup)
+    _a_callers_own_chunks_need_no_padding(rank, setup)
 
 
 @over(SMALL, HOPPER)
@@ -172,9 +186,14 @@ def _disagreeing(rank, setup):
             (q.double(), k.double(), v.double(), mask),
             (q, k[:, :, :1], v[:, :, :1], mask),
             (q[:, 1:], k, v, mask),
+            (q.detach().requires_grad_(), k, v, mask),
         ):
             with disagrees():
                 sw.attention(*odd_call if is_odd else (q, k, v, mask), placement=placement)
+        with disagrees():
+            sw.attention(q, k, v, mask, scale=1 + is_odd, placement=placement)
+        with disagrees():
+            placement.unshard(q.half() if is_odd else q.bfloat16())
         check(setup, *setup.inputs(300), mask, runner=functools.partial(run_on_placement, placement))
 
 

@@ -1,6 +1,7 @@
 """Sharded attention under opcheck, compile, checkpointing and CUDA graphs, on two real ranks."""
 
 import functools
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import spanwise as sw
 from spanwise.context_parallel._by_keys import ByKeys
+from spanwise.platform import _tickets
 from spanwise.testing._replay import replay_links
 from tests.helpers import HOPPER, TORCH, over
 from tests.sharding import STRATEGIES
@@ -100,6 +102,11 @@ def _captured(rank, setup):
             graph.replay()
             torch.cuda.synchronize()
             torch.testing.assert_close(captured, with_gradients(call, tensors))
+    with pytest.raises(ValueError, match="capture again"):
+        mask.copy_(sw.masks.causal(600))
+    plans = weakref.ref(_tickets.redeem(mask._ticket))
+    del mask, call
+    assert plans() is not None
 
 
 @over(HOPPER)

@@ -1,7 +1,9 @@
+import functools
 import importlib.util
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -50,7 +52,16 @@ def test_a_function_from_a_module_off_the_path(tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("elsewhere", tmp_path / "elsewhere.py")
     monkeypatch.setitem(sys.modules, "elsewhere", importlib.util.module_from_spec(spec))
     spec.loader.exec_module(sys.modules["elsewhere"])
-    assert run_ranks(sys.modules["elsewhere"].work, 1) == [42]
+    assert run_ranks(functools.partial(sys.modules["elsewhere"].work), 1) == [42]
+
+
+def test_odd_folders_do_not_matter(tmp_path, monkeypatch):
+    (folder := tmp_path / "né 100%").mkdir()
+    (folder / "tokenize.py").write_text("raise SystemExit('the current folder was imported')")
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setattr(sys, "path", [os.path.abspath(entry) for entry in sys.path])
+    monkeypatch.chdir(folder)
+    assert run_ranks(lambda rank: rank, 2) == [0, 1]
 
 
 def _with_a_child(folder):

@@ -100,12 +100,19 @@ def attention(
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
     q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    given = q
     if placement is not None:
-        _check_placement(placement, q, k, v, mask, causal)
+        if not isinstance(placement, Placement):
+            raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+        q, k, v = (placement._padded(x, 1) for x in (q, k, v))
+        if not torch.compiler.is_compiling():
+            # Before the other checks, so that a rank which fails one does not leave the rest waiting.
+            facts = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout, "out_dtype": out_dtype}
+            _compare_calls(placement, mask, q=q, k=k, v=v, sinks=sinks, **facts)
     _checks.check_are_tensors(q=q, k=k, v=v)
     _checks.check_inputs(q, k, v)
     if placement is not None:
-        _checks.check_shards(q, k, len(placement.positions), placement.length)
+        _checks.check_shards(q, k, len(placement._positions), placement.length)
     _checks.check_mask(mask, q, k, None if placement is None else placement.length)
     _checks.check_sinks(sinks, q)
     _checks.check_options(q, scale, softcap, dropout, seed, out_dtype, backend)
@@ -142,15 +149,15 @@ def attention(
         )
     if sinks_later:
         out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
+    if placement is not None and out.shape[1] != given.shape[1]:
+        out, lse = out[:, : given.shape[1]], lse[:, :, : given.shape[1]]
     return (out, lse.float()) if return_lse else out
 
 
-def _check_placement(placement: Any, q: Any, k: Any, v: Any, mask: Any, causal: Any) -> None:
-    if not isinstance(placement, Placement):
-        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
-    if not torch.compiler.is_compiling():
-        # Before the other checks, so that a rank which fails one does not leave the rest waiting.
-        compare_calls(placement._ticket, (q, k, v), getattr(mask, "_ticket", None), mask is not None, causal)
+def _compare_calls(placement: Placement, mask: Any, **arguments: Any) -> None:
+    backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
+    ticket = getattr(mask, "_ticket", None)
+    compare_calls(placement._ticket, "attention", ticket, masked=mask is not None, backward=backward, **arguments)
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-_CLAIM_BYTES = 400
+_CLAIM_BYTES = 600
 
 
 class Transfer(NamedTuple):
@@ -36,6 +36,11 @@ class Link:
 
     def carries(self, device: torch.device) -> bool:
         return True
+
+    def adopt(self, device: torch.device) -> None:
+        """A process that never set its current GPU has named its own by where it put its tensors."""
+        if device.type == self.device.type:
+            self.device = device
 
     def start(
         self, outgoing: Tensor, incoming: Tensor, sends: list[int], receives: list[int], *, pairwise: bool = False
@@ -71,7 +76,8 @@ class _GroupLink(Link):
         self.backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
         for kind, backend in self.backends.items():
             if kind != "cpu" and backend != "gloo" and torch.get_device_module(kind).is_available():
-                self.device = torch.device(kind, torch.get_device_module(kind).current_device())
+                current = torch.device(kind, torch.get_device_module(kind).current_device())
+                self.device = group.bound_device_id or current
 
     def carries(self, device: torch.device) -> bool:
         return device.type in self.backends

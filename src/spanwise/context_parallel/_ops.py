@@ -8,31 +8,26 @@ from torch import Tensor
 
 from spanwise.attention import _ops as local
 from spanwise.attention._problem import Passes, Problem
-from spanwise.context_parallel import _tickets
 from spanwise.context_parallel._by_heads import ByHeads
 from spanwise.context_parallel._by_keys import ByKeys
 from spanwise.context_parallel._state import State
 from spanwise.masks._checks import is_capturing
+from spanwise.platform import _tickets
 
 # What these ops send changes with their tickets, which a graph that Inductor captured would not notice.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
-def compare_calls(
-    placement: Tensor, tensors: tuple[Any, ...], mask: Tensor | None, has_mask: bool, causal: Any
-) -> None:
-    """Under `SPANWISE_CHECK=1`, raises on every rank unless all are about to make the same call."""
+def compare_calls(placement: Tensor, call: str, mask: Tensor | None = None, **arguments: Any) -> None:
+    """Under `SPANWISE_CHECK=1`, raises on every rank unless all are about to make the same call. `mask` is a ticket."""
     if os.environ.get("SPANWISE_CHECK", "0") in ("", "0") or is_capturing():
         return
     state: State = _tickets.redeem(placement)
     facts = [
-        f"{name} {list(x.shape)} {x.dtype} on {x.device.type}"
-        if isinstance(x, Tensor)
-        else f"{name} {type(x).__name__}"
-        for name, x in zip("qkv", tensors, strict=True)
+        f"{name} {list(x.shape)} {x.dtype} on {x.device.type}" if isinstance(x, Tensor) else f"{name}={x!r:.40}"
+        for name, x in arguments.items()
     ]
-    facts += [state.describe_bound(mask) if has_mask else "no mask", f"causal={bool(causal)}", state.description]
-    state.link.agree("attention", ", ".join(facts))
+    state.link.agree(call, ", ".join([*facts, state.describe_bound(mask), state.description]))
 
 
 def _prepare(
@@ -69,7 +64,8 @@ def sharded_attention_op(
 ) -> tuple[Tensor, Tensor]:
     """`spanwise::attention` on one rank's tokens. `placement` and `mask` are tickets."""
     if is_compiled:
-        compare_calls(placement, (q, k, v), mask, mask is not None, causal)
+        facts = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout, "out_dtype": out_dtype}
+        compare_calls(placement, "attention", mask, q=q, k=k, v=v, sinks=sinks, **facts)
     passes, problem = _prepare(q, k, v, placement, mask, causal, seed, scale, softcap, dropout, deterministic, backend)
     return local.run_forward(passes, problem, sinks, out_dtype)
 
@@ -129,6 +125,7 @@ def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
 
 @torch.library.custom_op("spanwise::unshard", mutates_args=(), tags=_TAGS)
 def unshard_op(x: Tensor, placement: Tensor, positions: Tensor, dim: int, length: int) -> Tensor:
+    compare_calls(placement, "unshard", x=x, dim=dim)
     state: State = _tickets.redeem(placement)
     whole = _allocate_whole(x, placement, positions, dim, length)
     if whole.numel():

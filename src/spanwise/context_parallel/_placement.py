@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from spanwise.context_parallel import _tickets
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._layout import padded_layout
 from spanwise.context_parallel._link import Link, open_link
@@ -18,6 +17,7 @@ from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
 from spanwise.masks._checks import Device, check_can_wait, count, send, token_count
 from spanwise.masks._mask import Mask
+from spanwise.platform import _tickets
 from spanwise.platform._tracing import never_compiled
 
 _SPARE_SMS = 8
@@ -75,6 +75,10 @@ class Placement:
     rank: int
     world_size: int
     strategy: Strategy
+    _count: int
+    """This rank's tokens, without the padding."""
+    _positions: Tensor
+    """A copy that the caller's changes to `positions` cannot reach."""
     _host_positions: Tensor
     _ticket: Tensor
 
@@ -113,15 +117,26 @@ class Placement:
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
         """This rank's tokens of a global tensor, in global order, padded with `fill` to `ceil(S / W)`."""
         dim = _check_axis(x, dim, self.length, "the placement's length")
+        _check_fill(fill, x.dtype)
         return take_shard(x, self._positions_on(x.device), dim, fill)
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The global tensor, from every rank's shard. Collective. Its gradient is this rank's slice, with no sum."""
-        dim = _check_axis(x, dim, len(self.positions), "a padded shard")
+        x = self._padded(x, dim)
+        dim = _check_axis(x, dim, len(self._positions), "a padded shard")
         return unshard_op(x, self._ticket, self._positions_on(x.device), dim, self.length)
 
+    def _padded(self, x: Any, dim: Any) -> Any:
+        """Pads a shard that its caller cut without padding. Anything else is left to the checks."""
+        size = len(self._positions)
+        if not (isinstance(x, Tensor) and isinstance(dim, int) and -x.ndim <= dim < x.ndim):
+            return x
+        if x.shape[dim] == size or x.shape[dim] != self._count:
+            return x
+        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - dim % x.ndim) + (0, size - x.shape[dim]))
+
     def _positions_on(self, device: torch.device) -> Tensor:
-        return self.positions if device == self.positions.device else send(self._host_positions, device)
+        return self._positions if device == self._positions.device else send(self._host_positions, device)
 
     def __repr__(self) -> str:
         fields = (f"{name}={getattr(self, name)!r}" for name in ("length", "rank", "world_size", "strategy"))
@@ -141,9 +156,10 @@ class Placement:
 
 def _wrap(state: State) -> Placement:
     placement = object.__new__(Placement)
-    placement.positions = state.shard(state.device).positions
+    shard = state.shard(state.device)
+    placement._count, placement._positions = len(shard.tokens), shard.positions
     with torch.inference_mode(False):
-        placement._host_positions = placement.positions.cpu()
+        placement.positions, placement._host_positions = shard.positions.clone(), shard.positions.cpu()
     placement.length, placement.strategy = state.layout.length, state.strategy
     placement.rank, placement.world_size = state.link.rank, state.link.world_size
     placement._ticket = _tickets.issue(state)
@@ -179,11 +195,9 @@ def _options(link: Link, strategy: Strategy, device: Device, spare_sms: int) -> 
     if strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}, and must be 'auto', 'ring', 'gather' or 'heads'")
     # A tensor's device has its index filled in.
-    return (
-        strategy,
-        torch.empty(0, device=link.device if device is None else device).device,
-        count("spare_sms", spare_sms),
-    )
+    device = torch.empty(0, device=link.device if device is None else device).device
+    link.adopt(device)
+    return strategy, device, count("spare_sms", spare_sms)
 
 
 def _as_list(masks: Any) -> list[Mask]:
@@ -205,6 +219,15 @@ def _check_mask(name: str, mask: Any, length: int | None) -> None:
         raise ValueError(f"{name} has {q_len} queries and {k_len} keys; a placement needs as many of each")
     if length is not None and q_len != length:
         raise ValueError(f"{name} is for {q_len} tokens, and needs the placement's {length}")
+
+
+def _check_fill(fill: Any, dtype: torch.dtype) -> None:
+    if not isinstance(fill, (int, float)):
+        raise TypeError(f"fill must be a number, not {type(fill).__name__}")
+    if not (dtype.is_floating_point or dtype.is_complex):
+        least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+        if not least <= fill <= most or fill != int(fill):
+            raise ValueError(f"fill is {fill}, which x's {dtype} cannot hold")
 
 
 def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:

@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise.context_parallel import _tickets
 from spanwise.context_parallel._layout import Ints, Layout
 from spanwise.context_parallel._link import Link
 from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._routes import find_routes
 from spanwise.context_parallel._schedule import Schedule, busiest_link, make_schedule
 from spanwise.context_parallel._shard import Shard, shard_of
-from spanwise.masks._checks import check_can_wait
-from spanwise.masks._mask import Mask, complete
+from spanwise.masks._checks import check_can_wait, is_capturing
+from spanwise.masks._mask import Identity, Mask, complete
+from spanwise.platform import _tickets
 
 Strategy = Literal["auto", "ring", "gather", "heads"]
 STRATEGIES: tuple[Strategy, ...] = ("auto", "ring", "gather", "heads")
@@ -38,10 +38,6 @@ class Planned(NamedTuple):
 def key_strategy(counts: Ints, shard: int) -> Strategy:
     """What `auto` picks, of the two that move keys."""
     return "gather" if busiest_link(counts) <= _GATHER_SHARDS * shard else "ring"
-
-
-class _Identity:
-    """Stands for a mask's contents, from its first `bind` until it is overwritten or freed."""
 
 
 class _Binding(NamedTuple):
@@ -77,7 +73,8 @@ class State:
         self._shards: dict[torch.device, Shard] = {}
         self._unmasked = _Binding(None, describe(None), False, {})
         # A placement that outlives its masks, or a mask its placements, must not keep them.
-        self._bindings: weakref.WeakKeyDictionary[_Identity, _Binding] = weakref.WeakKeyDictionary()
+        self._bindings: weakref.WeakKeyDictionary[Identity, _Binding] = weakref.WeakKeyDictionary()
+        self._captured: set[Identity] = set()
 
     def shard(self, device: torch.device) -> Shard:
         if device not in self._shards:
@@ -90,7 +87,7 @@ class State:
         if mask is not None and self._find(mask._ticket) is None:
             moved = mask.to(self.device)
             copy = moved._with_data(moved._plan.data.clone())
-            mask._ticket = _tickets.issue(_Identity()) if mask._ticket is None else mask._ticket
+            mask._ticket = _tickets.issue(Identity()) if mask._ticket is None else mask._ticket
             self._bindings[_tickets.redeem(mask._ticket)] = _Binding(copy, description, _is_causal(copy), {})
         self.planned(None if mask is None else mask._ticket, causal, self.device, pairs)
 
@@ -99,13 +96,17 @@ class State:
 
     def describe_bound(self, ticket: Tensor | None) -> str:
         binding = self._find(ticket)
-        return "a mask that is not bound" if binding is None else binding.description
+        return "no bound mask" if binding is None else binding.description
 
     def planned(self, ticket: Tensor | None, causal: bool, device: torch.device, pairs: Ints | None = None) -> Planned:
         """For the mask with that ticket, or for none. What was not planned ahead is planned now, by each rank alone."""
         binding = self._unmasked if ticket is None else self._find(ticket)
         if binding is None:
             raise unbound()
+        if ticket is not None and is_capturing():
+            # The graph will read this binding's tables, whatever becomes of the mask.
+            self._captured.add(identity := _tickets.redeem(ticket))
+            identity.is_captured = True
         key = (causal and not binding.is_causal, device)
         if key not in binding.plans:
             check_can_wait("the first call with this mask, `causal` and placement")

@@ -11,6 +11,14 @@ from spanwise.masks import _checks, _drawing, _spans
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, pack_flags, unpack_flags
 from spanwise.masks._plan_op import build_plan
+from spanwise.platform import _tickets
+
+
+class Identity:
+    """Stands for a mask's contents, from its first binding to a placement until it is overwritten or freed."""
+
+    is_captured = False
+    """Whether a CUDA graph holds a placement's plans for it."""
 
 
 class Mask:
@@ -127,6 +135,11 @@ class Mask:
             # A graph that captured `&`, `|` or `rows` on this mask does not read its row flags.
             raise ValueError(
                 "other was built with padding() and this mask was not; build it with `& padding(keep)` too"
+            )
+        if self._ticket is not None and _tickets.redeem(self._ticket).is_captured:
+            raise ValueError(
+                "a CUDA graph holds a placement's transfers for this mask, and could not follow the change; "
+                "place a new mask, and capture again"
             )
         other = other.to(self.device)
         if spare:

@@ -1,4 +1,4 @@
-"""One rank of `run_ranks`: `python -m spanwise.testing._rank_main FOLDER DEVICE TIMEOUT`."""
+"""One rank of `run_ranks`: the arguments of its process are FOLDER, DEVICE and TIMEOUT."""
 
 import datetime
 import faulthandler
@@ -34,14 +34,12 @@ def _run(folder: Path, rank: int, device: str, timeout: float) -> bytes:
     fn, args = pickle.loads((folder / "call").read_bytes())
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    world_size, limit = int(os.environ["WORLD_SIZE"]), datetime.timedelta(seconds=timeout)
     # A file store, since a TCP store listens on every interface.
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo",
-        init_method=(folder / "store").as_uri(),
-        rank=rank,
-        world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=datetime.timedelta(seconds=timeout),
-    )
+    store = dist.FileStore(str(folder / "store"), world_size)  # type: ignore[attr-defined]
+    store.set_timeout(limit)
+    backend = "nccl" if device == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=limit)
     # No rank may fail, and close its sockets, while another is still connecting.
     dist.all_reduce(torch.zeros(1, device=device))
     result = fn(rank, *args)
@@ -50,7 +48,8 @@ def _run(folder: Path, rank: int, device: str, timeout: float) -> bytes:
     return cloudpickle.dumps(result)
 
 
-def _main(folder: Path, device: str, timeout: float) -> None:
+def main() -> None:
+    folder, device, timeout = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
     rank = int(os.environ["RANK"])
     watcher = threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True)
     watcher.start()
@@ -65,7 +64,3 @@ def _main(folder: Path, device: str, timeout: float) -> None:
             os._exit(1)
         # Other ranks may still be reading what this one sent.
         watcher.join()
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]))

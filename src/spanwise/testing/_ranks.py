@@ -1,6 +1,7 @@
 """Runs a function on several ranks of one machine. Parent and children talk through files in a temporary folder."""
 
 import contextlib
+import functools
 import inspect
 import os
 import pickle
@@ -22,6 +23,8 @@ from spanwise.masks._checks import count
 _Result = TypeVar("_Result")
 _Process = subprocess.Popen[bytes]
 
+_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from spanwise.testing._rank_main import main; main()"
+"""A rank has its parent's path, without the current folder that Python would put first."""
 _GRACE_SECONDS = 5
 """After one rank fails, the others have this long to fail by themselves, and so to say why."""
 
@@ -65,7 +68,7 @@ def run_ranks(
 
 def _pickled(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     """By value if `fn`'s module is not on the path, as a test's may not be: the ranks could not import it."""
-    module = inspect.getmodule(fn)
+    module = inspect.getmodule(fn.func if isinstance(fn, functools.partial) else fn)
     with contextlib.ExitStack() as stack:
         if module and hasattr(module, "__file__") and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)
@@ -85,7 +88,7 @@ def _start(folder: Path, rank: int, world_size: int, device: torch.device, timeo
         if len(gpus) < world_size:
             # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             environment["NCCL_HOSTID"] = f"{folder.name}-{rank}"
-    command = [sys.executable, "-m", "spanwise.testing._rank_main", str(folder), device.type, str(timeout)]
+    command = [sys.executable, "-c", _PROGRAM, str(folder), device.type, str(timeout)]
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
 
 
