@@ -100,7 +100,7 @@ def _one_placement_serves_all_layers(setup, strategy):
 def _unshard_undoes_shard(setup):
     placement = sw.place(sw.masks.causal(11), dist.group.WORLD)
     for dtype in (torch.bool, torch.int64, torch.bfloat16, torch.complex64):
-        for device in {"cpu", setup.device}:
+        for device in ("cpu", setup.device):
             x = torch.randint(3, (2, 3, 11), device=device).to(dtype)
             assert torch.equal(placement.unshard(placement.shard(x, -1), -1), x)
     x, grad = torch.randn(2, 11, 3, device=setup.device, requires_grad=True), setup.randn(2, 11, 3).float()
