@@ -6,6 +6,7 @@ mean over all circular windows is that mean. Among them the rank takes those who
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -87,36 +88,44 @@ def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
     return _Costs(work, total, crossing, burden, np.arange(len(blocks)) * block + blocks.argmin(1), load_price)
 
 
+class _Spots(NamedTuple):
+    offset: Ints
+    stretch: Ints
+    position: Ints
+
+
 class _Rest:
     """The tokens that no rank has taken, as stretches laid end to end. An *offset* counts along those."""
 
     def __init__(self, stretches: list[tuple[int, int]], costs: _Costs) -> None:
         self.stretches, self.costs = stretches, costs
         self.starts, self.stops = np.array(stretches).T
-        self.joints = np.concatenate(([0], np.cumsum(self.stops - self.starts)))
+        self.joints = np.array([0, *itertools.accumulate(stop - start for start, stop in stretches)])
         self.size = int(self.joints[-1])
-        self._shifts = self.starts - self.joints[:-1]
+        self._inner_joints, self._shifts = self.joints[1:-1], self.starts - self.joints[:-1]
+        self._gap_starts = np.array([0, *(stop for _, stop in stretches[:-1])])
         self._skipped_total = self._skipped(costs.total)
         self.work = np.array([(work[self.stops] - work[self.starts]).sum() for work in costs.work])
 
     def _skipped(self, before: Floats) -> Floats:
-        return np.cumsum(before[self.starts] - np.concatenate(([0], before[self.stops[:-1]])))
+        return (before[self.starts] - before[self._gap_starts]).cumsum()
 
-    def locate(self, offsets: Ints) -> tuple[Ints, Ints]:
-        """(stretch, global position)."""
-        stretch = self.joints[1:-1].searchsorted(offsets, "right")
-        return stretch, offsets + self._shifts[stretch]
+    def locate(self, offsets: Ints) -> _Spots:
+        stretch = self._inner_joints.searchsorted(offsets, "right")
+        return _Spots(offsets, stretch, offsets + self._shifts[stretch])
 
-    def held(self, edges: Ints, before: Floats | None = None) -> Floats:
-        """A quantity, by default the total work, summed over one window or two: each is a start, then a stop."""
-        skipped = self._skipped_total if before is None else self._skipped(before)
-        stretch, at = self.locate(edges)
-        sums = (self.costs.total if before is None else before)[at] - skipped[stretch]
-        return sums[1] - sums[0] if len(edges) == 2 else sums[1] - sums[0] + (sums[3] - sums[2])
+    def held(self, edges: _Spots, before: Floats) -> Floats:
+        """A quantity, summed over one window or two: each is a start, then a stop."""
+        skipped = self._skipped_total if before is self.costs.total else self._skipped(before)
+        sums = before[edges.position] - skipped[edges.stretch]
+        return sums[1] - sums[0] if len(sums) == 2 else sums[1] - sums[0] + (sums[3] - sums[2])
 
-    def cut_costs(self, offsets: Ints) -> Floats:
-        stretch, at = self.locate(offsets)
-        return np.where((offsets == self.joints[stretch]) | (offsets == self.size), 0, self.costs.crossing[at])
+    def load(self, edges: Ints) -> Floats:
+        return self.held(self.locate(edges), self.costs.total)
+
+    def cut_costs(self, cuts: _Spots) -> Floats:
+        is_new = (cuts.offset != self.joints[cuts.stretch]) & (cuts.offset != self.size)
+        return self.costs.crossing[cuts.position] * is_new
 
     def anchors(self) -> Ints:
         """The offsets at which a window may start or stop cheaply."""
@@ -128,12 +137,11 @@ class _Rest:
     def split(self, edges: Sequence[int]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
         """The stretches inside two disjoint windows, and those outside them."""
         inside, outside = list[tuple[int, int]](), list[tuple[int, int]]()
-        marks = np.array(sorted({*self.joints.tolist(), *edges}))
-        for offset, start, size in zip(
-            *(x.tolist() for x in (marks, self.locate(marks)[1], np.diff(marks))), strict=False
-        ):
+        marks = sorted({*self.joints.tolist(), *edges})
+        starts = self.locate(np.array(marks[:-1])).position.tolist()
+        for (offset, end), start in zip(itertools.pairwise(marks), starts, strict=True):
             side = inside if edges[0] <= offset < edges[1] or edges[2] <= offset < edges[3] else outside
-            side.append((side.pop()[0] if side and side[-1][1] == start else start, start + size))
+            side.append((side.pop()[0] if side and side[-1][1] == start else start, start + end - offset))
         return inside, outside
 
 
@@ -156,7 +164,7 @@ def _trading(rest: _Rest, count: int) -> _Moves:
     room = np.minimum(np.where(rightward, rest.size - anchor, anchor), count)
     anchor, rightward, room = anchor[room > 0], rightward[room > 0], room[room > 0]
     growth, probe = rightward - np.array([[1], [0]]), (room + 3) // 4
-    density, price = rest.held(anchor + probe * growth) * count / probe, rest.cut_costs(anchor)
+    density, price = rest.load(anchor + probe * growth) * count / probe, rest.cut_costs(rest.locate(anchor))
     heavy = (price - density).argsort(kind="stable")[:_HEAVY_ANCHORS]
     others = (price + density / 8).argsort(kind="stable")[:_ANCHORS]
     # The pair from the two ends is the circular window that wraps around.
@@ -165,8 +173,8 @@ def _trading(rest: _Rest, count: int) -> _Moves:
     is_possible = room[first] + room[second] >= count
     first, second = first[is_possible], second[is_possible]
     return _Moves(
-        np.concatenate(([anchor[first]] * 2, anchor[second] + count * growth[:, second])),
-        np.concatenate((growth[:, first], -growth[:, second])),
+        np.concatenate(([anchor[first]] * 2, anchor[second] + count * growth.take(second, 1))),
+        np.concatenate((growth.take(first, 1), -growth.take(second, 1))),
         count - room[second],
         room[first],
     )
@@ -184,19 +192,20 @@ def _candidates(rest: _Rest, moves: _Moves, target: float, is_exact: bool) -> In
     That place is found by bisection, or estimated by a few steps of false position.
     """
     ends = moves.at(moves.least), moves.at(moves.most)
-    low_miss, high_miss = (rest.held(end) - target for end in ends)
+    low_miss, high_miss = (rest.load(end) - target for end in ends)
     crosses = (low_miss < 0) != (high_miss < 0)
-    moves, low_miss, high_miss = _Moves(*(x[..., crosses] for x in moves)), low_miss[crosses], high_miss[crosses]
+    low_miss, high_miss, *fields = (x.compress(crosses, -1) for x in (low_miss, high_miss, *moves))
+    moves, starts_under = _Moves(*fields), low_miss < 0
     low, high = moves.least, moves.most
     for _ in range(rest.size.bit_length() if is_exact else _ESTIMATES):
         share = 0.5 if is_exact else low_miss / (low_miss - high_miss)
         middle = low + ((high - low) * share + 0.5).astype(np.int64)
-        miss = rest.held(moves.at(middle)) - target
-        is_low = (miss < 0) == (low_miss < 0)
+        miss = rest.load(moves.at(middle)) - target
+        is_low = (miss < 0) == starts_under
         low, low_miss = np.where(is_low, middle, low), np.where(is_low, miss, low_miss)
         high, high_miss = np.where(is_low, high, middle), np.where(is_low, high_miss, miss)
     edges = np.concatenate((*ends, moves.at(np.where(abs(low_miss) < abs(high_miss), low, high))), 1)
-    return edges[:, np.maximum(edges[0], edges[2]) >= np.minimum(edges[1], edges[3])]
+    return edges.compress(np.maximum(edges[0], edges[2]) >= np.minimum(edges[1], edges[3]), 1)
 
 
 class _Choice(NamedTuple):
@@ -208,12 +217,13 @@ class _Choice(NamedTuple):
 
 def _best(rest: _Rest, edges: Ints, ranks_left: int, peaks: Floats) -> _Choice:
     """`peaks` is the most work that a rank has so far, under each mask."""
-    loads = np.array([rest.held(edges, work) for work in rest.costs.work])
+    spots = rest.locate(edges)
+    loads = np.array([rest.held(spots, work) for work in rest.costs.work])
     # Every layer waits for its busiest rank, so each mask counts by itself.
     worst = np.maximum(loads, (rest.work[:, None] - loads) / (ranks_left - 1))
     excess = np.maximum(np.maximum(worst, peaks[:, None]).sum(0) - _TOLERANCE, 0)
-    cuts = rest.cut_costs(edges) * (edges[1::2] > edges[::2]).repeat(2, 0)
-    score = cuts.sum(0) - _RELIEF * rest.held(edges, rest.costs.burden) / np.maximum(loads.sum(0), 0.5)
+    cuts = rest.cut_costs(spots) * (edges[1::2] > edges[::2]).repeat(2, 0)
+    score = cuts.sum(0) - _RELIEF * rest.held(spots, rest.costs.burden) / np.maximum(loads.sum(0), 0.5)
     best = (score + rest.costs.load_price * (worst.sum(0) + 100 * excess)).argmin()
     return _Choice(edges[:, best].tolist(), loads[:, best], excess[best] == 0)
 

@@ -57,14 +57,14 @@ def ring_rounds(counts: Ints, shard: int) -> list[list[int]]:
     ranks, room = np.arange(world_size), shard
     if world_size >= 7:
         room *= 4 if busiest_link(counts) <= 4 * shard else 2
+    steps = ranks[1:, None]
+    loads = np.stack((counts[ranks, (ranks + steps) % world_size], counts[ranks - steps, ranks]), 1)
     rounds, used = list[list[int]](), np.full((2, world_size), room)
-    for step in range(1, world_size):
-        sends = counts[ranks, (ranks + step) % world_size]
-        load = np.stack((sends, np.roll(sends, step)))
+    for step, load in enumerate(loads, 1):
         if (used + load).max() > room:
             rounds.append([])
             used[:] = 0
-        if sends.any():
+        if load.any():
             rounds[-1].append(step)
             used += load
     return rounds
@@ -110,9 +110,9 @@ def make_schedule(mask: Mask, shard: Shard, routes: Routes, strategy: str) -> Sc
     is_sent = pad(look_up(routes.wanted, routes.bundles[shard.tokens]).T, (0, padding))
     rounds = []
     for group in steps:
-        is_in_round = np.isin(np.arange(world_size), group)
-        sent = sends * np.roll(is_in_round, rank)
-        received = receives * is_in_round[(rank - np.arange(world_size)) % world_size]
+        to, source = (rank + np.array(group)) % world_size, rank - np.array(group)
+        sent, received = np.zeros((2, world_size), np.int64)
+        sent[to], received[source] = sends[to], receives[source]
         flags = is_sent[np.flatnonzero(sent).tolist()]
         slots = torch.where(flags, flags.flatten().cumsum(0, dtype=torch.int32).view(flags.shape) - 1, -1)
         keys = None
