@@ -74,6 +74,8 @@ def poisoned_allocations():
 
 def differentiate(call, tensors, dout, dlse=None):
     """Runs `call(**tensors) -> (out, lse)` and its backward. Returns out, lse and each tensor's gradient, by name."""
+    if dout is None and dlse is None:
+        return dict(zip(("out", "lse"), call(**tensors), strict=True))
     leaves = {name: x.detach().requires_grad_() for name, x in tensors.items()}
     out, lse = call(**leaves)
     outputs = [(out, dout), (lse, dlse)]
@@ -135,7 +137,7 @@ def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
     exact, plain = in_dtype(torch.float64), in_dtype(dtype)
     plain["lse"] = in_dtype(wide)["lse"].float()
     is_empty = exact["lse"] == -torch.inf
-    gradient_size = max(_largest(x) for name, x in exact.items() if name.startswith("d"))
+    gradient_size = max((_largest(x) for name, x in exact.items() if name.startswith("d")), default=0)
     errors = [] if pool is None else pool
     for name, x in got.items():
         truth, usual = exact[name], plain[name]

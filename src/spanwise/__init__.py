@@ -9,6 +9,22 @@ from spanwise.attention._api import attention
 from spanwise.attention._merge import merge
 from spanwise.context_parallel._placement import Placement, assign, place
 from spanwise.masks._mask import Mask
+from spanwise.mla._api import dequantize_mla_cache, mla_append, mla_decode, mla_sparse, quantize_mla_cache
 
 __version__ = "0.1.0"
-__all__ = ["Mask", "Placement", "assign", "attention", "compat", "masks", "merge", "place", "testing"]
+__all__ = [
+    "Mask",
+    "Placement",
+    "assign",
+    "attention",
+    "compat",
+    "dequantize_mla_cache",
+    "masks",
+    "merge",
+    "mla_append",
+    "mla_decode",
+    "mla_sparse",
+    "place",
+    "quantize_mla_cache",
+    "testing",
+]

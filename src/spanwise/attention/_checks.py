@@ -101,8 +101,8 @@ def check_sinks(sinks: Any, like: Tensor) -> None:
 
 
 def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, out_dtype: Any, backend: Any) -> None:
-    if scale is not None and not -math.inf < _number("scale", scale) < math.inf:
-        raise ValueError(f"scale is {scale}, and must be finite")
+    if scale is not None:
+        check_scale(scale)
     if softcap is not None and not 0 < _number("softcap", softcap) < math.inf:
         raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
     if not 0 <= _number("dropout", dropout) < 1:
@@ -117,6 +117,15 @@ def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, 
             raise ValueError(f"seed is {seed}, and must fit in 64 bits")
     if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
         raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    check_backend(backend)
+
+
+def check_scale(scale: Any) -> None:
+    if not -math.inf < _number("scale", scale) < math.inf:
+        raise ValueError(f"scale is {scale}, and must be finite")
+
+
+def check_backend(backend: Any) -> None:
     if backend is not None and backend not in BACKENDS:
         raise ValueError(f"backend is {backend!r}, and must be None, 'hopper', 'triton' or 'torch'")
 

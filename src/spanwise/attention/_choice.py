@@ -23,6 +23,7 @@ class Needs(NamedTuple):
     softcap: bool = False
     dropout: bool = False
     deterministic: bool = False
+    is_mla: bool = False
 
 
 def refusal(backend: str, needs: Needs) -> str | None:
@@ -44,6 +45,8 @@ def _triton_refusal(target: Target, needs: Needs) -> str | None:
 
 
 def _hopper_refusal(target: Target, needs: Needs) -> str | None:
+    if needs.is_mla:
+        return "it has no MLA kernels"
     if not target.is_hopper:
         return f"it needs an sm_90 GPU, such as an H100, not {target.kind} {target.arch or ''}".rstrip()
     if needs.dtype not in (torch.bfloat16, torch.float16):

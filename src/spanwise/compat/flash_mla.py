@@ -1,0 +1,118 @@
+"""FlashMLA's calls, on any device, page size and head count. As there, a row that sees no key has an LSE of +inf."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._checks import FLOATS, check_sinks
+from spanwise.attention._merge import merge
+from spanwise.mla._api import attend_sparsely, mla_decode
+from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_layout, check_tensors
+
+__all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """Two placeholders. Each call plans itself on the device, so there is nothing to refresh."""
+    return None, None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any,
+    num_splits: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Dense decode, or with `indices` sparse decode: (out [B, Sq, H, head_dim_v], lse [B, H, Sq])."""
+    check_tensors(q=q, k_cache=k_cache)
+    check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
+    check_layout("k_cache", k_cache, FLOATS + BYTE_TYPES, pages=None, page_size=None, heads=None, dim=None)
+    check_sinks(attn_sink, q)
+    if is_fp8_kvcache and k_cache.dtype not in BYTE_TYPES:
+        raise TypeError(f"is_fp8_kvcache is set, but k_cache is {k_cache.dtype}; see spanwise.quantize_mla_cache")
+    if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
+        raise ValueError("extra_k_cache and extra_indices_in_kvcache must be given together")
+    if extra_k_cache is None and extra_topk_length is not None:
+        raise ValueError("extra_topk_length needs extra_k_cache")
+    scale = max(q.shape[3], 1) ** -0.5 if softmax_scale is None else softmax_scale
+
+    if indices is None:
+        if block_table is None or cache_seqlens is None or topk_length is not None or extra_k_cache is not None:
+            raise ValueError("without indices, give block_table and cache_seqlens, and no topk_length or extra_k_cache")
+        out, lse = _dense(q, k_cache, block_table, cache_seqlens, scale, head_dim_v, causal, attn_sink)
+    elif causal:
+        raise ValueError("causal must be False with indices, which alone say what is visible")
+    elif extra_k_cache is None or extra_indices_in_kvcache is None:
+        out, lse, _ = attend_sparsely(q, k_cache, _leftmost(indices, topk_length), scale, head_dim_v, attn_sink)
+    else:
+        sources = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
+        parts = [
+            attend_sparsely(q, cache, _leftmost(slots, count), scale, head_dim_v, None, out_dtype=torch.float32)
+            for cache, slots, count in sources
+        ]
+        out, lse = merge([part.out for part in parts], [part.lse for part in parts])
+        if attn_sink is not None:
+            # Not through `merge`, since a sink may be infinite here.
+            out = out * torch.where(lse == -torch.inf, 0, lse - attn_sink[:, None]).sigmoid().mT[..., None]
+        out = out.to(q.dtype)
+    return out, _empty_as_infinity(lse)
+
+
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sparse prefill: (out [Sq, H, d_v], max_logits [Sq, H], lse [Sq, H])."""
+    check_tensors(q=q, kv=kv, indices=indices)
+    check_layout("q", q, FLOATS, tokens=None, heads=None, dim=None)
+    check_layout("kv", kv, (q.dtype,), tokens=None, heads=1, dim=q.shape[2])
+    check_layout("indices", indices, INTEGERS, tokens=q.shape[0], heads=1, topk=None)
+    out, lse, top = attend_sparsely(q[:, None], kv[:, None], _leftmost(indices, topk_length), sm_scale, d_v, attn_sink)
+    return out[:, 0], top[..., 0], _empty_as_infinity(lse[..., 0])
+
+
+def _dense(
+    q: Tensor, cache: Tensor, table: Tensor, lengths: Tensor, scale: float, v_dim: int, causal: bool, sinks: Any
+) -> tuple[Tensor, Tensor]:
+    kv_heads = cache.shape[2]
+    if kv_heads == 0 or q.shape[2] % kv_heads:
+        raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {q.shape[2]}")
+    each_sinks = [None] * kv_heads if sinks is None else sinks.tensor_split(kv_heads)
+    parts = [
+        mla_decode(group, keys, table, lengths, scale=scale, v_dim=v_dim, causal=causal, sinks=own)
+        for group, keys, own in zip(q.tensor_split(kv_heads, 2), cache.split(1, 2), each_sinks, strict=True)
+    ]
+    if kv_heads == 1:
+        return parts[0]
+    return torch.cat([out for out, _ in parts], 2), torch.cat([lse for _, lse in parts], 1)
+
+
+def _leftmost(indices: Tensor, counts: Tensor | None) -> Tensor:
+    if counts is None:
+        return indices
+    check_tensors(indices=indices, topk_length=counts)
+    check_layout("indices", indices, INTEGERS, batch=None, tokens=None, topk=None)
+    check_layout("topk_length", counts, INTEGERS, batch=indices.shape[0])
+    return torch.where(torch.arange(indices.shape[2], device=indices.device) < counts[:, None, None], indices, -1)
+
+
+def _empty_as_infinity(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse == -torch.inf, torch.inf)

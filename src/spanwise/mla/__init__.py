@@ -1,0 +1,1 @@
+"""Multi-head latent attention over a paged cache. The public calls are exported by `spanwise`."""

@@ -1,0 +1,161 @@
+"""The public calls: they check their arguments, and hand tensors and numbers to the registered ops."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._checks import FLOATS, check_backend, check_scale, check_sinks
+from spanwise.attention._choice import BackendName
+from spanwise.mla import _checks, _ops
+from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_layout, check_tensors
+from spanwise.mla._format import BYTES, DIM, LATENT
+from spanwise.mla._problem import Dealing, Result
+
+
+def mla_decode(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    *,
+    scale: float,
+    v_dim: int = LATENT,
+    causal: bool = True,
+    draft_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: BackendName | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends from each sequence's newest tokens to all of its cached ones. A row that sees no key gives 0 and -inf.
+
+    Args:
+        q: [batch, new tokens, heads, dim], with the key projection absorbed.
+        cache: [pages, page_size, 1, dim] in q's dtype, or the FP8 form. A token is the key of every head, and its first
+            `v_dim` channels are the value.
+        block_table: int [batch, pages of a sequence]. Entries past a sequence's length may hold anything.
+        lengths: int [batch]. They include the new tokens, so append those first.
+        causal: hide the later new tokens from each.
+        draft_mask: bool [batch or 1, new tokens, new tokens], True = visible. It replaces `causal`.
+        sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        batch_invariant: make a sequence's bits independent of the rest of its batch.
+        backend: "triton" or "torch"; by default the fastest that can serve the call.
+
+    Returns:
+        The output, [batch, new tokens, heads, v_dim], and the LSE, float32 [batch, heads, new tokens].
+    """
+    drafts = {} if draft_mask is None else {"draft_mask": draft_mask}
+    q, cache = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
+    batch, tokens = q.shape[:2]
+    check_layout("block_table", block_table, INTEGERS, batch=batch, pages=None)
+    check_layout("lengths", lengths, INTEGERS, batch=batch)
+    if draft_mask is not None:
+        entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
+        check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
+    _checks.check_lengths(lengths, block_table, cache)
+    keys = (block_table, lengths, draft_mask, bool(causal), list(Dealing()))
+    out, lse, _ = _ops.decode_op(q, cache, *keys, sinks, float(scale), bool(batch_invariant), v_dim, q.dtype, backend)
+    return out, lse
+
+
+def mla_sparse(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    *,
+    scale: float,
+    v_dim: int = LATENT,
+    sinks: Tensor | None = None,
+    batch_invariant: bool = False,
+    backend: BackendName | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends from each token to the cache slots that it names, for decode or prefill. See `mla_decode` for the rest.
+
+    Args:
+        indices: int [batch, tokens, topk], each `page * page_size + offset`. One that is negative or past the cache is
+            skipped, and one that repeats counts again.
+    """
+    out, lse, _ = attend_sparsely(q, cache, indices, scale, v_dim, sinks, batch_invariant, backend)
+    return out, lse
+
+
+def attend_sparsely(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    scale: float,
+    v_dim: int,
+    sinks: Tensor | None,
+    batch_invariant: bool = False,
+    backend: BackendName | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Result:
+    q, cache = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices)
+    check_layout("indices", indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
+    options = (float(scale), bool(batch_invariant), v_dim, out_dtype or q.dtype, backend)
+    return Result(*_ops.sparse_op(q, cache, indices, sinks, *options))
+
+
+def mla_append(
+    cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, *, backend: BackendName | None = None
+) -> None:
+    """Writes tokens into a paged cache, and quantises them if it is in the FP8 form.
+
+    Args:
+        kv: [batch, tokens, dim] or [batch, tokens, 1, dim]: the latent, then the rotated key.
+        block_table: int [batch, pages of a sequence].
+        positions: int [batch, tokens]: each token's place in its sequence. A negative one is skipped.
+    """
+    check_tensors(cache=cache, kv=kv, block_table=block_table, positions=positions)
+    kv = _autocast(kv[:, :, None] if kv.ndim == 3 else kv, cache)
+    check_layout("kv", kv, FLOATS, batch=None, tokens=None, heads=1, dim=None)
+    _checks.check_cache(cache, "kv", kv)
+    check_layout("block_table", block_table, INTEGERS, batch=kv.shape[0], pages=None)
+    check_layout("positions", positions, INTEGERS, batch=kv.shape[0], tokens=kv.shape[1])
+    check_backend(backend)
+    _checks.check_positions(positions, block_table, cache)
+    _ops.append_op(cache, kv, block_table, positions, list(Dealing()), backend)
+
+
+def quantize_mla_cache(kv: Tensor) -> Tensor:
+    """[..., 576] to the FP8 form, uint8 [..., 656]: 512 e4m3 values, 4 float32 scales and 64 bfloat16 values."""
+    _check_last_axis("kv", kv, FLOATS, DIM)
+    return _ops.quantize_op(kv)
+
+
+def dequantize_mla_cache(raw: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    """The FP8 form, [..., 656], to [..., 576]."""
+    _check_last_axis("raw", raw, BYTE_TYPES, BYTES)
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype is {dtype}, and must be bfloat16, float16, float32 or float64")
+    return _ops.dequantize_op(raw.view(torch.uint8), dtype)
+
+
+def _check_last_axis(name: str, x: Any, dtypes: tuple[torch.dtype, ...], size: int) -> None:
+    check_tensors(**{name: x})
+    _checks.check_dtype(name, x, dtypes)
+    if x.ndim == 0 or x.shape[-1] != size:
+        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [..., {size}]")
+
+
+def _prepare(
+    q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: Any, **others: Any
+) -> tuple[Tensor, Tensor]:
+    """Checks what dense and sparse attention share. Returns q and the cache as the ops take them."""
+    check_tensors(q=q, cache=cache, **others, **({} if sinks is None else {"sinks": sinks}))
+    q = _autocast(q, cache)
+    check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
+    _checks.check_cache(cache, "q", q)
+    _checks.check_v_dim(v_dim, q)
+    check_sinks(sinks, q)
+    check_scale(scale)
+    check_backend(backend)
+    return q, cache.view(torch.uint8) if cache.dtype in BYTE_TYPES else cache
+
+
+def _autocast(x: Tensor, cache: Tensor) -> Tensor:
+    """A cache is never cast, so where it has a float dtype, that one wins."""
+    kind = x.device.type
+    if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype not in FLOATS or x.dtype == torch.float64:
+        return x
+    return x.to(cache.dtype if cache.dtype in FLOATS else torch.get_autocast_dtype(kind))

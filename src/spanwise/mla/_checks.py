@@ -1,0 +1,94 @@
+"""Checks of the MLA calls' arguments. Values are read only where they are on the host."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._checks import FLOATS, check_are_tensors
+from spanwise.masks._checks import count, is_readable, refuse
+from spanwise.mla._format import BYTES, DIM, LATENT
+
+BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
+"""The labels under which other libraries keep the FP8 cache's bytes."""
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_tensors(**tensors: Any) -> None:
+    """All are on the first one's device, and none needs a gradient."""
+    check_are_tensors(**tensors)
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        if x.device != first.device:
+            raise ValueError(f"{name} is on {x.device}, and must be on {first_name}'s device, {first.device}")
+        if x.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name} requires a gradient, and the MLA calls have none; call under torch.no_grad(), or detach it"
+            )
+
+
+def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} is {x.dtype}, and must be {' or '.join(str(dtype) for dtype in dtypes)}")
+
+
+def check_layout(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], **sizes: int | None) -> None:
+    """`sizes` names the axes. None allows any size."""
+    check_dtype(name, x, dtypes)
+    if x.ndim != len(sizes) or any(
+        n is not None and n != seen for n, seen in zip(sizes.values(), x.shape, strict=True)
+    ):
+        axes = ", ".join(axis if size is None else f"{axis} {size}" for axis, size in sizes.items())
+        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{axes}]")
+
+
+def check_cache(cache: Tensor, name: str, x: Tensor) -> None:
+    """Against q or kv."""
+    dim = x.shape[3]
+    if not 1 <= dim <= DIM:
+        raise ValueError(f"{name} has dim {dim}, and it must be from 1 to {DIM}")
+    if cache.dtype not in BYTE_TYPES:
+        if cache.dtype != x.dtype:
+            raise TypeError(f"cache is {cache.dtype}, and must match {name}'s {x.dtype}, or be uint8 for the FP8 form")
+        check_layout("cache", cache, FLOATS, pages=None, page_size=None, heads=1, dim=dim)
+    else:
+        check_layout("cache", cache, BYTE_TYPES, pages=None, page_size=None, heads=1, bytes=BYTES)
+        if dim != DIM:
+            raise ValueError(f"{name} has dim {dim}, and an FP8 cache needs {DIM}")
+        steps = [step for step, size in zip(cache.stride()[:2], cache.shape[:2], strict=True) if size > 1]
+        offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
+        if cache.stride(3) != 1 or any(step % 4 for step in (offset, *steps)):
+            raise ValueError(
+                f"cache has strides {list(cache.stride())} and offset {offset}; "
+                "each token of an FP8 cache must be in one piece, at a multiple of 4 bytes"
+            )
+    if cache.shape[1] == 0:
+        raise ValueError(f"cache has shape {list(cache.shape)}, and needs a page size of at least 1")
+
+
+def check_v_dim(v_dim: Any, q: Tensor) -> None:
+    if not 1 <= count("v_dim", v_dim) <= min(q.shape[3], LATENT):
+        raise ValueError(f"v_dim is {v_dim}, and must be from 1 to {LATENT}, and at most q's dim, {q.shape[3]}")
+
+
+def _check_pages(block_table: Tensor, is_used: Tensor, cache: Tensor) -> None:
+    is_bad = is_used & ((block_table < 0) | (block_table >= len(cache)))
+    refuse("block_table", block_table, is_bad, f"a page in use must be one of the cache's {len(cache)}")
+
+
+def check_lengths(lengths: Tensor, block_table: Tensor, cache: Tensor) -> None:
+    if is_readable(lengths):
+        width, page_size = block_table.shape[1], cache.shape[1]
+        rule = f"it must be from 0 to {width * page_size}: block_table has {width} pages of {page_size} a sequence"
+        refuse("lengths", lengths, (lengths < 0) | (lengths.long() > width * page_size), rule)
+        _check_pages(block_table, torch.arange(width, device="cpu") * page_size < lengths[:, None], cache)
+
+
+def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor) -> None:
+    if is_readable(positions):
+        width, page_size = block_table.shape[1], cache.shape[1]
+        rule = f"it must be below {width * page_size}: block_table has {width} pages of {page_size} a sequence"
+        refuse("positions", positions, positions.long() >= width * page_size, rule)
+        is_used, is_stored = torch.zeros_like(block_table, dtype=torch.bool), positions >= 0
+        is_used[is_stored.nonzero()[:, 0], positions[is_stored] // page_size] = True
+        _check_pages(block_table, is_used, cache)

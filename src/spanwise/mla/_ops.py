@@ -1,0 +1,123 @@
+"""The registered ops `spanwise::mla_decode`, `mla_sparse`, `mla_append`, `mla_quantize` and `mla_dequantize`."""
+
+import functools
+import importlib
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from spanwise.attention._choice import Needs, choose
+from spanwise.mla import _format
+from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
+from spanwise.platform._target import Target, find_target, made_current
+
+
+@functools.cache
+def _load(device: torch.device, dtype: torch.dtype, backend: str | None) -> tuple[Backend, Target | None]:
+    chosen = choose(Needs(device, dtype, _format.DIM, _format.LATENT, is_mla=True), backend)
+    target = None if chosen == "torch" else cast(Target, find_target(device))
+    return cast(Backend, importlib.import_module(f"spanwise.mla._{chosen}")), target
+
+
+def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    batch, tokens, heads, _ = q.shape
+    lse, top = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
+    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
+
+
+def _attend(
+    q: Tensor,
+    cache: Tensor,
+    keys: Paged | Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    batch_invariant: bool,
+    v_dim: int,
+    out_dtype: torch.dtype,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    kernels, target = _load(q.device, q.dtype, backend)
+    result = _allocate(q, v_dim, out_dtype)
+    if q.numel():
+        sinks = None if sinks is None else sinks.float().contiguous()
+        with made_current(q.device):
+            kernels.attend(Problem(q, cache, keys, scale, sinks, batch_invariant, target), Result(*result))
+    return result
+
+
+@torch.library.custom_op("spanwise::mla_decode", mutates_args=())
+def decode_op(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    draft_mask: Tensor | None,
+    causal: bool,
+    dealing: list[int],
+    sinks: Tensor | None,
+    scale: float,
+    batch_invariant: bool,
+    v_dim: int,
+    out_dtype: torch.dtype,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A `Result` over the keys that this rank holds."""
+    paged = Paged(block_table, lengths, causal, draft_mask, Dealing(*dealing))
+    return _attend(q, cache, paged, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
+
+
+@torch.library.custom_op("spanwise::mla_sparse", mutates_args=())
+def sparse_op(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    batch_invariant: bool,
+    v_dim: int,
+    out_dtype: torch.dtype,
+    backend: str | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    return _attend(q, cache, indices, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
+
+
+def _fake_attend(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, v_dim, out_dtype, _ = arguments
+    return _allocate(q, v_dim, out_dtype)
+
+
+decode_op.register_fake(_fake_attend)
+sparse_op.register_fake(_fake_attend)
+
+
+@torch.library.custom_op("spanwise::mla_append", mutates_args=["cache"])
+def append_op(
+    cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: list[int], backend: str | None
+) -> None:
+    kernels, _ = _load(kv.device, kv.dtype, backend)
+    if kv.numel():
+        cache = cache if cache.itemsize > 1 else cache.view(torch.uint8)
+        with made_current(kv.device):
+            kernels.append(cache, kv, block_table, positions, Dealing(*dealing))
+
+
+@torch.library.custom_op("spanwise::mla_quantize", mutates_args=())
+def quantize_op(kv: Tensor) -> Tensor:
+    return _format.encode(kv)
+
+
+@quantize_op.register_fake
+def _(kv: Tensor) -> Tensor:
+    return kv.new_empty(*kv.shape[:-1], _format.BYTES, dtype=torch.uint8)
+
+
+@torch.library.custom_op("spanwise::mla_dequantize", mutates_args=())
+def dequantize_op(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    with torch.autocast(raw.device.type, enabled=False):
+        return _format.decode(raw).to(dtype)
+
+
+@dequantize_op.register_fake
+def _(raw: Tensor, dtype: torch.dtype) -> Tensor:
+    return raw.new_empty(*raw.shape[:-1], _format.DIM, dtype=dtype)

@@ -1,0 +1,88 @@
+"""The `torch` back end: one sequence at a time, so no row's bits depend on its batch."""
+
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from spanwise.mla import _format
+from spanwise.mla._problem import Dealing, Paged, Problem, Result
+
+_KEYS = 2048
+
+Block = tuple[Tensor, Tensor | None]
+"""Some keys' slots, and whether each query token sees each of them, or None if all do."""
+
+
+def _paged_blocks(paged: Paged, entry: int, tokens: int, cache: Tensor) -> Iterator[Block]:
+    pages, page_size = cache.shape[:2]
+    table, length = paged.block_table[entry].long(), paged.lengths[entry].long().clamp(min=0)
+    count = min(int(paged.dealing.held(length)), len(table) * page_size)
+    for first in range(0, count, _KEYS):
+        local = torch.arange(first, min(first + _KEYS, count), device=cache.device)
+        page = table[local // page_size]
+        exists = (page >= 0) & (page < pages)
+        local, page, visible = local[exists], page[exists], None
+        among_new = paged.dealing.position(local) - (length - tokens)
+        if paged.draft_mask is not None:
+            visible = paged.draft_mask[entry % len(paged.draft_mask)][:, among_new.clamp(min=0)] | (among_new < 0)
+        elif paged.causal and tokens > 1:
+            visible = among_new <= torch.arange(tokens, device=cache.device)[:, None]
+        yield page * page_size + local % page_size, visible
+
+
+def _sparse_blocks(indices: Tensor, cache: Tensor) -> Iterator[Block]:
+    for slots in indices.long().split(_KEYS):
+        yield slots[(slots >= 0) & (slots < cache.shape[0] * cache.shape[1])], None
+
+
+def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result) -> None:
+    """An online softmax for q, [tokens, H, D]. `result` holds views for those tokens."""
+    cache, v_dim = problem.cache, result.out.shape[2]
+    q = q.to(torch.promote_types(q.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+    top = q.new_full((*q.shape[:2], 1), -torch.inf)
+    total, shift, values = torch.zeros_like(top), torch.zeros_like(top), q.new_zeros(result.out.shape)
+    for slots, visible in blocks:
+        if not len(slots):
+            continue
+        keys = cache[slots // cache.shape[1], slots % cache.shape[1], 0]
+        keys = (_format.decode(keys) if keys.dtype == torch.uint8 else keys).to(q.dtype)
+        scores = (q @ keys.T).mul_(problem.scale)
+        if visible is not None:
+            scores.masked_fill_(~visible[:, None], -torch.inf)
+        last_top, top = top, torch.maximum(top, scores.amax(2, keepdim=True))
+        shift = top.masked_fill(top == -torch.inf, 0)
+        weights, decay = scores.sub_(shift).exp_(), (last_top - shift).exp_()
+        total = total * decay + weights.sum(2, keepdim=True)
+        values = values * decay + weights @ keys[:, :v_dim]
+    whole = total if problem.sinks is None else total + (problem.sinks[:, None] - shift).exp()
+    result.out.copy_(torch.where(total == 0, 0, values / whole))
+    result.lse.copy_((shift + total.log())[..., 0].T)
+    result.top.copy_(top[..., 0].T)
+
+
+def attend(problem: Problem, result: Result) -> None:
+    q, cache, keys = problem.q, problem.cache, problem.keys
+
+    def run(entry: int, tokens: slice, blocks: Iterable[Block]) -> None:
+        views = Result(result.out[entry, tokens], result.lse[entry, :, tokens], result.top[entry, :, tokens])
+        _attend(problem, q[entry, tokens], blocks, views)
+
+    with torch.autocast(q.device.type, enabled=False):
+        for entry in range(len(q)):
+            if isinstance(keys, Paged):
+                run(entry, slice(None), _paged_blocks(keys, entry, q.shape[1], cache))
+            else:
+                for token in range(q.shape[1]):
+                    run(entry, slice(token, token + 1), _sparse_blocks(keys[entry, token], cache))
+
+
+def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: Dealing) -> None:
+    (pages, page_size), positions = cache.shape[:2], positions.long()
+    local = dealing.held(positions)
+    is_here = (positions >= 0) & (dealing.position(local) == positions) & (local < block_table.shape[1] * page_size)
+    entry, local, kv = is_here.nonzero()[:, 0], local[is_here], kv[is_here]
+    page = block_table[entry, local // page_size]
+    exists = (page >= 0) & (page < pages)
+    kv = kv[exists]
+    cache[page[exists], local[exists] % page_size] = _format.encode(kv) if cache.dtype == torch.uint8 else kv

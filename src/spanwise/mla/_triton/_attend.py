@@ -1,0 +1,156 @@
+"""The portable MLA kernel, dense and sparse: one program for a worker and a block of rows."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from spanwise.attention._kernel_parts import INF, Strided, finite_or_zero
+from spanwise.attention._triton._scores import product
+from spanwise.mla._triton._cache import PAGE_ARGUMENTS, Pages, global_position, load_halves, local_count, locate
+from spanwise.mla._triton._results import Outputs, Pieces, Rows, Softmax, split_rows, store_piece, store_result
+from spanwise.mla._triton._shares import even_share, invariant_share, key_count, steps_for
+
+
+class Sight(NamedTuple):
+    """Which of a sequence's keys its rows see."""
+
+    count: tl.tensor
+    bounds: tl.tensor
+    """[rows]: each sees the keys below its bound."""
+    new: tl.tensor
+    first_new: tl.tensor
+    """The count of new tokens, and the global position of the first."""
+    drafts: tl.tensor
+    """[rows]: pointers to their rows of the draft mask, if one applies."""
+
+
+@triton.jit
+def _attend_keys(
+    softmax: Softmax,
+    queries: tl.tuple,
+    cache: Strided,
+    pages: Pages,
+    listing: tl.tensor,
+    sight: Sight,
+    start: tl.tensor,
+    stop: tl.tensor,
+    scale: tl.tensor,
+    SPARSE: tl.constexpr,
+    DRAFT: tl.constexpr,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> Softmax:
+    q_main, q_rest = queries
+    top, total, sums = softmax
+    for first in range(start, stop, KEYS):
+        keys = tl.arange(0, KEYS) + first
+        if SPARSE:
+            slots = tl.load(listing + keys, keys < sight.count, -1)
+            page, offset = tl.where(slots < 0, -1, slots // pages.size), slots % pages.size
+        else:
+            page, offset = tl.load(listing + keys // pages.size, keys < sight.count, -1), keys % pages.size
+        # An unused slot is never read: masking its score would not do, since 0 * NaN is NaN.
+        tokens, exists = locate(cache, pages, page, offset)
+        main, rest = load_halves(tokens, exists, cache.dim_stride, q_main.shape[1], DIM)
+        main = main.to(q_main.dtype)
+        scores = product(q_main, tl.trans(main), None)
+        if q_main.shape[1] < DIM:
+            scores = product(q_rest, tl.trans(rest.to(q_rest.dtype)), scores)
+        visible = exists[None, :] & (keys[None, :] < sight.bounds[:, None])
+        if DRAFT:
+            among_new = (global_position(pages, keys) - sight.first_new)[None, :]
+            is_new = (among_new >= 0) & (among_new < sight.new)
+            visible &= tl.load(sight.drafts[:, None] + among_new, visible & is_new, 1) != 0
+        scores = tl.where(visible, scores * scale, -INF)
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        shift = finite_or_zero(new_top)
+        weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(top - shift)
+        top, total = new_top, total * decay + tl.sum(weights, 1)
+        sums = product(weights, main, sums * decay[:, None])
+    return Softmax(top, total, sums)
+
+
+@triton.jit(
+    do_not_specialize=[*PAGE_ARGUMENTS, "tokens", "heads", "row_count", "sequences", "workers", "starts_at", "causal"],
+    do_not_specialize_on_alignment=["listings", "lengths", "draft_mask"],
+)
+def attend_kernel(
+    q: Strided,
+    cache: Strided,
+    listings: tl.tensor,
+    lengths: tl.tensor,
+    draft_mask: tl.tensor,
+    outputs: Outputs,
+    pieces: Pieces,
+    tokens: tl.int32,
+    heads: tl.int32,
+    row_count: tl.int32,
+    starts_at: tl.int32,
+    sequences: tl.int32,
+    workers: tl.int32,
+    causal: tl.int32,
+    pages: tl.int32,
+    page_size: tl.int32,
+    listed: tl.int32,
+    rank: tl.int32,
+    world_size: tl.int32,
+    interleave: tl.int32,
+    scale: tl.float32,
+    INVARIANT: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    MAIN: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+) -> None:
+    """`listings` is the block table, or with no `lengths` the indices. `scale` includes log2(e)."""
+    SPARSE: tl.constexpr = lengths is None
+    paging, shape = Pages(pages, page_size, listed, rank, world_size, interleave), Rows(tokens, heads, row_count)
+    # Neighbouring programs read the same keys, which L2 then serves.
+    worker, block = tl.program_id(0) // tl.cdiv(row_count, ROWS), tl.program_id(0) % tl.cdiv(row_count, ROWS)
+    rows = block * ROWS + tl.arange(0, ROWS)
+    if INVARIANT:
+        sequence, step, left, share = invariant_share(paging, lengths, sequences, worker, workers, KEYS)
+    else:
+        sequence, step, left, share = even_share(paging, lengths, sequences, worker, workers, KEYS)
+    handed_on, last_worker = tl.full([], -1, tl.int32), worker
+
+    while left > 0:
+        count = key_count(paging, lengths, sequence)
+        steps = steps_for(count, KEYS)
+        taken = tl.minimum(left, steps - step)
+        start, stop = (step * KEYS).to(tl.int32), tl.minimum((step + taken) * KEYS, count).to(tl.int32)
+        entry, token, head = split_rows(shape, sequence, tl.minimum(rows, row_count - 1))
+        at = q.data + (entry * q.batch_stride + token * q.token_stride + head.to(tl.int64) * q.head_stride)
+        queries = load_halves(at, rows < row_count, q.dim_stride, MAIN, DIM)
+        listing = listings + sequence.to(tl.int64) * listed
+
+        first_new = 0 if SPARSE else tl.maximum(tl.load(lengths + sequence), 0) - tokens
+        bounds = tl.where(causal != 0, local_count(paging, token + first_new + 1), count)
+        drafts = listing if draft_mask is None else draft_mask + (entry * tokens + token) * tokens
+        sight = Sight(count, bounds, tokens, first_new, drafts)
+        zeros = tl.zeros([ROWS], tl.float32)
+        softmax = Softmax(zeros - INF, zeros, tl.zeros([ROWS, MAIN], tl.float32))
+        middle = stop
+        if draft_mask is not None:
+            middle = tl.maximum(tl.minimum(local_count(paging, first_new) // KEYS * KEYS, stop), start)
+        softmax = _attend_keys(
+            softmax, queries, cache, paging, listing, sight, start, middle, scale, SPARSE, False, KEYS, DIM
+        )
+        if draft_mask is not None:
+            softmax = _attend_keys(
+                softmax, queries, cache, paging, listing, sight, middle, stop, scale, SPARSE, True, KEYS, DIM
+            )
+
+        if taken == steps:
+            store_result(outputs, shape, sequence, rows, tl.arange(0, MAIN), softmax, V_DIM)
+        else:
+            store_piece(pieces, shape, tl.where(step == 0, starts_at + worker, worker), rows, softmax, V_DIM)
+            if step == 0:
+                handed_on, last_worker = sequence, worker + tl.cdiv(steps - taken, share).to(tl.int32)
+        sequence, step, left = sequence + 1, step * 0, left - taken
+
+    if block == 0:
+        tl.store(pieces.handed_on + 2 * worker, handed_on)
+        tl.store(pieces.handed_on + 2 * worker + 1, last_worker)

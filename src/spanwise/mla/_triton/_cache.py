@@ -1,0 +1,106 @@
+"""Finding tokens in a paged cache, reading them, and the kernel that writes them."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from spanwise.attention._kernel_parts import Strided
+from spanwise.mla._triton._fp8 import ROPE, load_fp8, store_fp8
+
+
+class Pages(NamedTuple):
+    """A kernel takes these one by one, since Triton compiles anew for the values inside a tuple."""
+
+    count: tl.tensor
+    size: tl.tensor
+    listed: tl.tensor
+    """The width of the block table, or of the indices."""
+    rank: tl.tensor
+    world_size: tl.tensor
+    interleave: tl.tensor
+
+
+PAGE_ARGUMENTS = ["pages", "page_size", "listed", "rank", "world_size", "interleave"]
+
+
+@triton.jit
+def local_count(pages: Pages, length: tl.tensor) -> tl.tensor:
+    """`Dealing.held`, limited to what the block table can list."""
+    length, cycle = tl.maximum(length, 0), pages.interleave * pages.world_size
+    last = tl.minimum(tl.maximum(length % cycle - pages.rank * pages.interleave, 0), pages.interleave)
+    room = tl.minimum(pages.listed.to(tl.int64) * pages.size, 2**30)
+    return tl.minimum(length // cycle * pages.interleave + last, room).to(tl.int32)
+
+
+@triton.jit
+def global_position(pages: Pages, local: tl.tensor) -> tl.tensor:
+    return (local // pages.interleave * pages.world_size + pages.rank) * pages.interleave + local % pages.interleave
+
+
+@triton.jit
+def locate(cache: Strided, pages: Pages, page: tl.tensor, offset: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(a pointer to each token, whether its page exists)."""
+    at = cache.data + (page.to(tl.int64) * cache.batch_stride + offset.to(tl.int64) * cache.token_stride)
+    return at, (page >= 0) & (page < pages.count)
+
+
+@triton.jit
+def _channels(
+    tokens: tl.tensor, exists: tl.tensor, stride: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Pointers to some channels of each token, and which of those exist."""
+    dims = tl.arange(FIRST, FIRST + COUNT)[None, :]
+    return tokens[:, None] + dims.to(tl.int64) * stride, exists[:, None] & (dims < DIM)
+
+
+@triton.jit
+def load_halves(
+    tokens: tl.tensor, exists: tl.tensor, stride: tl.tensor, MAIN: tl.constexpr, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first MAIN channels and the 64 after them, since blocks are powers of two. What does not exist is 0."""
+    if tokens.dtype.element_ty == tl.uint8:
+        main, rest = load_fp8(tokens, exists)
+    else:
+        at, inside = _channels(tokens, exists, stride, 0, MAIN, DIM)
+        main = tl.load(at, inside, 0.0)
+        rest_at, rest_inside = _channels(tokens, exists, stride, MAIN, ROPE, DIM)
+        rest = tl.load(rest_at, rest_inside, 0.0)
+    return main, rest
+
+
+@triton.jit(do_not_specialize=[*PAGE_ARGUMENTS, "batch", "tokens"])
+def append_kernel(
+    cache: Strided,
+    kv: Strided,
+    block_table: tl.tensor,
+    positions: tl.tensor,
+    batch: tl.int32,
+    tokens: tl.int32,
+    pages: tl.int32,
+    page_size: tl.int32,
+    listed: tl.int32,
+    rank: tl.int32,
+    world_size: tl.int32,
+    interleave: tl.int32,
+    TOKENS: tl.constexpr,
+    MAIN: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    paging = Pages(pages, page_size, listed, rank, world_size, interleave)
+    index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    entry, token = index // tokens, index % tokens
+    position = tl.load(positions + index, entry < batch, -1)
+    local = local_count(paging, position)
+    is_here = (global_position(paging, local) == position) & (local // page_size < listed)
+    page = tl.load(block_table + entry * listed + local // page_size, is_here, -1)
+    slots, exists = locate(cache, paging, page, local % page_size)
+    source = kv.data + (entry * kv.batch_stride + token * kv.token_stride)
+    main, rest = load_halves(source, exists, kv.dim_stride, MAIN, DIM)
+    if cache.data.dtype.element_ty == tl.uint8:
+        store_fp8(slots, exists, main, rest)
+    else:
+        at, inside = _channels(slots, exists, cache.dim_stride, 0, MAIN, DIM)
+        tl.store(at, main, inside)
+        rest_at, rest_inside = _channels(slots, exists, cache.dim_stride, MAIN, ROPE, DIM)
+        tl.store(rest_at, rest, rest_inside)

@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+import spanwise as sw
+from spanwise.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from tests.decoding import gathered, paged, reference, visibility
+from tests.helpers import Setup, over
+
+SCALE = 576**-0.5
+# These calls take no back end, and get the device's default.
+on_each_device = over(Setup("torch", torch.bfloat16, 576, 512), Setup("triton", torch.bfloat16, 576, 512))
+
+
+def assert_passes(got, expected):
+    """By FlashMLA's own rule: each element is within the absolute tolerance or the relative one."""
+    (out, lse), (true_out, true_lse) = got, expected
+    error, is_empty = (out - true_out).abs(), true_lse == -torch.inf
+    assert out.shape == true_out.shape and ((error <= 8e-4) | (error <= 2.01 / 128 * true_out.abs())).all()
+    torch.testing.assert_close(lse, true_lse.float().masked_fill(is_empty, torch.inf), atol=1e-5, rtol=1e-5)
+
+
+def small(setup, *shape):
+    return setup.randn(*shape) / 10
+
+
+@on_each_device
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("batch", "tokens", "heads", "kv_heads"),
+    [(1, 1, 1, 1), (2, 2, 3, 3), (6, 4, 9, 1), (6, 1, 63, 3), (2, 2, 64, 8), (1, 4, 126, 2), (128, 1, 128, 1)],
+)
+def test_the_dense_grid(setup, causal, batch, tokens, heads, kv_heads):
+    lengths = [140, 0, *torch.randint(300, (batch,)).tolist()][:batch]
+    keys = small(setup, batch, max(lengths), kv_heads * 576)
+    pages, q = (
+        paged(setup._replace(dim=kv_heads * 576), lengths, 64, keys=keys),
+        small(setup, batch, tokens, heads, 576),
+    )
+    cache, metadata = pages.cache.view(-1, 64, kv_heads, 576), get_mla_metadata(pages.lengths, tokens * heads, kv_heads)
+    got = flash_mla_with_kvcache(q, cache, pages.table, pages.lengths, 512, *metadata, causal=causal)
+    visible = visibility(pages.lengths, tokens, max(lengths), causal)
+    groups = zip(q.double().chunk(kv_heads, 2), pages.keys.double().chunk(kv_heads, 2), strict=True)
+    outs, lses = zip(*(reference(*group, visible, SCALE, 512) for group in groups), strict=True)
+    assert_passes(got, (torch.cat(outs, 2), torch.cat(lses, 1)))
+
+
+@on_each_device
+@pytest.mark.parametrize("has_extra", [False, True])
+def test_sparse_decode_with_counts_sinks_and_an_extra_cache(setup, has_extra):
+    caches = [sw.quantize_mla_cache(small(setup, 4, size, 1, 576)) for size in (64, 2)]
+    indices = [torch.randint(-1, size, (3, 1, 40), device=setup.device).int() for size in (256, 8)]
+    counts = torch.tensor([[40, 0, 17], [3, 0, 0]], device=setup.device).int()
+    q, sinks = small(setup, 3, 1, 4, 576), torch.tensor([torch.inf, -torch.inf, 3, 0], device=setup.device)
+    options = {"is_fp8_kvcache": True, "indices": indices[0], "attn_sink": sinks, "topk_length": counts[0]}
+    if has_extra:
+        options |= {"extra_k_cache": caches[1], "extra_indices_in_kvcache": indices[1], "extra_topk_length": counts[1]}
+    got = flash_mla_with_kvcache(
+        q, caches[0].view(torch.float8_e4m3fn), None, None, 512, *get_mla_metadata(), **options
+    )
+    keys, visible = zip(*map(gathered, caches[: 1 + has_extra], indices), strict=True)
+    visible = [
+        x & (torch.arange(40, device=setup.device) < n[:, None, None]) for x, n in zip(visible, counts, strict=False)
+    ]
+    assert_passes(got, reference(q.double(), torch.cat(keys, 1).double(), torch.cat(visible, 2), SCALE, 512, sinks))
+
+
+@on_each_device
+def test_sparse_prefill(setup):
+    q, kv = small(setup, 9, 4, 576), small(setup, 50, 1, 576)
+    indices, sinks = torch.randint(-5, 60, (9, 1, 32), device=setup.device).int(), setup.randn(4).float()
+    counts = torch.arange(9, device=setup.device).int() * 4
+    out, top, lse = flash_mla_sparse_fwd(q, kv, indices, 0.5, attn_sink=sinks, topk_length=counts)
+    keys, visible = gathered(kv[:, None].double(), indices)
+    visible &= torch.arange(32, device=setup.device) < counts[:, None, None]
+    assert_passes((out[:, None], lse[..., None]), reference(q[:, None].double(), keys, visible, 0.5, 512, sinks))
+    torch.testing.assert_close(top, (0.5 * q.double() @ keys.mT).masked_fill(~visible, -torch.inf).amax(2).float())
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "cause"),
+    [
+        ({"is_fp8_kvcache": True}, TypeError, "quantize_mla_cache"),
+        ({"indices": torch.zeros(1, 1, 2).int(), "causal": True}, ValueError, "causal must be False"),
+        ({"topk_length": torch.zeros(1).int()}, ValueError, "no topk_length"),
+        ({"extra_k_cache": torch.zeros(1, 1, 1, 576)}, ValueError, "given together"),
+    ],
+)
+def test_what_cannot_be_honoured_raises(options, error, cause):
+    x = torch.zeros(1, 1, 1, 576)
+    with pytest.raises(error, match=cause):
+        flash_mla_with_kvcache(x, x, torch.zeros(1, 1).int(), torch.ones(1).int(), 512, None, **options)

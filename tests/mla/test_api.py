@@ -1,0 +1,139 @@
+"""The MLA calls' errors, and the calls under PyTorch's tools."""
+
+import pytest
+import torch
+import triton
+
+import spanwise as sw
+from tests.decoding import SCALE, TORCH, TRITON_BF16, assert_attends, decode, narrow, paged, visibility
+from tests.helpers import over
+
+TABLE, LENGTHS = torch.tensor([[0, 1], [2, -1]]), torch.tensor([7, 4])
+GOOD = {"q": torch.zeros(2, 3, 4, 576), "cache": torch.zeros(3, 4, 1, 576), "block_table": TABLE, "lengths": LENGTHS}
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"q": torch.zeros(2, 4, 576)}, ValueError, r"q has shape \[2, 4, 576\], and must be \[batch, tokens"),
+        ({"q": GOOD["q"].clone().requires_grad_()}, ValueError, "q requires a gradient"),
+        ({"q": torch.zeros(2, 3, 4, 640)}, ValueError, "from 1 to 576"),
+        ({"q": GOOD["q"].half()}, TypeError, "cache is torch.float32, and must match q's torch.float16"),
+        ({"cache": torch.zeros(3, 4, 2, 576)}, ValueError, "heads 1, dim 576"),
+        ({"cache": torch.zeros(3, 0, 1, 576)}, ValueError, "page size of at least 1"),
+        ({"cache": torch.zeros(3, 4, 1, 576).byte()}, ValueError, "bytes 656"),
+        ({"cache": torch.zeros(3, 4, 1, 657).byte()[..., 1:]}, ValueError, "multiple of 4 bytes"),
+        ({"cache": GOOD["cache"].to("meta")}, ValueError, "cache is on meta"),
+        ({"block_table": TABLE.float()}, TypeError, "block_table is torch.float32"),
+        ({"block_table": TABLE[:1]}, ValueError, "batch 2, pages"),
+        ({"block_table": TABLE + 1}, ValueError, r"block_table\[1, 0\] is 3, but a page in use"),
+        ({"lengths": [7, 4]}, TypeError, "lengths must be a tensor"),
+        ({"lengths": torch.tensor([9, 4])}, ValueError, r"lengths\[0\] is 9, but it must be from 0 to 8"),
+        ({"lengths": torch.tensor([7, 5])}, ValueError, r"block_table\[1, 1\] is -1"),
+        ({"draft_mask": torch.ones(2, 3, 2).bool()}, ValueError, "queries 3, keys 3"),
+        ({"sinks": torch.zeros(3)}, ValueError, "one logit for each head"),
+        ({"v_dim": 576}, ValueError, "v_dim is 576"),
+        ({"scale": None}, TypeError, "scale must be"),
+        ({"backend": "hopper"}, ValueError, "backend='hopper' cannot serve"),
+    ],
+)
+def test_bad_decode_arguments_are_named(change, error, cause):
+    with pytest.raises(error, match=cause):
+        sw.mla_decode(**GOOD | {"scale": 1.0} | change)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "cause"),
+    [
+        (lambda c: sw.mla_sparse(GOOD["q"], c, torch.zeros(2, 1, 5).int(), scale=1), ValueError, "tokens 3, topk"),
+        (lambda c: sw.mla_append(c, torch.ones(2, 1, 576), TABLE, LENGTHS), ValueError, "positions has shape"),
+        (lambda c: sw.mla_append(c, torch.ones(2, 1, 576), TABLE, torch.tensor([[8], [0]])), ValueError, "below 8"),
+        (lambda c: sw.mla_append(c, torch.ones(2, 1, 576), TABLE, LENGTHS[:, None]), ValueError, r"\[1, 1\] is -1"),
+        (lambda c: sw.mla_append(c, torch.ones(2, 1, 512), TABLE, TABLE[:, :1]), ValueError, "dim 512"),
+        (lambda c: sw.quantize_mla_cache(c[..., :512]), ValueError, r"\[..., 576\]"),
+        (lambda c: sw.dequantize_mla_cache(c), TypeError, "raw is torch.float32"),
+    ],
+)
+def test_other_bad_arguments_are_named_and_nothing_is_written(call, error, cause):
+    cache = torch.zeros(3, 4, 1, 576)
+    with pytest.raises(error, match=cause):
+        call(cache)
+    assert not cache.any()
+
+
+def test_a_weight_that_needs_a_gradient_is_fine_without_grad_mode():
+    with torch.no_grad():
+        out, _ = sw.mla_decode(**GOOD, scale=1, sinks=torch.zeros(4, requires_grad=True))
+    assert out.shape == (2, 3, 4, 512)
+
+
+@over(TORCH, TRITON_BF16)
+def test_opcheck(setup):
+    (cache, table, lengths, _), q = paged(setup, [20, 5], fp8=True), setup.randn(2, 2, 3, 576)
+    ops, options = torch.ops.spanwise, (None, SCALE, False, 512, q.dtype, setup.backend)
+    cache, positions = cache.zero_(), torch.tensor([[0, 1]] * 2, device=setup.device)
+    torch.library.opcheck(ops.mla_decode, (q, cache, table, lengths, None, True, [0, 1, 1], *options))
+    torch.library.opcheck(ops.mla_sparse, (q, cache, positions[..., None], *options))
+    torch.library.opcheck(ops.mla_append, (cache, q[:, :, :1], table, positions, [0, 1, 1], setup.backend))
+    torch.library.opcheck(ops.mla_quantize, (q.transpose(0, 2),))
+    torch.library.opcheck(ops.mla_dequantize, (cache.transpose(0, 1), torch.float32))
+
+
+def step(setup, q, kv, cache, table, lengths):
+    sw.mla_append(cache, kv, table, lengths[:, None] - 1, backend=setup.backend)
+    return sw.mla_decode(q, cache, table, lengths, scale=SCALE, v_dim=setup.v_dim, backend=setup.backend)
+
+
+@over(TORCH, TRITON_BF16)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_step_compiles_whole_and_new_batches_compile_nothing(setup, fp8):
+    torch.compiler.reset()
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for turn, lengths in enumerate(([20, 5], [70, 1, 9], [33, 140, 2, 8, 60])):
+        (cache, *rest, _), q = paged(setup, lengths, fp8=fp8), setup.randn(len(lengths), 1, 4, 576)
+        kv, other = setup.randn(len(lengths), 1, 576), cache.clone()
+        with torch.compiler.set_stance("fail_on_recompile" if turn == 2 else "default"):
+            got = compiled(setup, q, kv, cache, *rest)
+        torch.testing.assert_close(
+            (got, cache), (step(setup, q, kv, other, *rest), other), atol=0, rtol=0, equal_nan=True
+        )
+
+
+@over(TORCH._replace(dtype=torch.bfloat16), TRITON_BF16)
+@pytest.mark.parametrize("fp8", [False, True])
+def test_autocast_casts_the_inputs_and_not_the_cache(setup, fp8):
+    pages, q, kv = paged(setup, [40], fp8=fp8), setup.randn(1, 1, 4, 576), setup.randn(1, 1, 576)
+    with torch.autocast(setup.device, torch.bfloat16):
+        got = step(setup, q.float(), kv.float(), *pages[:3])
+    torch.testing.assert_close(got, step(setup, q, kv, *pages[:3]), atol=0, rtol=0)
+
+
+@over(TRITON_BF16)
+def test_a_captured_graph_follows_the_lengths(setup):
+    pages, q = paged(setup, [3000] * 4), setup.randn(4, 2, 16, 576)
+    decode(setup, q, pages)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = decode(setup, q, pages)
+    for lengths in ([3000, 0, 1, 70], [5, 5, 5, 5], [0, 0, 0, 2999]):
+        pages.lengths.copy_(torch.tensor(lengths))
+        graph.replay()
+        assert_attends(captured, q, pages.keys, visibility(pages.lengths, 2, 3000))
+
+
+@over(narrow(TRITON_BF16))
+def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup, monkeypatch):
+    cases = [
+        (setup.randn(len(lengths), 1, 16, 48), setup.randn(len(lengths), 1, 48), *paged(setup, lengths, page_size)[:3])
+        for lengths, page_size in (([40, 9], 16), ([1], 1), ([900] * 16, 64), ([7, 1, 300], 5))
+    ]
+    step(setup, *cases[0])
+    compiled = []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for case in cases:
+            step(setup, *case)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
