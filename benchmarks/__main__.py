@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, projection, ranks, report
+from benchmarks import cases, decode, projection, ranks, report
 
-SUITES = cases.SUITES | ranks.SUITES | projection.SUITES
+SUITES = cases.SUITES | ranks.SUITES | projection.SUITES | decode.SUITES
 ON_CPU = ["cpu", "balance", "traffic", "placing-cpu"]
 
 

@@ -20,6 +20,8 @@ from spanwise.attention._choice import load
 from spanwise.attention._problem import Gradients, Origin, Partial, Problem, Stage, allocate_keys
 from spanwise.context_parallel import _wire
 from spanwise.masks._plan_kernels import fill_with_kernels
+from spanwise.mla import _problem as mla
+from spanwise.mla import _triton as mla_kernels
 from spanwise.platform._target import Target
 
 TARGETS = {
@@ -60,9 +62,23 @@ def compile_instead_of_launching():
     JITFunction.run = compile_only
 
 
+def launch_mla(target, dtype, dim, v_dim, variant):
+    """`variant` is "plain", "everything" or "sparse"; the last two have many rows and the FP8 cache."""
+    heads, is_plain = 16 if variant == "plain" else 128, variant == "plain"
+    q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
+    cache = q.new_zeros(2, 64, 1, dim) if is_plain else torch.zeros(2, 64, 1, 656, dtype=torch.uint8)
+    drafts, sinks = (None, None) if is_plain else (torch.ones(1, 1, 1, dtype=torch.bool), torch.zeros(heads))
+    keys = table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, mla.Dealing())
+    result = mla.Result(q.new_zeros(2, 1, heads, v_dim), *torch.zeros(2, 2, heads, 1))
+    mla_kernels.attend(mla.Problem(q, cache, keys, 0.1, sinks, variant == "everything", target), result)
+    mla_kernels.append(cache, q[:, :, :1], table, table, mla.Dealing())
+
+
 def main(target, backend, dtype, dim, v_dim, variant):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     compile_instead_of_launching()
+    if backend == "mla":
+        return launch_mla(TARGETS[target], getattr(torch, dtype), int(dim), int(v_dim), variant)
     q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))
     plan, lse = sw.masks.causal(256)._plan, torch.zeros(1, 2, 256)
     problem, kernels = Problem(q, q, v, plan, 0.1, target=TARGETS[target]), load(backend)

@@ -6,7 +6,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/masks.md", "docs/attention.md", "docs/context-parallel.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/masks.md", "docs/attention.md", "docs/context-parallel.md", "docs/mla.md"]
+)
 def test_the_examples_run_as_pasted(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     assert blocks

@@ -13,7 +13,8 @@ import torch.distributed as dist
 import spanwise as sw
 from tests.helpers import DEVICES
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "train_packed.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLE = EXAMPLES / "train_packed.py"
 
 
 def _losses(rank, device, strategy):
@@ -35,3 +36,11 @@ def test_train_packed_has_the_same_losses_on_1_2_and_4_ranks(device):
     assert len(one) == 6 and one[-1] < one[0] - 1
     # On a GPU the model runs in bfloat16.
     assert others == [pytest.approx(one, rel=1e-5 if device == "cpu" else 5e-3)] * 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("fp8", "tolerance"), [(False, 1e-5), (True, 5e-2)])
+def test_the_absorbed_layer_equals_transformers(device, fp8, tolerance):
+    pytest.importorskip("transformers")
+    compare = runpy.run_path(str(EXAMPLES / "deepseek_decode.py"))["compare"]
+    assert compare(torch.device(device), fp8) < tolerance

@@ -45,6 +45,18 @@ def test_no_kernel_has_the_pattern_that_ptxas_gets_wrong(dim, v_dim, variant):
     assert [name for name, kernel in kernels.items() if "mixed swizzles" in kernel["uses"]] == []
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(
+    ("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything"), ("float32", "sparse")]
+)
+def test_mla_kernels(target, dtype, variant):
+    kernels = compile_kernels(target, "mla", dtype, 576, 512, variant)
+    assert set(kernels) == {"attend_kernel", "merge_kernel", "append_kernel"}
+    assert all(kernel["shared"] <= TARGETS[target].shared_bytes for kernel in kernels.values())
+    assert dtype == "float32" or {"mma", "mfma"} & set(kernels["attend_kernel"]["uses"])
+    assert "mixed swizzles" not in kernels["attend_kernel"]["uses"]
+
+
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything")])
 def test_hopper_kernels(dim, dtype, variant):

@@ -89,3 +89,18 @@ def test_what_cannot_be_honoured_raises(options, error, cause):
     x = torch.zeros(1, 1, 1, 576)
     with pytest.raises(error, match=cause):
         flash_mla_with_kvcache(x, x, torch.zeros(1, 1).int(), torch.ones(1).int(), 512, None, **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_values_of_flashmla_itself(is_sparse):
+    """It needs `pip install --no-deps sgl-flash-mla==1.0.0`."""
+    peer, setup = pytest.importorskip("flash_mla"), Setup("triton", torch.bfloat16, 576, 512)
+    pages = paged(setup, [4000, 130, 2], 64, fp8=is_sparse, keys=small(setup, 3, 4000, 576))
+    arguments, options = (small(setup, 3, 2, 64, 576), *pages[:3], 512), {"causal": True}
+    if is_sparse:
+        slots = pages.table[0, :62, None] * 64 + torch.arange(64, device="cuda").int()
+        options = {"is_fp8_kvcache": True, "indices": slots.flatten()[torch.randint(slots.numel(), (3, 2, 256))]}
+    expected = peer.flash_mla_with_kvcache(*arguments, *peer.get_mla_metadata(), use_legacy=True, **options)
+    assert_passes(flash_mla_with_kvcache(*arguments, *get_mla_metadata(), **options), expected)

@@ -29,15 +29,15 @@ class _Blocks(NamedTuple):
 
 
 def _choose_blocks(target: Target, element_bytes: int, rows: int) -> _Blocks:
-    """It does not see the batch size, so that no row's bits depend on that."""
+    """It does not see the batch size, so that no row's bits depend on that. The sizes are those that spill least."""
     if target.kind == "interpreter":
         return _Blocks(64, 32, 4, 1, 6)
     processors = target.processors if target.processors > 1 else 64
     if element_bytes == 4 or target.shared_bytes < 96 * 1024:
         return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * processors)
-    if target.shared_bytes < 160 * 1024:
-        return _Blocks(16, 32, 4, 2, processors)
-    return _Blocks(16, 32, 4, 2, 2 * processors) if rows <= 16 else _Blocks(32, 64, 8, 2, processors)
+    # Looking up the pages takes stages of its own, so five stages keep two tiles of keys.
+    stages = 5 if target.shared_bytes >= 160 * 1024 else 3
+    return _Blocks(16 if rows <= 16 else 32, 32, 8, stages, processors)
 
 
 def _main_channels(dim: int, v_dim: int) -> int:

@@ -1,0 +1,107 @@
+"""MLA decode beside FlashMLA's Hopper kernels: `pip install --no-deps sgl-flash-mla==1.0.0`."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+import spanwise as sw
+from benchmarks.cases import GPU, Case, Row, check_close
+from benchmarks.timing import Step, race
+
+BACKEND, SCALE, TOPK = "triton", 576**-0.5, 2048
+Call = Callable[[], Tensor]
+
+
+def _randn(*shape: int) -> Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=GPU)
+
+
+def _captured(call: Call) -> Step:
+    """Servers replay decode in CUDA graphs, so neither side pays for its host time."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return lambda mark: graph.replay()
+
+
+def _compare(calls: Mapping[str, Call], rounds: int) -> Row:
+    """The peer, if it is installed, is named "FlashMLA". Its plan is made once, outside the time, and ours inside."""
+    calls = {name: call for name, call in calls.items() if name != "FlashMLA" or importlib.util.find_spec("flash_mla")}
+    outs = {name: call() for name, call in calls.items()}
+    for name, out in outs.items():
+        check_close(name, out, BACKEND, outs[BACKEND])
+    times = race({name: _captured(call) for name, call in calls.items()}, GPU, rounds)
+    figures = {f"{name}, µs": 1000 * ms for name, (ms,) in times.items()}
+    if "FlashMLA" in times:
+        figures[f"{BACKEND} / FlashMLA"] = times["FlashMLA"][0] / times[BACKEND][0]
+    return {"ms": {}, "figures": figures}
+
+
+def _peer_decode() -> Callable[..., Tensor]:
+    @functools.cache
+    def planned() -> Callable[..., tuple[Tensor, Tensor]]:
+        from flash_mla import flash_mla_with_kvcache, get_mla_metadata
+
+        return functools.partial(flash_mla_with_kvcache, tile_scheduler_metadata=get_mla_metadata()[0])
+
+    return lambda *args, **kwargs: planned()(*args, head_dim_v=512, use_legacy=True, **kwargs)[0]
+
+
+def _dense(batch: int, keys: int, heads: int, tokens: int, rounds: int) -> Row:
+    q, cache, peer = _randn(batch, tokens, heads, 576), _randn(batch * keys // 64, 64, 1, 576), _peer_decode()
+    table = torch.randperm(len(cache), dtype=torch.int32, device=GPU).view(batch, -1)
+    lengths = torch.full((batch,), keys, dtype=torch.int32, device=GPU)
+    small_table = torch.randperm(4 * len(cache), dtype=torch.int32, device=GPU).view(batch, -1)
+    small_pages = torch.empty_like(cache).view(-1, 16, 1, 576)
+    small_pages[small_table] = cache[table].view(batch, -1, 16, 1, 576)
+    ours = functools.partial(sw.mla_decode, q, lengths=lengths, scale=SCALE, backend=BACKEND)
+    calls = {
+        BACKEND: lambda: ours(cache, table)[0],
+        f"{BACKEND} on pages of 16": lambda: ours(small_pages, small_table)[0],
+        "FlashMLA": lambda: peer(q, cache, table, lengths, causal=True),
+    }
+    return _compare(calls, rounds)
+
+
+def _indices(rows: int, keys: int) -> Tensor:
+    return torch.rand(rows, keys, device=GPU).topk(TOPK).indices.int()
+
+
+def _sparse_decode(rounds: int) -> Row:
+    batch, keys, peer = 128, 8192, _peer_decode()
+    q, cache = _randn(batch, 2, 128, 576), sw.quantize_mla_cache(_randn(batch * keys // 64, 64, 1, 576))
+    starts = torch.arange(batch, dtype=torch.int32, device=GPU)[:, None, None] * keys
+    indices = _indices(2 * batch, keys).view(batch, 2, TOPK) + starts
+    calls = {
+        BACKEND: lambda: sw.mla_sparse(q, cache, indices, scale=SCALE, backend=BACKEND)[0],
+        "FlashMLA": lambda: peer(q, cache, None, None, is_fp8_kvcache=True, indices=indices),
+    }
+    return _compare(calls, rounds)
+
+
+def _sparse_prefill(rounds: int) -> Row:
+    q, kv, indices = _randn(4096, 128, 576), _randn(8192, 1, 576), _indices(4096, 8192)
+
+    def peer() -> Tensor:
+        from flash_mla import flash_mla_sparse_fwd
+
+        return flash_mla_sparse_fwd(q, kv, indices[:, None], SCALE, use_legacy=True)[0]
+
+    def ours() -> Tensor:
+        return sw.mla_sparse(q[None], kv[None], indices[None], scale=SCALE, backend=BACKEND)[0][0]
+
+    return _compare({BACKEND: ours, "FlashMLA": peer}, rounds)
+
+
+SUITES: dict[str, dict[str, Case]] = {
+    "decode": {
+        **{f"128 x 8K, {heads} heads": functools.partial(_dense, 128, 8192, heads, 1) for heads in (16, 64, 128)},
+        "128 x 8K, 128 heads, 2 tokens": functools.partial(_dense, 128, 8192, 128, 2),
+        "1 x 128K, 16 heads": functools.partial(_dense, 1, 131_072, 16, 1),
+        "sparse FP8, 128 x 2 tokens, 128 heads": _sparse_decode,
+        "sparse prefill, 4K tokens, 128 heads": _sparse_prefill,
+    }
+}
