@@ -76,6 +76,10 @@ def test_sparse_prefill(setup):
     torch.testing.assert_close(top, (0.5 * q.double() @ keys.mT).masked_fill(~visible, -torch.inf).amax(2).float())
 
 
+SLOT = torch.zeros(1, 1, 1).int()
+EXTRA = {"indices": SLOT, "extra_k_cache": torch.zeros(1, 1, 1, 576), "extra_indices_in_kvcache": SLOT}
+
+
 @pytest.mark.parametrize(
     ("options", "error", "cause"),
     [
@@ -83,6 +87,9 @@ def test_sparse_prefill(setup):
         ({"indices": torch.zeros(1, 1, 2).int(), "causal": True}, ValueError, "causal must be False"),
         ({"topk_length": torch.zeros(1).int()}, ValueError, "no topk_length"),
         ({"extra_k_cache": torch.zeros(1, 1, 1, 576)}, ValueError, "given together"),
+        ({"attn_sink": torch.zeros(1, requires_grad=True)}, ValueError, "attn_sink requires a gradient"),
+        (EXTRA | {"extra_topk_length": torch.zeros(2).int()}, ValueError, "extra_topk_length has shape"),
+        (EXTRA | {"extra_k_cache": torch.zeros(1, 1, 2, 576)}, ValueError, "extra_k_cache has shape"),
     ],
 )
 def test_what_cannot_be_honoured_raises(options, error, cause):

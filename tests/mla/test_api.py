@@ -9,6 +9,7 @@ from tests.decoding import SCALE, TORCH, TRITON_BF16, assert_attends, decode, na
 from tests.helpers import over
 
 TABLE, LENGTHS = torch.tensor([[0, 1], [2, -1]]), torch.tensor([7, 4])
+ASKEW = torch.frombuffer(bytearray(12 * 656 + 1), dtype=torch.uint8, offset=1).view(3, 4, 1, 656)
 GOOD = {"q": torch.zeros(2, 3, 4, 576), "cache": torch.zeros(3, 4, 1, 576), "block_table": TABLE, "lengths": LENGTHS}
 
 
@@ -50,6 +51,7 @@ def test_bad_decode_arguments_are_named(change, error, cause):
         (lambda c: sw.mla_append(c, torch.ones(2, 1, 576), TABLE, torch.tensor([[8], [0]])), ValueError, "below 8"),
         (lambda c: sw.mla_append(c, torch.ones(2, 1, 576), TABLE, LENGTHS[:, None]), ValueError, r"\[1, 1\] is -1"),
         (lambda c: sw.mla_append(c, torch.ones(2, 1, 512), TABLE, TABLE[:, :1]), ValueError, "dim 512"),
+        (lambda c: sw.mla_append(ASKEW, torch.ones(2, 1, 576), TABLE, TABLE[:, :1]), ValueError, "multiple of 4"),
         (lambda c: sw.quantize_mla_cache(c[..., :512]), ValueError, r"\[..., 576\]"),
         (lambda c: sw.dequantize_mla_cache(c), TypeError, "raw is torch.float32"),
     ],
@@ -134,6 +136,8 @@ def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup
     try:
         for case in cases:
             step(setup, *case)
+        q, kv, cache, table, lengths = cases[-1]
+        step(setup, q[1:], kv[1:], cache, table[1:], lengths[1:])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert compiled == []

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import spanwise as sw
+from spanwise.mla._api import attend_sparsely
 from tests.decoding import SCALE, TORCH, TRITON, assert_attends, every_backend, gathered, narrow
 from tests.helpers import over, poisoned_allocations
 
@@ -33,6 +34,16 @@ def test_prefill_skips_indices_past_the_cache(setup, topk):
     indices = torch.randint(70, (1, 40, topk), device=setup.device)
     indices[:, ::7, :1] = 2**32 + 3
     check_sparse(setup, setup.randn(1, 40, 3, 48), setup.randn(50, 1, 1, 48), indices)
+
+
+@over(narrow(TORCH), narrow(TRITON))
+@pytest.mark.parametrize("topk", [5, 300])
+def test_a_nan_key_makes_the_largest_score_nan(setup, topk):
+    cache, indices = setup.randn(topk, 1, 1, 48), torch.arange(topk, device=setup.device).view(1, 1, -1)
+    cache[3] = torch.nan
+    assert (
+        attend_sparsely(setup.randn(1, 1, 2, 48), cache, indices, 1, 32, None, backend=setup.backend).top.isnan().all()
+    )
 
 
 @over(narrow(TORCH), narrow(TRITON))

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_sinks
+from spanwise.attention._checks import FLOATS
 from spanwise.attention._merge import merge
-from spanwise.mla._api import attend_sparsely, mla_decode
-from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_layout, check_tensors
+from spanwise.mla._api import attend_sparsely, autocast, mla_decode
+from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_cache, check_layout, check_lengths, check_tensors
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -38,9 +38,10 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Dense decode, or with `indices` sparse decode: (out [B, Sq, H, head_dim_v], lse [B, H, Sq])."""
     check_tensors(q=q, k_cache=k_cache)
+    q = autocast(q, k_cache)
     check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
     check_layout("k_cache", k_cache, FLOATS + BYTE_TYPES, pages=None, page_size=None, heads=None, dim=None)
-    check_sinks(attn_sink, q)
+    _check_sink(attn_sink, q)
     if is_fp8_kvcache and k_cache.dtype not in BYTE_TYPES:
         raise TypeError(f"is_fp8_kvcache is set, but k_cache is {k_cache.dtype}; see spanwise.quantize_mla_cache")
     if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
@@ -55,14 +56,16 @@ def flash_mla_with_kvcache(
         out, lse = _dense(q, k_cache, block_table, cache_seqlens, scale, head_dim_v, causal, attn_sink)
     elif causal:
         raise ValueError("causal must be False with indices, which alone say what is visible")
-    elif extra_k_cache is None or extra_indices_in_kvcache is None:
-        out, lse, _ = attend_sparsely(q, k_cache, _leftmost(indices, topk_length), scale, head_dim_v, attn_sink)
+    elif extra_k_cache is None:
+        source = _source(q, k_cache=k_cache, indices=indices, topk_length=topk_length)
+        out, lse, _ = attend_sparsely(q, *source, scale, head_dim_v, attn_sink)
     else:
-        sources = ((k_cache, indices, topk_length), (extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
-        parts = [
-            attend_sparsely(q, cache, _leftmost(slots, count), scale, head_dim_v, None, out_dtype=torch.float32)
-            for cache, slots, count in sources
-        ]
+        extra = {"extra_indices_in_kvcache": extra_indices_in_kvcache, "extra_topk_length": extra_topk_length}
+        sources = (
+            _source(q, k_cache=k_cache, indices=indices, topk_length=topk_length),
+            _source(q, extra_k_cache=extra_k_cache, **extra),
+        )
+        parts = [attend_sparsely(q, *source, scale, head_dim_v, None, out_dtype=torch.float32) for source in sources]
         out, lse = merge([part.out for part in parts], [part.lse for part in parts])
         if attn_sink is not None:
             # Not through `merge`, since a sink may be infinite here.
@@ -82,10 +85,13 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: (out [Sq, H, d_v], max_logits [Sq, H], lse [Sq, H])."""
     check_tensors(q=q, kv=kv, indices=indices)
+    q = autocast(q, kv)
     check_layout("q", q, FLOATS, tokens=None, heads=None, dim=None)
     check_layout("kv", kv, (q.dtype,), tokens=None, heads=1, dim=q.shape[2])
     check_layout("indices", indices, INTEGERS, tokens=q.shape[0], heads=1, topk=None)
-    out, lse, top = attend_sparsely(q[:, None], kv[:, None], _leftmost(indices, topk_length), sm_scale, d_v, attn_sink)
+    _check_sink(attn_sink, q)
+    source = _source(q[:, None], kv=kv[:, None], indices=indices, topk_length=topk_length)
+    out, lse, top = attend_sparsely(q[:, None], *source, sm_scale, d_v, attn_sink)
     return out[:, 0], top[..., 0], _empty_as_infinity(lse[..., 0])
 
 
@@ -95,6 +101,11 @@ def _dense(
     kv_heads = cache.shape[2]
     if kv_heads == 0 or q.shape[2] % kv_heads:
         raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {q.shape[2]}")
+    check_cache(cache[:, :, :1], "q", q, "k_cache")
+    check_tensors(q=q, block_table=table, cache_seqlens=lengths)
+    check_layout("block_table", table, INTEGERS, batch=q.shape[0], pages=None)
+    check_layout("cache_seqlens", lengths, INTEGERS, batch=q.shape[0])
+    check_lengths(lengths, table, cache, "cache_seqlens")
     each_sinks = [None] * kv_heads if sinks is None else sinks.tensor_split(kv_heads)
     parts = [
         mla_decode(group, keys, table, lengths, scale=scale, v_dim=v_dim, causal=causal, sinks=own)
@@ -105,13 +116,22 @@ def _dense(
     return torch.cat([out for out, _ in parts], 2), torch.cat([lse for _, lse in parts], 1)
 
 
-def _leftmost(indices: Tensor, counts: Tensor | None) -> Tensor:
-    if counts is None:
-        return indices
-    check_tensors(indices=indices, topk_length=counts)
-    check_layout("indices", indices, INTEGERS, batch=None, tokens=None, topk=None)
-    check_layout("topk_length", counts, INTEGERS, batch=indices.shape[0])
-    return torch.where(torch.arange(indices.shape[2], device=indices.device) < counts[:, None, None], indices, -1)
+def _check_sink(sink: Tensor | None, q: Tensor) -> None:
+    if sink is not None:
+        check_tensors(q=q, attn_sink=sink)
+        check_layout("attn_sink", sink, FLOATS, heads=q.shape[-2])
+
+
+def _source(q: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
+    """Checks a cache, its indices and their counts, under the caller's names. Returns the cache and kept indices."""
+    (cache_name, cache), (indices_name, indices), (counts_name, counts) = named.items()
+    check_tensors(q=q, **{name: x for name, x in named.items() if x is not None})
+    check_cache(cache, "q", q, cache_name)
+    check_layout(indices_name, indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
+    if counts is not None:
+        check_layout(counts_name, counts, INTEGERS, batch=q.shape[0])
+        indices = torch.where(torch.arange(indices.shape[2], device=q.device) < counts[:, None, None], indices, -1)
+    return cache, indices
 
 
 def _empty_as_infinity(lse: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def mla_append(
         positions: int [batch, tokens]: each token's place in its sequence. A negative one is skipped.
     """
     check_tensors(cache=cache, kv=kv, block_table=block_table, positions=positions)
-    kv = _autocast(kv[:, :, None] if kv.ndim == 3 else kv, cache)
+    kv = autocast(kv[:, :, None] if kv.ndim == 3 else kv, cache)
     check_layout("kv", kv, FLOATS, batch=None, tokens=None, heads=1, dim=None)
     _checks.check_cache(cache, "kv", kv)
     check_layout("block_table", block_table, INTEGERS, batch=kv.shape[0], pages=None)
@@ -143,7 +143,7 @@ def _prepare(
 ) -> tuple[Tensor, Tensor]:
     """Checks what dense and sparse attention share. Returns q and the cache as the ops take them."""
     check_tensors(q=q, cache=cache, **others, **({} if sinks is None else {"sinks": sinks}))
-    q = _autocast(q, cache)
+    q = autocast(q, cache)
     check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
     _checks.check_cache(cache, "q", q)
     _checks.check_v_dim(v_dim, q)
@@ -153,7 +153,7 @@ def _prepare(
     return q, cache.view(torch.uint8) if cache.dtype in BYTE_TYPES else cache
 
 
-def _autocast(x: Tensor, cache: Tensor) -> Tensor:
+def autocast(x: Tensor, cache: Tensor) -> Tensor:
     """A cache is never cast, so where it has a float dtype, that one wins."""
     kind = x.device.type
     if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype not in FLOATS or x.dtype == torch.float64:

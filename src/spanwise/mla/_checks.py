@@ -42,28 +42,33 @@ def check_layout(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], **sizes:
         raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{axes}]")
 
 
-def check_cache(cache: Tensor, name: str, x: Tensor) -> None:
-    """Against q or kv."""
+def check_cache(cache: Tensor, name: str, x: Tensor, label: str = "cache") -> None:
+    """Against q or kv. `label` is what the caller calls the cache."""
     dim = x.shape[3]
     if not 1 <= dim <= DIM:
         raise ValueError(f"{name} has dim {dim}, and it must be from 1 to {DIM}")
     if cache.dtype not in BYTE_TYPES:
         if cache.dtype != x.dtype:
-            raise TypeError(f"cache is {cache.dtype}, and must match {name}'s {x.dtype}, or be uint8 for the FP8 form")
-        check_layout("cache", cache, FLOATS, pages=None, page_size=None, heads=1, dim=dim)
+            raise TypeError(
+                f"{label} is {cache.dtype}, and must match {name}'s {x.dtype}, or be uint8 for the FP8 form"
+            )
+        check_layout(label, cache, FLOATS, pages=None, page_size=None, heads=1, dim=dim)
     else:
-        check_layout("cache", cache, BYTE_TYPES, pages=None, page_size=None, heads=1, bytes=BYTES)
+        check_layout(label, cache, BYTE_TYPES, pages=None, page_size=None, heads=1, bytes=BYTES)
         if dim != DIM:
             raise ValueError(f"{name} has dim {dim}, and an FP8 cache needs {DIM}")
-        steps = [step for step, size in zip(cache.stride()[:2], cache.shape[:2], strict=True) if size > 1]
-        offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
-        if cache.stride(3) != 1 or any(step % 4 for step in (offset, *steps)):
-            raise ValueError(
-                f"cache has strides {list(cache.stride())} and offset {offset}; "
-                "each token of an FP8 cache must be in one piece, at a multiple of 4 bytes"
-            )
     if cache.shape[1] == 0:
-        raise ValueError(f"cache has shape {list(cache.shape)}, and needs a page size of at least 1")
+        raise ValueError(f"{label} has shape {list(cache.shape)}, and needs a page size of at least 1")
+
+
+def check_alignment(cache: Tensor) -> None:
+    """Only a real tensor has an address, so the ops call this."""
+    steps = [step for step, size in zip(cache.stride()[:2], cache.shape[:2], strict=True) if size > 1]
+    if cache.itemsize == 1 and (cache.stride(3) != 1 or any(step % 4 for step in (cache.data_ptr(), *steps))):
+        raise ValueError(
+            f"cache has strides {list(cache.stride())} and starts at {cache.data_ptr():#x}; "
+            "each token of an FP8 cache must be in one piece, at a multiple of 4 bytes"
+        )
 
 
 def check_v_dim(v_dim: Any, q: Tensor) -> None:
@@ -76,11 +81,11 @@ def _check_pages(block_table: Tensor, is_used: Tensor, cache: Tensor) -> None:
     refuse("block_table", block_table, is_bad, f"a page in use must be one of the cache's {len(cache)}")
 
 
-def check_lengths(lengths: Tensor, block_table: Tensor, cache: Tensor) -> None:
+def check_lengths(lengths: Tensor, block_table: Tensor, cache: Tensor, name: str = "lengths") -> None:
     if is_readable(lengths):
         width, page_size = block_table.shape[1], cache.shape[1]
         rule = f"it must be from 0 to {width * page_size}: block_table has {width} pages of {page_size} a sequence"
-        refuse("lengths", lengths, (lengths < 0) | (lengths.long() > width * page_size), rule)
+        refuse(name, lengths, (lengths < 0) | (lengths.long() > width * page_size), rule)
         _check_pages(block_table, torch.arange(width, device="cpu") * page_size < lengths[:, None], cache)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from spanwise.attention._choice import Needs, choose
 from spanwise.mla import _format
+from spanwise.mla._checks import check_alignment
 from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
 from spanwise.platform._target import Target, find_target, made_current
 
@@ -37,6 +38,7 @@ def _attend(
     out_dtype: torch.dtype,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    check_alignment(cache)
     kernels, target = _load(q.device, q.dtype, backend)
     result = _allocate(q, v_dim, out_dtype)
     if q.numel():
@@ -95,6 +97,7 @@ sparse_op.register_fake(_fake_attend)
 def append_op(
     cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: list[int], backend: str | None
 ) -> None:
+    check_alignment(cache)
     kernels, _ = _load(kv.device, kv.dtype, backend)
     if kv.numel():
         cache = cache if cache.itemsize > 1 else cache.view(torch.uint8)

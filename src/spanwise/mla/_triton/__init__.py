@@ -59,7 +59,8 @@ def attend(problem: Problem, result: Result) -> None:
     blocks = _choose_blocks(problem.target, q.element_size(), rows)
     row_blocks = triton.cdiv(rows, blocks.rows)
     if problem.batch_invariant:
-        each = min(max(_INVARIANT_ROWS // rows, 1), 16)
+        # A sparse prefill has a sequence for every token, and pieces of them all would dwarf the output.
+        each = 1 if lengths is None else min(max(_INVARIANT_ROWS // rows, 1), 16)
         workers, starts_at = sequences * each, 0
         slots = workers if each > 1 else 0
     else:
@@ -88,7 +89,7 @@ def attend(problem: Problem, result: Result) -> None:
     )
     if slots:
         # Few rows have many pieces each, and need more programs.
-        channels = min(padded_dim(v_dim), 128 if rows <= 32 and problem.target.kind != "interpreter" else 512)
+        channels = min(padded_dim(v_dim), 128 if rows <= 32 else 512)
         grid = (workers * rows, triton.cdiv(v_dim, channels))
         merge_kernel[grid](*shared, PIECES=min(2048 // channels, 16), CHANNELS=channels, V_DIM=v_dim)
 

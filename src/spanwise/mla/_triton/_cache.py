@@ -69,7 +69,9 @@ def load_halves(
     return main, rest
 
 
-@triton.jit(do_not_specialize=[*PAGE_ARGUMENTS, "batch", "tokens"])
+@triton.jit(
+    do_not_specialize=[*PAGE_ARGUMENTS, "batch", "tokens"], do_not_specialize_on_alignment=["block_table", "positions"]
+)
 def append_kernel(
     cache: Strided,
     kv: Strided,

@@ -71,7 +71,8 @@ def store_result(
     tl.store(at, out.to(outputs.out.dtype.element_ty), exists[:, None] & (dims < V_DIM)[None, :])
     index = (entry * shape.heads + head) * shape.tokens + token
     tl.store(outputs.lse + index, (shift + tl.log2(softmax.total)) * LN2, exists)
-    tl.store(outputs.top + index, softmax.top * LN2, exists)
+    # A maximum passes over NaN, and the total does not.
+    tl.store(outputs.top + index, tl.where(softmax.total == softmax.total, softmax.top * LN2, softmax.total), exists)
 
 
 @triton.jit
