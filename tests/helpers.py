@@ -72,6 +72,12 @@ def poisoned_allocations():
         yield
 
 
+def with_gradients(call, tensors, *args):
+    """(out, each tensor's gradient), with the output as its own gradient."""
+    out = call(*tensors, *args)
+    return out.detach(), *torch.autograd.grad(out, tensors, out.detach())
+
+
 def differentiate(call, tensors, dout, dlse=None):
     """Runs `call(**tensors) -> (out, lse)` and its backward. Returns out, lse and each tensor's gradient, by name."""
     if dout is None and dlse is None:

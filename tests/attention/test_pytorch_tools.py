@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import spanwise as sw
 from spanwise.attention._choice import load
 from spanwise.testing._families import FAMILIES, sample
-from tests.helpers import HOPPER, TORCH, TRITON, Setup, check, over
+from tests.helpers import HOPPER, TORCH, TRITON, Setup, check, over, with_gradients
 
 on_a_gpu = over(TRITON._replace(on="cuda"), HOPPER)
 on_any_device = over(TORCH, TRITON._replace(on="cuda"), HOPPER)
@@ -20,11 +20,6 @@ on_any_device = over(TORCH, TRITON._replace(on="cuda"), HOPPER)
 
 def leaves(setup, *args, **kwargs):
     return [x.requires_grad_() for x in setup.inputs(*args, **kwargs)]
-
-
-def with_gradients(call, tensors, *args):
-    out = call(*tensors, *args)
-    return out, *torch.autograd.grad(out, tensors, out.detach())
 
 
 @on_any_device
@@ -158,7 +153,7 @@ def test_a_captured_graph_follows_its_mask(setup):
     with_gradients(call, tensors, mask)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        captured = [x.detach() for x in with_gradients(call, tensors, mask)]
+        captured = with_gradients(call, tensors, mask)
         with pytest.raises(ValueError, match="apply padding last"):
             _ = mask | mask
         with pytest.raises(ValueError, match="cannot leave the host"):

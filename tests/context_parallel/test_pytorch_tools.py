@@ -13,17 +13,12 @@ import spanwise as sw
 from spanwise.context_parallel._by_keys import ByKeys
 from spanwise.platform import _tickets
 from spanwise.testing._replay import replay_links
-from tests.helpers import HOPPER, TORCH, over
+from tests.helpers import HOPPER, TORCH, over, with_gradients
 from tests.sharding import STRATEGIES
 
 
 def shards(setup, placement):
     return [placement.shard(x).requires_grad_() for x in setup.inputs(placement.length)]
-
-
-def with_gradients(call, tensors, *args):
-    out = call(*tensors, *args)
-    return out.detach(), *torch.autograd.grad(out, tensors, out.detach())
 
 
 def _opcheck(setup):

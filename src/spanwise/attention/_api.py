@@ -161,12 +161,8 @@ def _compare_calls(placement: Placement, mask: Any, **arguments: Any) -> None:
 
 
 def _autocast(x: Tensor) -> Tensor:
-    if not isinstance(x, Tensor):
-        return x
-    kind = x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.is_floating_point() and x.dtype != torch.float64:
-        return x.to(torch.get_autocast_dtype(kind))
-    return x
+    dtype = _checks.autocast_dtype(x)
+    return x if dtype is None else x.to(dtype)
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:

@@ -17,6 +17,14 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LAYOUT = "tensors are [batch, tokens, heads, dim]"
 
 
+def autocast_dtype(x: Any) -> torch.dtype | None:
+    """What autocast would make of an argument, or None if it leaves it alone."""
+    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+        return None
+    kind = x.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+
+
 def check_are_tensors(**tensors: Any) -> None:
     for name, x in tensors.items():
         if not isinstance(x, Tensor):

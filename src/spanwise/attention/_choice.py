@@ -73,6 +73,13 @@ def choose(needs: Needs, requested: str | None = None) -> BackendName:
     return "torch"
 
 
+def target_for(backend: BackendName, device: torch.device) -> Target | None:
+    """For a back end that `choose` returned. `torch` has none."""
+    target = None if backend == "torch" else find_target(device)
+    assert not isinstance(target, str)
+    return target
+
+
 @functools.cache
 def _warn_once(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)

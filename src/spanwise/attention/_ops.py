@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._choice import Needs, choose, load
+from spanwise.attention._choice import Needs, choose, load, target_for
 from spanwise.attention._problem import Backend, Gradients, Partial, Passes, Problem
 from spanwise.masks._plan import Plan
-from spanwise.platform._target import Target, find_target, made_current
+from spanwise.platform._target import made_current
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -30,9 +30,7 @@ def prepare(
 ) -> tuple[Backend, Problem]:
     needs = Needs(q.device, q.dtype, q.shape[3], v.shape[3], softcap is not None, dropout != 0, deterministic)
     chosen = choose(needs, backend)
-    target = None if chosen == "torch" else find_target(q.device)
-    assert target is None or isinstance(target, Target)
-    return load(chosen), Problem(q, k, v, plan, scale, softcap, dropout, seed, target)
+    return load(chosen), Problem(q, k, v, plan, scale, softcap, dropout, seed, target_for(chosen, q.device))
 
 
 def _allocate_result(q: Tensor, v: Tensor, out_dtype: torch.dtype) -> Partial:

@@ -83,10 +83,15 @@ class Passes(Protocol):
 
     def backward(
         self, problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients
-    ) -> Tensor: ...
+    ) -> Tensor:
+        """Fills `grads`. `dout` has q's dtype, and `result.out` may have any strides.
+
+        Returns:
+            [B, H, Sq]: each row's `sum(out * dout) - dlse`.
+        """
 
 
-class Backend(Protocol):
+class Backend(Passes, Protocol):
     """A module that computes attention, whole or one stage of keys at a time."""
 
     def forward(self, problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
@@ -96,19 +101,10 @@ class Backend(Protocol):
         Sinks belong in one stage only.
         """
 
-    def backward(
-        self, problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients
-    ) -> Tensor:
-        """Fills `grads`. `dout` has q's dtype, and `result.out` may have any strides.
-
-        Returns:
-            [B, H, Sq]: each row's `sum(out * dout) - dlse`.
-        """
-
     def backward_in_stages(
         self, stages: Iterable[Stage], result: Partial, dout: Tensor, dlse: Tensor | None, dq: Tensor
     ) -> Tensor:
-        """The same over one or more stages, given the result over all of them. dQ is rounded once, at the end.
+        """`backward` over one or more stages, given the result over all of them. dQ is rounded once, at the end.
 
         A stage is launched before the next is asked for, so a generator can start transfers between them.
         """

@@ -103,9 +103,7 @@ def _dense(
         raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {q.shape[2]}")
     check_cache(cache[:, :, :1], "q", q, "k_cache")
     check_tensors(q=q, block_table=table, cache_seqlens=lengths)
-    check_layout("block_table", table, INTEGERS, batch=q.shape[0], pages=None)
-    check_layout("cache_seqlens", lengths, INTEGERS, batch=q.shape[0])
-    check_lengths(lengths, table, cache, "cache_seqlens")
+    check_lengths(lengths, table, cache, q.shape[0], "cache_seqlens")
     each_sinks = [None] * kv_heads if sinks is None else sinks.tensor_split(kv_heads)
     parts = [
         mla_decode(group, keys, table, lengths, scale=scale, v_dim=v_dim, causal=causal, sinks=own)

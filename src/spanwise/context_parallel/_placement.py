@@ -60,8 +60,8 @@ def place(
         descriptions, profiles = [describe(mask) for mask in moved], [profile_of(mask) for mask in moved]
         state = State(link, balance(profiles, link.world_size), *options)
         claims += [*descriptions, state.description]
-    for mask, description, profile in zip(masks, descriptions, profiles, strict=True):
-        state.bind(mask, description, False, profile.pairs_before)
+    for mask, on_device, description, profile in zip(masks, moved, descriptions, profiles, strict=True):
+        state.bind(mask, on_device, description, False, profile.pairs_before)
     return _wrap(state)
 
 
@@ -110,9 +110,10 @@ class Placement:
         with _agreement(state.link, "bind") as claims:
             if mask is not None:
                 _check_mask("mask", mask, self.length)
-            description = describe(mask and mask.to(state.device))
+            moved = None if mask is None else mask.to(state.device)
+            description = describe(moved)
             claims += [description, f"causal={bool(causal)}", state.description]
-        state.bind(mask, description, bool(causal))
+        state.bind(mask, moved, description, bool(causal))
 
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
         """This rank's tokens of a global tensor, in global order, padded with `fill` to `ceil(S / W)`."""

@@ -82,10 +82,11 @@ class State:
                 self._shards[device] = shard_of(self.layout, self.link.rank, device)
         return self._shards[device]
 
-    def bind(self, mask: Mask | None, description: str, causal: bool, pairs: Ints | None = None) -> None:
-        """`pairs` is the mask's `pairs_before`, if that is at hand."""
-        if mask is not None and self._find(mask._ticket) is None:
-            moved = mask.to(self.device)
+    def bind(
+        self, mask: Mask | None, moved: Mask | None, description: str, causal: bool, pairs: Ints | None = None
+    ) -> None:
+        """`moved` is the mask on this state's device, and `pairs` its `pairs_before`, if that is at hand."""
+        if mask is not None and moved is not None and self._find(mask._ticket) is None:
             copy = moved._with_data(moved._plan.data.clone())
             mask._ticket = _tickets.issue(Identity()) if mask._ticket is None else mask._ticket
             self._bindings[_tickets.redeem(mask._ticket)] = _Binding(copy, description, _is_causal(copy), {})

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_backend, check_scale, check_sinks
+from spanwise.attention._checks import FLOATS, autocast_dtype, check_backend, check_scale, check_sinks
 from spanwise.attention._choice import BackendName
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_layout, check_tensors
@@ -47,12 +47,10 @@ def mla_decode(
     drafts = {} if draft_mask is None else {"draft_mask": draft_mask}
     q, cache = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
     batch, tokens = q.shape[:2]
-    check_layout("block_table", block_table, INTEGERS, batch=batch, pages=None)
-    check_layout("lengths", lengths, INTEGERS, batch=batch)
+    _checks.check_lengths(lengths, block_table, cache, batch)
     if draft_mask is not None:
         entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
         check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
-    _checks.check_lengths(lengths, block_table, cache)
     keys = (block_table, lengths, draft_mask, bool(causal), list(Dealing()))
     out, lse, _ = _ops.decode_op(q, cache, *keys, sinks, float(scale), bool(batch_invariant), v_dim, q.dtype, backend)
     return out, lse
@@ -155,7 +153,7 @@ def _prepare(
 
 def autocast(x: Tensor, cache: Tensor) -> Tensor:
     """A cache is never cast, so where it has a float dtype, that one wins."""
-    kind = x.device.type
-    if kind == "meta" or not torch.is_autocast_enabled(kind) or x.dtype not in FLOATS or x.dtype == torch.float64:
+    dtype = autocast_dtype(x)
+    if dtype is None or x.dtype not in FLOATS:
         return x
-    return x.to(cache.dtype if cache.dtype in FLOATS else torch.get_autocast_dtype(kind))
+    return x.to(cache.dtype if cache.dtype in FLOATS else dtype)

@@ -81,7 +81,10 @@ def _check_pages(block_table: Tensor, is_used: Tensor, cache: Tensor) -> None:
     refuse("block_table", block_table, is_bad, f"a page in use must be one of the cache's {len(cache)}")
 
 
-def check_lengths(lengths: Tensor, block_table: Tensor, cache: Tensor, name: str = "lengths") -> None:
+def check_lengths(lengths: Tensor, block_table: Tensor, cache: Tensor, batch: int, name: str = "lengths") -> None:
+    """With their block table. `name` is what the caller calls them."""
+    check_layout("block_table", block_table, INTEGERS, batch=batch, pages=None)
+    check_layout(name, lengths, INTEGERS, batch=batch)
     if is_readable(lengths):
         width, page_size = block_table.shape[1], cache.shape[1]
         rule = f"it must be from 0 to {width * page_size}: block_table has {width} pages of {page_size} a sequence"

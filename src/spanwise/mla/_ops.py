@@ -7,18 +7,17 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from spanwise.attention._choice import Needs, choose
+from spanwise.attention._choice import Needs, choose, target_for
 from spanwise.mla import _format
 from spanwise.mla._checks import check_alignment
 from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
-from spanwise.platform._target import Target, find_target, made_current
+from spanwise.platform._target import Target, made_current
 
 
 @functools.cache
 def _load(device: torch.device, dtype: torch.dtype, backend: str | None) -> tuple[Backend, Target | None]:
     chosen = choose(Needs(device, dtype, _format.DIM, _format.LATENT, is_mla=True), backend)
-    target = None if chosen == "torch" else cast(Target, find_target(device))
-    return cast(Backend, importlib.import_module(f"spanwise.mla._{chosen}")), target
+    return cast(Backend, importlib.import_module(f"spanwise.mla._{chosen}")), target_for(chosen, device)
 
 
 def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
@@ -117,8 +116,7 @@ def _(kv: Tensor) -> Tensor:
 
 @torch.library.custom_op("spanwise::mla_dequantize", mutates_args=())
 def dequantize_op(raw: Tensor, dtype: torch.dtype) -> Tensor:
-    with torch.autocast(raw.device.type, enabled=False):
-        return _format.decode(raw).to(dtype)
+    return _format.decode(raw).to(dtype)
 
 
 @dequantize_op.register_fake

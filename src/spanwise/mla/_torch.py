@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from spanwise.attention._ops import wide_dtype
+from spanwise.attention._torch import finite_or_zero
 from spanwise.mla import _format
 from spanwise.mla._problem import Dealing, Paged, Problem, Result
 
@@ -39,7 +41,7 @@ def _sparse_blocks(indices: Tensor, cache: Tensor) -> Iterator[Block]:
 def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result) -> None:
     """An online softmax for q, [tokens, H, D]. `result` holds views for those tokens."""
     cache, v_dim = problem.cache, result.out.shape[2]
-    q = q.to(torch.promote_types(q.dtype, torch.float32), memory_format=torch.contiguous_format, copy=True)
+    q = q.to(wide_dtype(q.dtype), memory_format=torch.contiguous_format, copy=True)
     top = q.new_full((*q.shape[:2], 1), -torch.inf)
     total, shift, values = torch.zeros_like(top), torch.zeros_like(top), q.new_zeros(result.out.shape)
     for slots, visible in blocks:
@@ -51,7 +53,7 @@ def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result
         if visible is not None:
             scores.masked_fill_(~visible[:, None], -torch.inf)
         last_top, top = top, torch.maximum(top, scores.amax(2, keepdim=True))
-        shift = top.masked_fill(top == -torch.inf, 0)
+        shift = finite_or_zero(top)
         weights, decay = scores.sub_(shift).exp_(), (last_top - shift).exp_()
         total = total * decay + weights.sum(2, keepdim=True)
         values = values * decay + weights @ keys[:, :v_dim]

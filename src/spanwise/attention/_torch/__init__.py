@@ -19,7 +19,7 @@ def _read_keys(x: Tensor, slab: Slab, dtype: torch.dtype) -> Tensor:
     return _keys_of(x, slab).to(dtype).contiguous().flatten(0, 1)
 
 
-def _finite_or_zero(top: Tensor) -> Tensor:
+def finite_or_zero(top: Tensor) -> Tensor:
     return top.masked_fill(top == -torch.inf, 0)
 
 
@@ -30,7 +30,7 @@ def _attend(tile: RowTile, blocks: list[Block], k: Tensor, v: Tensor) -> tuple[T
     for block in blocks:
         scores = tile.fill(tile.scores(k[:, block.keys]), tile.hidden(block), -torch.inf)
         last_top, top = top, torch.maximum(top, scores.amax(2, keepdim=True))
-        shift = _finite_or_zero(top)
+        shift = finite_or_zero(top)
         weights, decay = scores.sub_(shift).exp_(), (last_top - shift).exp_()
         total.mul_(decay).add_(weights.sum(2, keepdim=True))
         if tile.problem.dropout:
@@ -53,7 +53,7 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: 
                     absent if sinks is None else sinks[slab.heads, None, None],
                     lse if resume else absent,
                 )
-                peak = _finite_or_zero(torch.maximum(top, torch.maximum(sink, earlier_lse)))
+                peak = finite_or_zero(torch.maximum(top, torch.maximum(sink, earlier_lse)))
                 own, earlier = (top - peak).exp(), (earlier_lse - peak).exp()
                 whole = total * own + earlier + (sink - peak).exp()
                 divisor = whole.masked_fill(whole == 0, 1)

@@ -32,6 +32,7 @@ def _choose_blocks(target: Target, element_bytes: int, rows: int) -> _Blocks:
     """It does not see the batch size, so that no row's bits depend on that. The sizes are those that spill least."""
     if target.kind == "interpreter":
         return _Blocks(64, 32, 4, 1, 6)
+    # An Intel GPU's target does not know its count.
     processors = target.processors if target.processors > 1 else 64
     if element_bytes == 4 or target.shared_bytes < 96 * 1024:
         return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * processors)
