@@ -2,6 +2,7 @@
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -109,9 +110,11 @@ def launch(target: Target, workspace: Workspace, tensors: list[Tensor]) -> list[
     for x, result in zip(tensors, results, strict=True):
         if x.numel():
             source = x.reshape(-1, *x.shape[-2:])
-            source = source if source.stride(2) == 1 else source.contiguous()
+            # Ranks with the same shapes get the same kernel. To load another, a rank would wait for its spinning peers.
+            if source.stride(2) != 1 or source.data_ptr() % 16:
+                source = source.clone(memory_format=torch.contiguous_format)
             steps = [source.itemsize * n for n in (source.shape[2], *source.stride()[:2])]
-            size, total = math.gcd(8, source.data_ptr(), *steps), len(source) * steps[0]
+            size, total = math.gcd(8, *steps), len(source) * steps[0]
             words = (triton.reinterpret(each, _WORDS[size]) for each in (source, result))
             columns.append((*words, total // size * _UNIT.value, *(step // size for step in steps)))
             pieces += triton.cdiv(total, wire.SLOT_BYTES)
