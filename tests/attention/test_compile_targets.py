@@ -134,9 +134,13 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
         *((target, "bfloat16", 128) for target in TARGETS),
         *((target, "float32", 2880) for target in TARGETS),
         *((target, "float16", 28672) for target in ("sm_86", "sm_90")),
+        *((target, "float32", 32768) for target in ("sm_86", "sm_90")),
+        ("gfx942", "float32", 16384),
+        ("sm_90", "bfloat16", 8192),
     ],
 )
 def test_hadamard_kernel(compile_kernels, target, dtype, width):
     kernel = compile_kernels(target, "hadamard", dtype, width, *"--")["hadamard_kernel"]
     assert kernel["shared"] <= shared_bytes(target) and "mixed swizzles" not in kernel["uses"]
-    assert bool({"mma", "mfma"} & set(kernel["uses"])) == (width > 128)
+    needs_product = width in (2880, 28672) or (target, width) == ("sm_86", 32768)
+    assert bool({"mma", "mfma"} & set(kernel["uses"])) == needs_product

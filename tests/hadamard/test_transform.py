@@ -8,6 +8,7 @@ import torch
 
 import spanwise as sw
 from spanwise.hadamard import _torch
+from spanwise.platform._choice import target_for
 from tests.hadamard import reference
 from tests.hadamard.cases import KERNEL, LAYOUTS, assert_rounded_once, every_backend, every_device
 from tests.hadamard.reference import integers
@@ -20,7 +21,7 @@ SMALL_WIDTHS = [1, 8, 12, 20, 28, 40, 44, 52]
 
 @every_backend
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("width", MODEL_WIDTHS)
+@pytest.mark.parametrize("width", [*MODEL_WIDTHS, 2048, 8192, 16384, 32768])
 def test_both_directions_are_accurate(width, dtype, on):
     x = torch.randn(2, width, device=on.device).to(dtype)
     for inverse in (False, True):
@@ -113,7 +114,7 @@ def test_rows_are_right_across_chunks(width):
 def test_the_kernel_is_exact_on_integers_in_every_kind_of_tile(width, dtype):
     from spanwise.hadamard._triton._tiles import choose_tile
 
-    tile = choose_tile(width, reference.WIDTHS[width], dtype)
+    tile = choose_tile(target_for("triton", torch.device(KERNEL.device)), width, reference.WIDTHS[width], dtype)
     x = integers(2 * tile.rows + 1, width, device=KERNEL.device)
     with poisoned_allocations():
         got = KERNEL.hadamard(x.to(dtype), 1)

@@ -27,7 +27,7 @@ def quantize(
     target: Target, rows: Tensor, rotation: Rotation, power_of_two: bool, values: Tensor, scales: Tensor
 ) -> None:
     width = rows.shape[1]
-    block, tile = width // scales.shape[1], choose_tile(width, rotation.order, rows.dtype)
+    block, tile = width // scales.shape[1], choose_tile(target, width, rotation.order, rows.dtype)
     if tile.height * tile.size % block == 0:
         _launch(target, rows, rotation, values.view(torch.uint8), scales, block, power_of_two)
         return
@@ -49,11 +49,11 @@ def _launch(
     power_of_two: bool = False,
 ) -> None:
     count, width = rows.shape
-    tile = choose_tile(width, rotation.order, rows.dtype)
+    tile = choose_tile(target, width, rotation.order, rows.dtype)
     matrix = _resident_factor(target, rows, rotation, tile) if tile.depth else None
     hadamard_kernel[(triton.cdiv(count, tile.rows) * triton.cdiv(width // tile.size, tile.height),)](
         *(rows, matrix, out, scales, count, *rows.stride(), rotation.scale),
-        *(width, tile.height, tile.rows, tile.size, tile.depth, block, power_of_two),
+        *(width, tile.height, tile.rows, tile.size, tile.depth, tile.spread, block, power_of_two),
         # For sm_89 Triton converts by way of float16, and so rounds twice.
         HAS_E4M3=target.kind == "cuda" and int(target.arch) >= 90,
         num_warps=tile.warps,

@@ -9,6 +9,8 @@ from spanwise.platform._float_bits import as_bits, as_float, to_e4m3
 
 _FP8_LARGEST, _LEAST_AMAX = tl.constexpr(_problem.FP8_LARGEST), tl.constexpr(_problem.LEAST_AMAX)
 _INFINITY, _FRACTION = tl.constexpr(0x7F800000), tl.constexpr(2**23 - 1)
+_ROUND_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
+"""One fast instruction, where two casts are a slow one and a shift."""
 
 
 @triton.constexpr_function
@@ -26,6 +28,17 @@ def _butterflies(x: tl.tensor, SIZE: tl.constexpr, STRIDE: tl.constexpr) -> tl.t
         partners = as_float(tl.sum(as_bits(pairs), 1, keep_dims=True) - as_bits(pairs))
         x = tl.fma(pairs, signs, partners).reshape(x.shape)
     return x
+
+
+@triton.jit
+def _gathered_butterflies(x: tl.tensor) -> tl.tensor:
+    """Transforms the first axis of a matrix. To split it, the compiler moves each column into one thread, once."""
+    if x.shape[0] == 1:
+        return x
+    else:
+        top, bottom = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
+        top, bottom = _gathered_butterflies(top), _gathered_butterflies(bottom)
+        return tl.join(top + bottom, top - bottom).permute(2, 0, 1).reshape(x.shape)
 
 
 @triton.jit
@@ -73,7 +86,10 @@ def _quantized(
     ACROSS: tl.constexpr = min(BLOCK, SIZE)
     DOWN: tl.constexpr = BLOCK // ACROSS
     # Rounding to the input's dtype gives the bits of a transform and a separate quantiser.
-    rounded = sums.to(dtype).to(tl.float32)
+    if HAS_E4M3 and dtype == tl.bfloat16:
+        rounded = tl.inline_asm_elementwise(_ROUND_TO_BF16, "=r,r", [sums], tl.float32, is_pure=True, pack=1)
+    else:
+        rounded = sums.to(dtype).to(tl.float32)
     if dtype == tl.float16:
         rounded = tl.where(tl.abs(rounded) == float("inf"), sums, rounded)
     blocks = rounded.reshape(HEIGHT // DOWN, DOWN, sums.shape[1], SIZE // ACROSS, ACROSS)
@@ -140,6 +156,7 @@ def hadamard_kernel(
     ROWS: tl.constexpr,
     SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
+    SPREAD: tl.constexpr,
     BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     HAS_E4M3: tl.constexpr,
@@ -152,7 +169,7 @@ def hadamard_kernel(
         lines, rows = _places(HEIGHT, ROWS, True)
         channels = lines * SIZE + tl.arange(0, SIZE)[None, :]
         tile = tl.load(x + (first + rows) * row_stride + channels.to(tl.int64) * stride, first + rows < count)
-        sums = _butterflies(tile.to(tl.float32), HEIGHT, ROWS * SIZE)
+        sums = _butterflies(tile.to(tl.float32), HEIGHT // SPREAD, SPREAD * ROWS * SIZE)
     else:
         columns, depths = tl.arange(0, ROWS * SIZE)[None, :], tl.arange(0, DEPTH)
         rows, lines = first + columns // SIZE, band * HEIGHT + tl.arange(0, HEIGHT)[:, None]
@@ -162,7 +179,12 @@ def hadamard_kernel(
             exists = (rows < count) & (start + depths[:, None] < ORDER)
             part = tl.load(source + tl.cast(start * SIZE, tl.int64) * stride, exists, 0.0)
             sums = _add_product(tl.load(factor + lines * (BANDS * HEIGHT) + (start + depths[None, :])), part, sums)
-    sums = _butterflies(sums, SIZE, 1).reshape(HEIGHT, ROWS, SIZE) * scale
+    sums = _butterflies(sums, SIZE, 1)
+    if SPREAD > 1:
+        columns = sums.reshape(HEIGHT // SPREAD, SPREAD, ROWS * SIZE).permute(1, 0, 2)
+        sums = _gathered_butterflies(columns.reshape(SPREAD, sums.numel // SPREAD))
+        sums = sums.reshape(columns.shape).permute(1, 0, 2)
+    sums = sums.reshape(HEIGHT, ROWS, SIZE) * scale
     if scales is None:
         _store(out, sums.to(out.dtype.element_ty), first, count, band, WIDTH, factor is None)
     else:

@@ -1,16 +1,21 @@
 """How a width is cut into tiles. It depends on no count of rows, so a row's bits do not depend on its batch.
 
-A row is a matrix, [width / size, size]. Butterflies transform its rows. Its columns get butterflies too if one warp
-holds them, and otherwise a matrix product, by the factor times the Sylvester matrix of what `size` leaves over.
+A row is a matrix, [width / size, size]. Butterflies transform its rows. Its columns get butterflies too if the width
+is a power of two that one program holds, and otherwise a matrix product, by the factor times the Sylvester matrix of
+what `size` leaves over.
 """
 
 from typing import NamedTuple
 
 import torch
 
+from spanwise.platform._target import Target
+
 _WARP_WIDTH = 2048
 """The widest row that is transformed inside one warp."""
-_LONGEST_SIZE = 256
+_PROGRAM_WIDTHS = {2: 8192, 4: 32768}
+"""For each item size, the widest row at which butterflies alone beat the product."""
+_LONGEST_SIZE, _SPREAD = 256, 64
 
 
 class Tile(NamedTuple):
@@ -22,16 +27,22 @@ class Tile(NamedTuple):
     depth: int
     """Of one step of the product, or 0 if there is none."""
     warps: int
+    spread: int = 1
+    """How many neighbouring lines are in different threads, and meet by way of shared memory."""
 
 
-def choose_tile(width: int, order: int, dtype: torch.dtype) -> Tile:
+def choose_tile(target: Target, width: int, order: int, dtype: torch.dtype) -> Tile:
     if order == 1 and width <= _WARP_WIDTH:
         # A thread loads 16 bytes at a time, and holds up to 64 elements. The fewer threads a row has, the fewer
         # butterflies cross between them, but four at least keep the loads in whole sectors.
         each = 16 // dtype.itemsize
         threads = min(max(width // 64, 4), max(width // each, 1))
         size = min(threads * each, width)
-        return Tile(width // size, 4 * 32 // threads, size, 0, 4)
+        return Tile(width // size, 2 * 32 // threads, size, 0, 2)
+    if order == 1 and width <= min(_PROGRAM_WIDTHS[dtype.itemsize], target.shared_bytes // 4):
+        # A row's sums cross shared memory once. Up to 16,384 a thread holds 64 of them.
+        size = min(width // 1024 * (4 // dtype.itemsize), 16)
+        return Tile(width // size, 1, size, 0, min(width // 2048, 8), _SPREAD)
     # float32 has a second set of sums, and so half the columns.
     columns, size = _LONGEST_SIZE // (dtype.itemsize // 2), width // order
     while size > columns or (size > 16 and 2 * width // size <= 64):
