@@ -9,7 +9,7 @@ from benchmarks.cases import GPU, Case, Row, check_close
 from benchmarks.timing import captured, race
 
 BACKEND, ELEMENTS = "triton", 2**27
-WIDTHS = (128, 1024, 2048, 4096, 8192, 14336, 28672, 32768)
+WIDTHS = (128, 1024, 2048, 4096, 8192, 14336, 16384, 28672, 32768)
 OTHER_WIDTHS = (2880, 5120, 11008, 18944, 29568, 65536)
 
 
@@ -27,8 +27,15 @@ def _against_a_copy(dtype: torch.dtype, width: int, rounds: int, **quantizing: b
         torch.testing.assert_close(got[-999:], sw.hadamard(x[-999:], backend="torch").float(), rtol=0.08, atol=1e-4)
     else:
         check_close(BACKEND, got[-999:], "torch", sw.hadamard(x[-999:], backend="torch"))
-    steps = {BACKEND: captured(lambda: call(x, backend=BACKEND), 4), "copy": captured(lambda: copy.copy_(x), 4)}
+    calls = {
+        BACKEND: lambda: call(x, backend=BACKEND),
+        "copy": lambda: copy.copy_(x),
+        "elementwise": lambda: torch.neg(x, out=copy),
+    }
+    steps = {name: captured(each, 4) for name, each in calls.items()}
     times = {name: 1000 * ms / 4 for name, (ms,) in race(steps, GPU, rounds, 20).items()}
+    # In a graph a large `copy_` can be far slower than a kernel that moves the same bytes, so the faster one counts.
+    times["copy"] = min(times["copy"], times.pop("elementwise"))
     figures = {f"{name}, µs": time for name, time in times.items()} | {"over a copy": times[BACKEND] / times["copy"]}
     return {"ms": {}, "figures": figures}
 
