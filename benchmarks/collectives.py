@@ -113,6 +113,6 @@ SUITES: dict[str, dict[str, Case]] = {
     "gather-matmul": {
         f"{name}, {RANKS} x {m:,} rows": functools.partial(_gather_matmul, dtype, m)
         for name, dtype in (("int8", torch.int8), ("bf16", torch.bfloat16))
-        for m in (1024, 384, 48, 16, 1)
+        for m in (1024, 384, 128, 48, 16, 1)
     },
 }

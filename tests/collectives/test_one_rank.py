@@ -1,5 +1,7 @@
 """The collectives' arithmetic and errors, with no group."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -105,3 +107,15 @@ def test_bad_matmul_arguments_are_named(call, change, error, cause):
 def test_other_bad_arguments_are_named(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+@pytest.mark.gpu
+@MATMULS
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_one_rank_takes_the_kernel_only_if_there_is_something_to_fuse(call, has_bias):
+    from spanwise.collectives._staging import _gather
+
+    x = torch.ones(16, 16, dtype=torch.bfloat16, device="cuda")
+    with mock.patch.object(_gather, "launch", wraps=_gather.launch) as launch:
+        assert (call(x, x, None, bias=x[0] if has_bias else None) == 16 + has_bias).all()
+    assert launch.called == has_bias

@@ -10,7 +10,7 @@ from spanwise.collectives import _collective_matmuls
 from spanwise.collectives._exchange import exchange_op
 from spanwise.collectives._group import link_for
 from spanwise.collectives._peers import take_path
-from spanwise.collectives._product import Weights
+from spanwise.collectives._product import Weights, is_bare
 from spanwise.collectives._staging._protocol import SLOT_BYTES
 from spanwise.collectives._workspace import Workspace
 from spanwise.platform._choice import Needs
@@ -28,6 +28,11 @@ def _objection(x: Tensor, row_bytes: int) -> str | None:
     return (
         f"one row needs {row_bytes:,} bytes, and the workspace has {SLOT_BYTES:,}" if row_bytes > SLOT_BYTES else None
     )
+
+
+def _default(size: int, x: Tensor, x_scale: Tensor | None, weights: Weights, out_dtype: torch.dtype) -> str | None:
+    """One rank's bare product leaves a kernel nothing to fuse."""
+    return "torch" if size == 1 and is_bare(x, x_scale, weights, out_dtype) else None
 
 
 @torch.library.custom_op("spanwise::all_gather_matmul", mutates_args=())
@@ -59,6 +64,7 @@ def all_gather_matmul_op(
         return out, gathered if workspace else x.clone(memory_format=torch.contiguous_format)
 
     needs, objection = _needs(x, w), _objection(x, x.shape[1] * x.itemsize + 32)
+    backend = backend or _default(world_size, x, x_scale, weights, out_dtype)
     return take_path(link, "staging", needs, backend, objection, with_kernels, with_collectives)
 
 
@@ -98,6 +104,7 @@ def matmul_reduce_scatter_op(
         return _scatter.launch(target, workspace, x, x_scale, weights, out_dtype)
 
     needs, objection = _needs(x, w), _objection(x, 4 * world_size * w.shape[1])
+    backend = backend or _default(world_size, x, x_scale, weights, out_dtype)
     return take_path(link, "staging", needs, backend, objection, with_kernels, with_collectives)
 
 

@@ -49,11 +49,16 @@ def _sums(x: Tensor, w: Tensor) -> Tensor:
     return x.to(wide_dtype(x.dtype)) @ w.to(wide_dtype(x.dtype))
 
 
+def is_bare(x: Tensor, x_scale: Tensor | None, weights: Weights, out_dtype: torch.dtype) -> bool:
+    """Whether the product is one `torch.mm`, with no step after it."""
+    return x.dtype == out_dtype and x_scale is None and weights.scale is None and weights.bias is None
+
+
 def multiply(x: Tensor, x_scale: Tensor | None, weights: Weights, out: Tensor) -> None:
     """`out = x @ w * x_scale * w_scale + bias`, for matrices, rounded once."""
     w, w_scale, bias, bias_first = weights
     with without_autocast(x.device):
-        if x.dtype == out.dtype and x_scale is None and w_scale is None and bias is None:
+        if is_bare(x, x_scale, weights, out.dtype):
             torch.mm(x, w, out=out)
             return
         sums = _sums(x, w)

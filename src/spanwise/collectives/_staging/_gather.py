@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise.collectives._flags import THREADS, await_flag, poll_nanoseconds, row_of, set_flags
-from spanwise.collectives._product import Weights
+from spanwise.collectives._product import Weights, is_bare, multiply
 from spanwise.collectives._staging import _protocol as wire
 from spanwise.collectives._staging import _tiles
 from spanwise.collectives._staging._rounds import (
@@ -27,8 +27,11 @@ from spanwise.collectives._workspace import Workspace, digest
 from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._target import Target
 
-_STRIP = tl.constexpr(8192)
-"""The 32-bit words that a copier has in flight."""
+_THREAD_WORDS = 64
+"""The 32-bit words that each thread of a copier has in flight."""
+_LEAST_PART_BYTES = 2**15
+_SHORT_ROWS = 512
+"""A shorter shard has few tiles to start on while the others travel. With no scale or bias either, cuBLAS is faster."""
 _SPOILT = tl.constexpr(2**16)
 """Added to a shard's count for a part that never came."""
 
@@ -45,12 +48,14 @@ def _copy_part(
     STRIP: tl.constexpr,
 ) -> None:
     """Copies one part of `count` words, to `spare` as well. If not `is_valid`, `target` gets every bit set."""
-    for strip in tl.range(part, tl.cdiv(count, STRIP), parts, num_stages=1):
-        words = strip * STRIP + tl.arange(0, STRIP)
-        data = tl.load(source + words, (words < count) & is_valid, -1)
-        tl.store(target + words, data, words < count)
+    each = tl.cdiv(count, parts * 32) * 32
+    end = tl.minimum(count, (part + 1) * each)
+    for first in tl.range(part * each, end, STRIP, num_stages=1):
+        words = tl.multiple_of(first, 32) + tl.arange(0, STRIP)
+        data = tl.load(source + words, (words < end) & is_valid, -1)
+        tl.store(target + words, data, words < end)
         if spare is not None:
-            tl.store(spare + words, data, (words < count) & is_valid)
+            tl.store(spare + words, data, (words < end) & is_valid)
 
 
 @triton.jit
@@ -109,6 +114,7 @@ def gather_matmul_kernel(
     DEPTH: tl.constexpr,
     IS_K_MAJOR: tl.constexpr,
     BIAS_FIRST: tl.constexpr,
+    STRIP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     POLL: tl.constexpr,
 ) -> None:
@@ -125,7 +131,7 @@ def gather_matmul_kernel(
                 slot = tl.multiple_of(slot_of(row_of(own, offsets, peer), turn, slot_bytes, tl.int32), 16)
                 target = _as_words(gathered_data) + peer.to(tl.int64) * words
                 if step == 0:
-                    _copy_part(_as_words(x_data), target, slot, words, part, parts, turn >= 0, _STRIP)
+                    _copy_part(_as_words(x_data), target, slot, words, part, parts, turn >= 0, STRIP)
                     if x_scale is not None:
                         scales = _as_words(gathered_scale) + peer * m
                         _copy_part(_as_words(x_scale), scales, slot + words, m, part, parts, turn >= 0, THREADS)
@@ -136,7 +142,7 @@ def gather_matmul_kernel(
                         outcome = await_flag(own + flags + peer, flag, timeout, failures + peer, POLL)
                         tl.store(failures + peer, outcome.to(tl.int32), outcome < 0)
                         tl.store(own + FAILURE_AT, outcome, outcome < 0)
-                    _copy_part(slot, target, None, words, part, parts, outcome >= 0, _STRIP)
+                    _copy_part(slot, target, None, words, part, parts, outcome >= 0, STRIP)
                     if x_scale is not None:
                         scales = _as_words(gathered_scale) + peer * m
                         _copy_part(slot + words, scales, None, m, part, parts, outcome >= 0, THREADS)
@@ -204,6 +210,8 @@ def _one_round(
 ) -> tuple[Tensor, Tensor]:
     (m, k), n, size = x.shape, weights.w.shape[1], 1 if workspace is None else workspace.size
     tile, out = _tiles.choose_tile(target, size * m, n, x.dtype), x.new_empty(size * m, n, dtype=out_dtype)
+    is_fused = workspace is None or m >= _SHORT_ROWS or not is_bare(x, x_scale, weights, out_dtype)
+    columns = n if is_fused else 0
     ranks: dict[str, object] = dict.fromkeys(
         ("gathered", "x_data", "gathered_data", "gathered_scale", "own", "offsets", "failures")
     )
@@ -213,14 +221,16 @@ def _one_round(
         pitch = _tiles.aligned_pitch(x)
         # The copiers take the shard as one run of words, with whatever lies between its rows.
         x = x if _tiles.is_aligned(x) and x.stride(0) == pitch == k else _tiles.aligned_copy(x)
-        gathered = x.new_empty(size * m, pitch)[:, : x.shape[1]]
+        # TMA is slow to fill in rows that are not there. These give results that are not stored.
+        padded = x.new_empty(max(size * m, tile.rows), pitch)[:, : x.shape[1]]
+        gathered = padded[: size * m]
         quads = m * pitch * x.itemsize // 16
-        parts = min(triton.cdiv(4 * quads, 2 * _STRIP.value), wire.MOST_PARTS)
+        parts = min(triton.cdiv(16 * quads, _LEAST_PART_BYTES), wire.MOST_PARTS)
         # The processors that have no tile of the local shard to start on.
-        idle = target.processors - tile.covering(m // tile.rows * tile.rows, n)
+        idle = target.processors - tile.covering(m // tile.rows * tile.rows, columns)
         copiers = parts * min(max(idle // parts, 1), size)
         ranks = {
-            "gathered": _tiles.describe_rows(gathered, tile),
+            "gathered": _tiles.describe_rows(padded, tile),
             "x_data": x,
             "gathered_data": gathered,
             "gathered_scale": None if x_scale is None else x_scale.new_empty(size * m),
@@ -238,7 +248,7 @@ def _one_round(
     elif x.is_cuda:
         # A descriptor needs a current context, which autograd's thread lacks until its first launch.
         torch.cuda.set_device(x.device)
-    gather_matmul_kernel[(copiers + tile.covering(size * m, n),)](
+    gather_matmul_kernel[(copiers + tile.covering(size * m, columns),)](
         x=_tiles.describe_rows(x, tile),
         x_scale=None if x_scale is None else x_scale.contiguous(),
         bias=None if weights.bias is None else weights.bias.contiguous(),
@@ -247,9 +257,12 @@ def _one_round(
         size=size,
         copiers=copiers,
         BIAS_FIRST=weights.bias_first,
+        STRIP=32 * tile.warps * _THREAD_WORDS,
         HAS_TMA=target.kind == "cuda" and int(target.arch) >= 90,
         POLL=poll_nanoseconds(target),
         **ranks,
         **_tiles.product_arguments(weights, tile),
     )
+    if not is_fused:
+        multiply(gathered[:, :k], None, weights, out)
     return out, gathered if workspace is None else gathered[:, :k].contiguous()

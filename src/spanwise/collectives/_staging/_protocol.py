@@ -12,7 +12,7 @@ starts a round, no rank still uses its slot. What does not fit a slot takes seve
 from spanwise.collectives._workspace import MOST_RANKS, SLOTS, Workspace
 
 SLOT_BYTES = 64 * 2**20
-MOST_PARTS = 24
+MOST_PARTS = 32
 
 # The header, in int64 words. The counters, from TICKET_AT to FLAGS_AT, start each round at 0.
 ROUND_AT, FAILURE_AT = 0, 1

@@ -22,6 +22,10 @@ class Tile(NamedTuple):
     depth: int
     stages: int
 
+    @property
+    def warps(self) -> int:
+        return self.rows // 16
+
     def covering(self, rows: int, columns: int) -> int:
         """How many tiles a matrix takes."""
         return triton.cdiv(rows, self.rows) * triton.cdiv(columns, self.columns)
@@ -75,7 +79,7 @@ def product_arguments(weights: Weights, tile: Tile) -> dict[str, Any]:
         "COLUMNS": tile.columns,
         "DEPTH": tile.depth,
         "IS_K_MAJOR": is_k_major,
-        "num_warps": 8 if tile.rows == 128 else 4,
+        "num_warps": tile.warps,
         "num_stages": tile.stages,
         # Each scale and the bias round by themselves, as on the other path.
         "enable_fp_fusion": False,
