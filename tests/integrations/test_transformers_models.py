@@ -155,10 +155,12 @@ def test_more_layers_plan_no_more_masks(how):
 
 
 @pytest.mark.gpu
-def test_a_packed_and_padded_forward_never_waits_for_the_device():
-    _, model = twins("qwen3", "cuda")
+# Transformers' own cache waits for the device when it makes a layer with a sliding window.
+@pytest.mark.parametrize(("family", "use_cache"), [("llama", True), ("qwen3", False)])
+def test_a_packed_and_padded_forward_never_waits_for_the_device(family, use_cache):
+    _, model = twins(family, "cuda")
     _, batch = packed(LENGTHS, "cuda")
-    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+    batch |= {"attention_mask": torch.ones_like(batch["input_ids"]), "use_cache": use_cache}
     model(**batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
