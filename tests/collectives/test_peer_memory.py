@@ -19,7 +19,6 @@ from spanwise.collectives._fifo import _protocol as fifo
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import ROUNDS
 from spanwise.compat.torch_npu import npu_all_gather_base_mm
-from spanwise.platform._choice import NAMED_ONLY
 from tests import interpreter
 from tests.collectives import problems
 from tests.collectives.test_ranks import check_decode
@@ -147,11 +146,10 @@ def check_graph(rank, size, group):
 
 
 def check_defaults(rank, size, group):
-    """Once the kernels are the default, decode across ranks and torch_npu's "aiv" take them."""
+    """Decode across ranks and torch_npu's "aiv" take the kernels unasked."""
     x, w = (torch.randint(-10, 10, shape).to(DEVICE, torch.int8) for shape in ((size, 16, 512), (512, 256)))
     options = {"x2_scale": torch.randn(1, 256).to(DEVICE), "bias": torch.randint(-999, 999, (256,)).int().to(DEVICE)}
     expected = npu_all_gather_base_mm(x[rank], w, group, size, comm_mode="ai_cpu", **options)
-    NAMED_ONLY.clear()
     with mock.patch("spanwise.context_parallel._link._GroupLink.start", side_effect=AssertionError):
         check_decode(rank, size, group, DEVICE, HOPPER, 16)
     with mock.patch("spanwise.context_parallel._link._GroupLink.start_gather", side_effect=AssertionError):

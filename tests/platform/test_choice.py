@@ -83,10 +83,7 @@ def test_an_h100_is_described(gpu):
     assert (found.device, found.platform, found.name, found.arch) == ("cuda:0", "cuda", "Card", "sm_90")
     assert found.toolchain["triton"] == triton.__version__ and float(found.toolchain["ptxas"]) >= 12.8
     fastest = {operation: ranked[0] for operation, ranked in _choice.OPERATIONS.items()}
-    assert backends(found) == fastest | {"collectives": "torch", "hadamard": "torch"}
-    for operation in ("collectives", "hadamard"):
-        assert "only when named" in found.operations[operation].reason
-        assert _choice.choose(NEEDS._replace(operation=operation), "triton") == "triton"
+    assert backends(found) == fastest
     choice = sw.platform.describe(head_dim=96).operations["attention"]
     assert choice.backend == "triton" and "not hopper: it takes head dims 64 and 128" in choice.reason
 

@@ -21,7 +21,7 @@ from spanwise.cli._workloads import OPTIONS, PARTS, workloads
 from spanwise.hadamard._widths import order_of
 from spanwise.masks._checks import MAX_TOKENS
 from spanwise.masks._drawing import SHADES
-from spanwise.platform._choice import MAX_DIM, NAMED_ONLY
+from spanwise.platform._choice import MAX_DIM
 from spanwise.testing._families import FAMILIES
 
 
@@ -62,8 +62,7 @@ def _widths(text: str) -> list[int]:
 def _add_precompile(command: argparse.ArgumentParser) -> None:
     add, default = command.add_argument, " (default: %(default)s)"
     add("--arch", help="such as 80,90,100 (default: the GPUs that are here)")
-    parts = ",".join(part for part in PARTS if part not in NAMED_ONLY)
-    add("--only", type=_some_of(*PARTS), default=parts, help="of " + ", ".join(PARTS) + default)
+    add("--only", type=_some_of(*PARTS), default=",".join(PARTS), help="the parts to build" + default)
     dtypes = ("bfloat16", "float16", "float32")
     add("--dtype", type=_some_of(*dtypes), default="bfloat16,float16", help="of " + ", ".join(dtypes) + default)
     add("--head-dim", type=_head_dims, default="64,128", help="of attention; 192/128 gives v its own" + default)

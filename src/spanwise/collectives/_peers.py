@@ -15,7 +15,7 @@ from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import MOST_RANKS, Workspace, check_health, open_rows
 from spanwise.context_parallel._link import Link
 from spanwise.masks._checks import is_capturing
-from spanwise.platform._choice import NAMED_ONLY, BackendName, Needs, refusal, serve, target_for
+from spanwise.platform._choice import BackendName, Needs, refusal, serve, target_for
 from spanwise.platform._failures import summary
 from spanwise.platform._target import Target, made_current
 
@@ -57,10 +57,7 @@ def take_path(
         with made_current(needs.device):
             return with_kernels(target, workspace)
 
-    is_wanted = requested == "triton" or (
-        requested is None and needs.device.type == "cuda" and needs.operation not in NAMED_ONLY
-    )
-    if not is_wanted:
+    if requested == "torch" or (requested is None and needs.device.type != "cuda"):
         return with_collectives()
     if objection is None and link.world_size == 1:
         return serve(needs, requested, run)

@@ -29,8 +29,6 @@ OPERATIONS: dict[str, tuple[BackendName, ...]] = {
     "workspace_exchange": ("triton", "torch"),
     "hadamard": ("triton", "torch"),
 }
-NAMED_ONLY = {"collectives", "hadamard"}
-"""The operations whose kernels have yet to run on a GPU. No call gets those by default."""
 
 
 class Needs(NamedTuple):
@@ -100,8 +98,6 @@ def decide(needs: Needs) -> tuple[BackendName, dict[str, str]]:
         is_interpreted = isinstance(target, Target) and target.kind == "interpreter"
         if reason := "Triton's interpreter serves only when named" if is_interpreted else refusal(backend, needs):
             reasons[backend] = reason
-        elif needs.operation in NAMED_ONLY:
-            reasons[backend] = "its kernels have not run on a GPU yet, so they serve only when named"
         else:
             return backend, reasons
     return "torch", reasons
