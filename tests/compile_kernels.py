@@ -88,7 +88,7 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
 
 def launch_collectives(target, dtype, rows, variant):
     from spanwise.collectives._fifo import _merge
-    from spanwise.collectives._staging import _gather, _scatter
+    from spanwise.collectives._staging import _copiers, _gather, _scatter
 
     workspace = local_workspaces(8, staging.row_words(2**24), torch.device("cpu"), 1.0)[0]
     x, w = torch.empty(8 * rows, 64, dtype=dtype), torch.empty(64, 3584, dtype=dtype)
@@ -96,7 +96,8 @@ def launch_collectives(target, dtype, rows, variant):
     if variant == "everything":
         bias = torch.empty(3584, dtype=torch.int32 if dtype == torch.int8 else torch.bfloat16)
         x_scale, weights = torch.empty(len(x), 1), Weights(w, torch.empty(1, 3584), bias, True)
-    _gather.launch(target, workspace, x[:rows], x_scale, weights, torch.bfloat16)
+    _copiers.gather(target, workspace, x[:rows], 0)
+    _gather.fused_round(target, workspace, x[:rows], x_scale, weights, torch.bfloat16, 0)
     _scatter.launch(target, workspace, x, x_scale, weights, torch.bfloat16)
     _merge.launch(target, workspace, torch.zeros(2, 1, 16, 512), torch.zeros(2, 16, 1), x_scale)
 

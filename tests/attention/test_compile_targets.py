@@ -124,7 +124,7 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
         assert "mma" in uses[name] and "mixed swizzles" not in uses[name]
         assert ("cp.async.bulk.tensor" in uses[name]) == has_tma
     assert ("fence.proxy" in uses["gather_matmul_kernel"]) == has_tma
-    for name in ("gather_matmul_kernel", "scatter_sum_kernel", "merge_across_kernel"):
+    for name in ("gather_kernel", "gather_matmul_kernel", "scatter_sum_kernel", "merge_across_kernel"):
         assert {"sys.release", "sys.acquire"} <= uses[name]
 
 

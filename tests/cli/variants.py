@@ -86,7 +86,7 @@ def collectives():
             partial = zeros(batch, 1, size * heads, 128), torch.zeros(batch, size * heads, 1)
             _merge.launch(target, workspace, *partial, torch.zeros(heads) if has_sinks else None)
         workspace = local_workspaces(size, staging.row_words(2**22), HOST, 1.0)[-1]
-        for m, n, dtype in itertools.product((1, 48, 500), (256, 4096), (DTYPE, torch.int8)):
+        for m, n, dtype in itertools.product((1, 48, 600), (256, 4096), (DTYPE, torch.int8)):
             x_scale, w_scale = (torch.ones(size * m, 1), torch.ones(1, n)) if dtype == torch.int8 else (None, None)
             x, weights = zeros(size * m, 64, dtype=dtype), Weights(zeros(n, 64, dtype=dtype).T, w_scale, None)
             _gather.launch(target, workspace, x[:m], None if x_scale is None else x_scale[:m], weights, DTYPE)

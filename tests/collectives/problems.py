@@ -95,7 +95,7 @@ def products(size, device):
     """Tiles that span ranks and tiles within one, both layouts, and sizes that TMA cannot address."""
     yield Product(size, device, torch.int8, 1, 48, 16, True, True)
     yield Product(size, device, torch.float16, 3, 21, 7, False, True)
-    # With nothing to fuse, the kernel only gathers the short shard, and multiplies the long one too.
+    # With nothing to fuse, a short shard is gathered and then multiplied. A long one is still fused.
     yield Product(size, device, torch.float16, 130, 136, 40, False, False)
     yield Product(size, device, torch.float16, 520, 24, 8, False, False)
     yield Product(size, device, torch.float8_e4m3fn, 20, 144, 272, True, True)

@@ -85,14 +85,14 @@ def check_matmuls(rank, size, group):
 
 def check_slow_reader(rank, size, group):
     """In the interpreter one rank can be held between a flag and its reading, while the others start the next round."""
-    from spanwise.collectives._staging import _gather, _scatter
+    from spanwise.collectives._staging import _copiers, _scatter
 
     def slowly(wait):
         return lambda *arguments: (wait(*arguments), time.sleep(0.5 * (rank == 1)))[0]
 
     products = [problems.Product(size, DEVICE, torch.int8, 2, 16, 16, True, True) for _ in range(2)]
     with (
-        mock.patch.object(_gather, "await_flag", slowly(_gather.await_flag)),
+        mock.patch.object(_copiers, "await_flag", slowly(_copiers.await_flag)),
         mock.patch.object(_scatter, "await_flags", slowly(_scatter.await_flags)),
     ):
         for product in products:
@@ -187,13 +187,14 @@ def calls(group, rows):
         lambda: sw.merge_across(x.view(1, 1, 2, -1), x.new_zeros(1, 2, 1), group, **KERNELS)[0],
         # In int8, where a shard that never came cannot be NaN by itself.
         lambda: gather(group, x=x.repeat(1, 2).char(), w=w.repeat(2, 1).char())[0].view(2, -1)[1 - group.rank()],
+        lambda: gather(group, x=x, w=w)[0].view(2, -1)[1 - group.rank()],
         lambda: sw.matmul_reduce_scatter(x, w, group, **KERNELS),
     ]
 
 
 def check_failures(rank, folder):
     prepare(folder)
-    for index in range(4):
+    for index in range(5):
         for cause in ("sent other shapes", "sent nothing for 0.05 s"):
             group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=200))
             assert not calls(group, 1)[index]().isnan().any()
@@ -202,8 +203,8 @@ def check_failures(rank, folder):
             if "nothing" in cause:
                 opened.workspace = opened.workspace._replace(timeout=0.05)
             if rank == 0 or "shapes" in cause:
-                # Rank 1 has more lanes or parts. The gather's is two rounds, each of the size of rank 0's.
-                call = calls(group, ((1, 600), (1, 600), (900, 1800), (1, 2))[index][rank])[index]
+                # Rank 1 has more lanes or parts. A gather's is two rounds, each of the size of rank 0's.
+                call = calls(group, ((1, 600), (1, 600), (900, 1800), (900, 1800), (1, 2))[index][rank])[index]
                 assert call().isnan().all()
                 with pytest.raises(RuntimeError, match=rf"rank {1 - rank} {cause}.*make a new group"):
                     call()

@@ -53,13 +53,17 @@ def test_exchanges_and_merges_share_their_lanes(size):
     check_rounds(StreamRanks(size, fifo.row_words(size)), work, lambda rank, turn, got: cases[turn].check(rank, got))
 
 
-@pytest.mark.parametrize(("dtype", "m"), [(torch.int8, 1), (torch.bfloat16, 16), (torch.float8_e4m3fn, 5)], ids=str)
-def test_gathers_and_scatters_share_their_slots(size, dtype, m):
+@pytest.mark.parametrize(
+    ("dtype", "m", "is_scaled"),
+    [(torch.int8, 1, True), (torch.bfloat16, 16, True), (torch.float8_e4m3fn, 5, True), (torch.float16, 3, False)],
+    ids=str,
+)
+def test_gathers_and_scatters_share_their_slots(size, dtype, m, is_scaled):
     from spanwise.collectives._staging import _gather, _scatter
 
     # Two ranks leave room for the large tiles, and for shards of many parts.
     m, k, n = (40 * m, 1024, 1024) if size == 2 else (m, 512, 64)
-    cases = [problems.Product(size, "cuda", dtype, m, k, n, True, True) for _ in range(4)]
+    cases = [problems.Product(size, "cuda", dtype, m, k, n, True, is_scaled) for _ in range(4)]
 
     def work(target, workspace, turn):
         given = (cases[turn].gather_inputs if turn < 3 else cases[turn].scatter_inputs)(workspace.rank)

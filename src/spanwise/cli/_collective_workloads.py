@@ -60,7 +60,7 @@ def decode(dtype: torch.dtype, has_sinks: bool) -> None:
 
 def matmuls(dtype: torch.dtype) -> None:
     """Every tile, with no bias. int8 and FP8 have both scales and k-major weights; floats have either layout."""
-    from spanwise.collectives._staging import _gather, _scatter, _tiles
+    from spanwise.collectives._staging import _copiers, _gather, _scatter, _tiles
 
     if not _is_served(dtype):
         return
@@ -72,5 +72,7 @@ def matmuls(dtype: torch.dtype) -> None:
         x_scale, w_scale = (torch.empty(rows, 1), torch.empty(1, columns)) if is_quantized else (None, None)
         weights = Weights(w.T.contiguous().T if is_k_major else w, w_scale, None)
         out_dtype = torch.bfloat16 if is_quantized else dtype
-        _gather.launch(target, workspace, x[: rows // 2], x_scale, weights, out_dtype)
+        _gather.fused_round(target, workspace, x[: rows // 2], x_scale, weights, out_dtype, 0)
         _scatter.launch(target, workspace, x, x_scale, weights, out_dtype)
+    if not is_quantized:
+        _copiers.gather(target, workspace, x, 0)
