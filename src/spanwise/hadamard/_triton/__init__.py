@@ -28,10 +28,9 @@ def quantize(
 ) -> None:
     width = rows.shape[1]
     block, tile = width // scales.shape[1], choose_tile(target, width, rotation.order, rows.dtype)
-    if tile.height * tile.size % block == 0:
+    if tile.can_quantize(block):
         _launch(target, rows, rotation, values.view(torch.uint8), scales, block, power_of_two)
         return
-    # Such a block would straddle programs.
     step = _torch.DEVICE_CHUNK // width
     for chunk in (slice(start, start + step) for start in range(0, len(rows), step)):
         sums = rows.new_empty(rows[chunk].shape, dtype=torch.float32)

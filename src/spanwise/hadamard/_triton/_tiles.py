@@ -30,6 +30,10 @@ class Tile(NamedTuple):
     spread: int = 1
     """How many neighbouring lines are in different threads, and meet by way of shared memory."""
 
+    def can_quantize(self, block: int) -> bool:
+        """A block must not straddle programs. In a spread tile, one of over 256 can take minutes to compile."""
+        return self.height * self.size % block == 0 and (self.spread == 1 or block <= 256)
+
 
 def choose_tile(target: Target, width: int, order: int, dtype: torch.dtype) -> Tile:
     if order == 1 and width <= _WARP_WIDTH:
