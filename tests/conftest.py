@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -7,11 +8,6 @@ from hypothesis import HealthCheck, Phase, settings
 from spanwise.platform._toolchain import triton_version
 from tests import interpreter
 
-if not torch.cuda.is_available():
-    # Triton reads this when a kernel is defined, so it is set before any is imported.
-    os.environ["TRITON_INTERPRET"] = "1"
-    if triton_version():
-        interpreter.speed_up()
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already, so the processes that they start get one thread too.
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -29,14 +25,38 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_report_header():
-    where = (
-        torch.cuda.get_device_name() if torch.cuda.is_available() else "Triton's interpreter; hopper is compiled only"
-    )
+def pytest_addoption(parser):
+    parser.addoption("--emulate", action="store_true", help="run only hopper's tests, on tests/emulator")
+
+
+def pytest_configure(config):
+    if config.option.emulate:
+        if torch.cuda.is_available():
+            raise pytest.UsageError("--emulate runs on host tensors: hide the GPU with CUDA_VISIBLE_DEVICES=")
+        from tests.emulator.launch import emulate_instead_of_launching
+
+        emulate_instead_of_launching()
+    elif not torch.cuda.is_available():
+        # Triton reads this when a kernel is defined, so it is set before any is imported.
+        os.environ["TRITON_INTERPRET"] = "1"
+        if triton_version():
+            interpreter.speed_up()
+
+
+def pytest_report_header(config):
+    where = "an emulator of sm_90" if config.option.emulate else "Triton's interpreter; hopper is compiled only"
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else where
     return f"spanwise: torch {torch.__version__}, Triton {triton_version()}; kernels run on {where}"
 
 
+def pytest_collection_modifyitems(config, items):
+    if config.option.emulate:
+        items[:] = [item for item in items if item.get_closest_marker("hopper")]
+
+
 def pytest_runtest_setup(item):
+    if item.config.option.emulate and not item.get_closest_marker("hardware"):
+        return
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
@@ -46,6 +66,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def seeded_and_tidy():
     torch.manual_seed(0)
+    random.seed(0)
     yield
     # Workers share one GPU, and the float64 references are large.
     torch.cuda.empty_cache()

@@ -25,7 +25,7 @@ from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, every_
     Setup("hopper", torch.bfloat16, 64),
 )
 def test_any_mask_shape_and_layout(setup):
-    is_interpreted = setup.backend == "triton" and setup.device == "cpu"
+    is_interpreted = setup.backend != "torch" and setup.device == "cpu"
 
     @settings(max_examples=15 if is_interpreted else 60)
     @given(st.data())
@@ -147,6 +147,7 @@ def test_a_key_with_the_most_spans(setup):
 @over(Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64)
 @pytest.mark.parametrize(("heads", "kv_heads", "mask_heads"), [(8, 8, 1), (32, 8, 8), (32, 1, 1), (16, 4, 16)])
 @pytest.mark.xdist_group("large")
+@pytest.mark.hardware
 def test_more_work_than_processors(setup, heads, kv_heads, mask_heads):
     """Persistent programs take many items each, and grouped heads sum dK and dV whole, in parts and one by one."""
     mask = sample("random_eviction", 1100, heads=mask_heads).mask() & sw.masks.documents([300, 1, 700], length=1100)

@@ -147,6 +147,7 @@ def test_views_of_a_fused_tensor_and_the_gradient_of_a_sum(setup):
 
 
 @on_a_gpu
+@pytest.mark.hardware
 def test_fused_views_and_grouped_heads_are_not_copied(setup):
     q, k, v = setup.randn(1, 4096, 12, setup.dim).split((8, 2, 2), 2)
     mask = sw.masks.causal(4096, device="cuda")
@@ -168,6 +169,7 @@ def test_deterministic_backward_repeats_bit_for_bit(setup):
 
 
 @over(HOPPER, HOPPER_64)
+@pytest.mark.hardware
 def test_repeated_runs_show_no_race(setup):
     inputs, dout = setup.inputs(4000, heads=16), setup.randn(1, 4000, 16, setup.dim)
     mask = sw.masks.documents([1, 130, 900, 40, 2000, 300], length=4000, device="cuda")
@@ -178,6 +180,7 @@ def test_repeated_runs_show_no_race(setup):
 
 @on_a_gpu
 @pytest.mark.xdist_group("large")
+@pytest.mark.hardware
 def test_items_with_no_one_and_many_live_tiles(setup):
     """The longest lines take more than one scan, in both directions."""
     for q_cuts, k_cuts, q_len, k_len in (
@@ -189,6 +192,7 @@ def test_items_with_no_one_and_many_live_tiles(setup):
 
 
 @over(Setup("torch", torch.float32, 4), Setup("triton", torch.bfloat16, 128), HOPPER)
+@pytest.mark.hardware
 def test_batch_of_65536(setup):
     keep = torch.rand(65_536, 3, device=setup.device) < 0.8
     check(setup, *setup.inputs(3, batch=65_536, heads=1), sw.masks.padding(keep))
@@ -196,6 +200,7 @@ def test_batch_of_65536(setup):
 
 @over(Setup("triton", torch.bfloat16, 128), HOPPER)
 @pytest.mark.xdist_group("large")
+@pytest.mark.hardware
 def test_more_than_2_to_the_31_elements(setup):
     if torch.cuda.get_device_properties(0).total_memory < 70 * 2**30:
         pytest.skip("needs a GPU with 70 GiB")
@@ -211,6 +216,7 @@ def test_more_than_2_to_the_31_elements(setup):
 
 
 @over(Setup("triton", torch.bfloat16, 128), HOPPER)
+@pytest.mark.hardware
 def test_wild_values_on_the_device_are_clamped(setup):
     spans = torch.randint(-(2**31), 2**31 - 1, (1, 1, 300, 2, 2), device="cuda", dtype=torch.int32)
     spans[:, :, ::2] %= 400
