@@ -122,6 +122,8 @@ def main(target, backend, dtype, dim, v_dim, variant):
         if variant == "transposed":
             values = torch.zeros(1, 2, v.shape[3], 257, dtype=v.dtype)[..., 1:].permute(0, 3, 1, 2)
         problem = problem._replace(q=k, k=k, v=values)
+    variant, *options = variant.split("+")
+    problem = problem._replace(softcap=5.0 if "softcap" in options else None, deterministic="deterministic" in options)
     if variant != "everything":
         fill_with_kernels(plan, None, None, 0)
         kernels.forward(problem, Partial(v, lse), None)

@@ -24,6 +24,12 @@ class Setup(NamedTuple):
     dim: int = 64
     v_dim: int | None = None
     on: str | None = None
+    softcap: float | None = None
+    deterministic: bool = False
+
+    @property
+    def options(self):
+        return {"softcap": self.softcap, "deterministic": self.deterministic}
 
     @property
     def device(self):
@@ -33,6 +39,7 @@ class Setup(NamedTuple):
         needs_gpu = self.backend == "hopper" or self.on or (self.backend == "triton" and self.dtype == torch.bfloat16)
         marks = [pytest.mark.gpu] * bool(needs_gpu) + [pytest.mark.hopper] * (self.backend == "hopper")
         parts = (self.backend, str(self.dtype).removeprefix("torch."), self.dim, self.v_dim, self.on)
+        parts += tuple(name for name, value in self.options.items() if value)
         return pytest.param(self, id="-".join(str(part) for part in parts if part), marks=marks)
 
     def randn(self, *shape):
@@ -46,11 +53,21 @@ class Setup(NamedTuple):
             self.randn(batch, k_len, kv_heads, self.v_dim or self.dim),
         )
 
+    def dout(self, q_len, *, batch=1, heads=2):
+        return self.randn(batch, q_len, heads, self.v_dim or self.dim)
+
 
 TORCH = Setup("torch", torch.float32)
 TRITON = Setup("triton", torch.float16)
 HOPPER = Setup("hopper", torch.bfloat16, 128)
 HOPPER_64 = Setup("hopper", torch.float16)
+HOPPER_OTHERS = (
+    Setup("hopper", torch.bfloat16, 96, softcap=3.0),
+    Setup("hopper", torch.float16, 128, deterministic=True),
+    Setup("hopper", torch.float16, 192, 128),
+    Setup("hopper", torch.bfloat16, 256, softcap=3.0),
+)
+"""Between them, every other path through those kernels."""
 
 
 def over(*setups):
@@ -58,6 +75,7 @@ def over(*setups):
 
 
 every_backend = over(TORCH, TRITON, HOPPER, HOPPER_64)
+every_kernel = over(TORCH, TRITON, HOPPER, HOPPER_64, *HOPPER_OTHERS)
 
 
 @contextlib.contextmanager
@@ -96,7 +114,7 @@ def differentiate(call, tensors, dout, dlse=None):
 
 def run(setup, q, k, v, mask=None, *, dout, dlse=None, sinks=None, **options):
     """`differentiate` for the public call. The LSE is left out with sinks, unless it has a gradient: see `_api.py`."""
-    return_lse = sinks is None or dlse is not None
+    return_lse, options = sinks is None or dlse is not None, setup.options | options
 
     def call(**tensors):
         result = sw.attention(mask=mask, backend=setup.backend, return_lse=return_lse, **tensors, **options)
@@ -193,7 +211,7 @@ def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False,
     if visible is None:
         visible = torch.ones(1, 1, q_len, k_len, dtype=torch.bool) if mask is None else mask.to_dense()
     visible = visible.to(q.device).tril(k_len - q_len if options.get("causal") else k_len)
-    same = {name: options[name] for name in ("scale", "softcap") if name in options}
+    same = {"scale": options.get("scale"), "softcap": options.get("softcap", setup.softcap)}
     if options.get("dropout"):
         same["dropout_factors"] = dropout_factors(options["seed"], options["dropout"], batch, heads, q_len, k_len).to(
             q.device

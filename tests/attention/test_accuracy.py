@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import spanwise as sw
 from spanwise.testing._families import FAMILIES, sample
 from tests import strategies
-from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, every_backend, over
+from tests.helpers import HOPPER, HOPPER_64, HOPPER_OTHERS, TORCH, TRITON, Setup, check, every_kernel, over
 
 
 @over(
@@ -23,6 +23,8 @@ from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, every_
     HOPPER_64,
     Setup("hopper", torch.float16, 128),
     Setup("hopper", torch.bfloat16, 64),
+    *HOPPER_OTHERS,
+    Setup("hopper", torch.bfloat16, 40, 24, softcap=3.0, deterministic=True),
 )
 def test_any_mask_shape_and_layout(setup):
     is_interpreted = setup.backend != "torch" and setup.device == "cpu"
@@ -42,10 +44,10 @@ def test_any_mask_shape_and_layout(setup):
     holds()
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("layout", ["tokens last", "unaligned inside NaNs"])
 def test_strides_that_allow_no_wide_loads(setup, layout):
-    q, k, v, dout = map(strategies.LAYOUTS[layout], (*setup.inputs(150, batch=2), setup.randn(2, 150, 2, setup.dim)))
+    q, k, v, dout = map(strategies.LAYOUTS[layout], (*setup.inputs(150, batch=2), setup.dout(150, batch=2)))
     check(setup, q, k, v, dout=dout, causal=True)
 
 
@@ -60,39 +62,39 @@ def test_narrow_keys_and_values_that_are_laid_out_unalike(setup, layout):
     check(setup, q, k, v, causal=True)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flashmask_family(setup, family):
     length = 2500 if setup.device == "cuda" else 400
     check(setup, *setup.inputs(length), sample(family, length, heads=2, device=setup.device).mask())
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("length", [1, 127, 128, 129, 257])
 @pytest.mark.parametrize("causal", [False, True])
 def test_lengths_around_a_tile(setup, length, causal):
     check(setup, *setup.inputs(length), causal=causal)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize(("q_len", "k_len"), [(1, 300), (100, 300), (300, 100)])
 def test_causal_is_aligned_bottom_right(setup, q_len, k_len):
     check(setup, *setup.inputs(q_len, k_len), causal=True)
 
 
-@every_backend
+@every_kernel
 def test_widely_spread_scores(setup):
     q, k, v = setup.inputs(300)
     check(setup, q * 10, k, v, causal=True)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("scale", [0.3, -0.2, 0.0])
 def test_any_scale(setup, scale):
     check(setup, *setup.inputs(140), causal=True, scale=scale)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("lse_loss", [False, True])
 def test_sinks(setup, lse_loss):
     keep = torch.arange(200) >= 20
@@ -101,24 +103,24 @@ def test_sinks(setup, lse_loss):
     check(setup, *inputs, sw.masks.padding(keep), causal=True, sinks=sinks, lse_loss=lse_loss)
 
 
-@over(TORCH._replace(dtype=torch.bfloat16), TRITON, HOPPER, HOPPER_64)
+@over(TORCH._replace(dtype=torch.bfloat16), TRITON, HOPPER, HOPPER_64, *HOPPER_OTHERS)
 def test_float32_output_is_not_rounded(setup):
     out = check(setup, *setup.inputs(200), causal=True, out_dtype=torch.float32)["out"]
     assert (out != out.to(setup.dtype)).float().mean() > 0.9
 
 
+@over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16), HOPPER, HOPPER_64, Setup("hopper", torch.float16, 256))
+@pytest.mark.parametrize("softcap", [1.5, 50.0])
+def test_softcap(setup, softcap):
+    mask = sw.masks.documents([[90, 150], [10, 200]], length=260)
+    check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, softcap=softcap)
+
+
 @over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16))
 @pytest.mark.parametrize(
-    "options",
-    [
-        {"softcap": 1.5},
-        {"softcap": 50.0},
-        {"dropout": 0.3, "seed": -(2**40) + 7},
-        {"softcap": 2.0, "dropout": 0.1, "seed": 1},
-    ],
-    ids=str,
+    "options", [{"dropout": 0.3, "seed": -(2**40) + 7}, {"softcap": 2.0, "dropout": 0.1, "seed": 1}], ids=str
 )
-def test_softcap_and_dropout(setup, options):
+def test_dropout(setup, options):
     mask = sw.masks.documents([[90, 150], [10, 200]], length=260)
     check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, **options)
 
@@ -131,12 +133,17 @@ def test_softcap_and_dropout(setup, options):
     ),
     Setup("triton", torch.float16, 256),
     Setup("triton", torch.float32, 256),
+    *(
+        Setup("hopper", torch.float16, *dims)
+        for dims in ((8, 8), (40, 72), (80, 80), (128, 64), (64, 256), (136, 8), (192, 192), (256, 256))
+    ),
 )
-def test_any_head_dims(setup):
-    check(setup, *setup.inputs(150, 270), causal=True)
+@pytest.mark.parametrize("kv_heads", [2, 1])
+def test_any_head_dims(setup, kv_heads):
+    check(setup, *setup.inputs(150, 270, kv_heads=kv_heads), causal=True)
 
 
-@every_backend
+@every_kernel
 def test_a_key_with_the_most_spans(setup):
     visible = (torch.arange(512)[:, None] + torch.arange(3)) % 2 == 0
     if setup.backend == "triton" and setup.device == "cpu":
@@ -144,7 +151,7 @@ def test_a_key_with_the_most_spans(setup):
     check(setup, *setup.inputs(len(visible), 3, heads=1), sw.Mask.from_dense(visible))
 
 
-@over(Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64)
+@over(Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64, *HOPPER_OTHERS)
 @pytest.mark.parametrize(("heads", "kv_heads", "mask_heads"), [(8, 8, 1), (32, 8, 8), (32, 1, 1), (16, 4, 16)])
 @pytest.mark.xdist_group("large")
 @pytest.mark.hardware

@@ -61,12 +61,14 @@ def test_the_default_back_end(setup):
 
 @over(HOPPER)
 def test_torchs_deterministic_flag_is_honoured(setup):
+    backend = load(setup.backend)
     torch.use_deterministic_algorithms(True)
     try:
-        with pytest.raises(ValueError, match="deterministic"):
-            sw.attention(*setup.inputs(9), backend="hopper")
+        with mock.patch.object(backend, "forward", wraps=backend.forward) as forward:
+            sw.attention(*setup.inputs(9), backend=setup.backend)
     finally:
         torch.use_deterministic_algorithms(False)
+    assert forward.call_args.args[0].deterministic
 
 
 def test_the_torch_back_end_skips_dead_tiles():

@@ -1,5 +1,6 @@
 """Inputs that break other attention kernels."""
 
+import functools
 import math
 
 import pytest
@@ -10,39 +11,40 @@ from spanwise.testing._reference import dense_attention
 from tests.helpers import (
     HOPPER,
     HOPPER_64,
+    HOPPER_OTHERS,
     TORCH,
     TRITON,
     Setup,
     assert_accurate,
     check,
-    every_backend,
+    every_kernel,
     over,
     run,
 )
 
-on_a_gpu = over(Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64)
+on_a_gpu = over(Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64, *HOPPER_OTHERS)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize(("batch", "q_len", "k_len"), [(1, 0, 5), (1, 5, 0), (1, 0, 0), (0, 5, 5)])
 @pytest.mark.parametrize("with_sinks", [False, True])
 def test_empty_tensors(setup, batch, q_len, k_len, with_sinks):
-    q, k, v = setup.inputs(q_len, k_len, batch=batch)
+    (q, k, v), dout = setup.inputs(q_len, k_len, batch=batch), setup.dout(q_len, batch=batch)
     sinks = torch.ones(2, device=setup.device) if with_sinks else None
-    got = run(setup, q, k, v, dout=torch.ones_like(q), dlse=setup.randn(batch, 2, q_len), sinks=sinks, causal=True)
+    got = run(setup, q, k, v, dout=dout, dlse=setup.randn(batch, 2, q_len), sinks=sinks, causal=True)
     assert torch.equal(got.pop("lse"), torch.full((batch, 2, q_len), -torch.inf, device=setup.device))
-    for x, like in zip(got.values(), (q, q, k, v, sinks), strict=False):
+    for x, like in zip(got.values(), (dout, q, k, v, sinks), strict=False):
         assert torch.equal(x, torch.zeros_like(like))
 
 
-@every_backend
+@every_kernel
 def test_a_mask_that_hides_everything(setup):
     mask = sw.Mask.from_dense(torch.zeros(200, 300, dtype=torch.bool))
     got = check(setup, *setup.inputs(200, 300), mask, lse_loss=True)
     assert not got["dk"].any() and not got["dv"].any()
 
 
-@every_backend
+@every_kernel
 def test_tokens_after_the_last_document_are_zero(setup):
     mask = sw.masks.documents(cu_seqlens=torch.tensor([0, 500, 944], device=setup.device), length=946)
     got = check(setup, *setup.inputs(946, heads=1), mask)
@@ -50,18 +52,17 @@ def test_tokens_after_the_last_document_are_zero(setup):
         assert got[name][:, 943].any() and not got[name][:, 944:].any()
 
 
-@every_backend
+@every_kernel
 def test_a_loss_on_the_lse_alone(setup):
     q, k, v = setup.inputs(150)
     mask, dlse = sw.masks.window(150, 40, device=setup.device), setup.randn(1, 2, 150)
     got = run(setup, q, k, v, mask, dout=None, dlse=dlse)
-    assert_accurate(
-        got, lambda **x: dense_attention(**x, visible=mask.to_dense()), {"q": q, "k": k, "v": v}, None, dlse
-    )
+    reference = functools.partial(dense_attention, visible=mask.to_dense(), softcap=setup.softcap)
+    assert_accurate(got, reference, {"q": q, "k": k, "v": v}, None, dlse)
     assert got["dq"].any()
 
 
-@over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16), HOPPER, HOPPER_64)
+@over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16), HOPPER, HOPPER_64, *HOPPER_OTHERS)
 @pytest.mark.parametrize("filler", [1e4, "largest"])
 @pytest.mark.parametrize("kind", ["padding", "ids"])
 def test_padding_reaches_nothing(setup, filler, kind):
@@ -69,7 +70,7 @@ def test_padding_reaches_nothing(setup, filler, kind):
     keep = torch.stack((tokens >= 140, (tokens < 390) & (tokens != 5)))
     mask = sw.masks.padding(keep) if kind == "padding" else sw.masks.documents(ids=keep.int() - 1, causal=False)
     size = torch.finfo(setup.dtype).max if filler == "largest" else filler
-    clean = (*setup.inputs(400, batch=2, heads=1), setup.randn(2, 400, 1, setup.v_dim or setup.dim))
+    clean = (*setup.inputs(400, batch=2, heads=1), setup.dout(400, batch=2, heads=1))
     *dirty, dout = (torch.where(keep[..., None, None], x, x.sign() * size) for x in clean)
     expected, got = check(setup, *clean[:3], mask, dout=clean[3]), run(setup, *dirty, mask, dout=dout)
     assert_same(got, expected, setup)
@@ -95,17 +96,18 @@ def test_huge_scores_in_rows_with_no_loss_give_no_gradient(setup):
 
 
 def assert_same(got, expected, setup):
-    """Bit for bit, but for hopper's dQ, whose terms are summed in any order."""
+    """Bit for bit, but for the dQ of hopper's one-pass backward, whose terms are summed in any order."""
+    is_one_pass = setup.backend == "hopper" and setup.dim <= 128 and not setup.deterministic
     for name, x in got.items():
-        tolerance = torch.finfo(setup.dtype).eps if name == "dq" and setup.backend == "hopper" else 0
+        tolerance = torch.finfo(setup.dtype).eps if name == "dq" and is_one_pass else 0
         torch.testing.assert_close(
             x, expected[name], rtol=tolerance, atol=tolerance / 1000, msg=lambda m, n=name: n + m
         )
 
 
-@every_backend
+@every_kernel
 def test_nan_in_the_next_batch_row_reaches_nothing(setup):
-    *tensors, dout = (*setup.inputs(130, batch=2), setup.randn(2, 130, 2, setup.dim))
+    *tensors, dout = (*setup.inputs(130, batch=2), setup.dout(130, batch=2))
     expected = run(setup, *tensors, dout=dout)
     for x in (*tensors, dout):
         x[1] = torch.nan
@@ -114,13 +116,13 @@ def test_nan_in_the_next_batch_row_reaches_nothing(setup):
     assert_same({n: x[0] for n, x in got.items()}, {n: x[0] for n, x in expected.items()}, setup)
 
 
-@every_backend
+@every_kernel
 @pytest.mark.parametrize("where", ["q", "k", "v"])
 @pytest.mark.parametrize("token", [0, 150])
 def test_a_visible_nan_stays_nan(setup, where, token):
     tensors = dict(zip("qkv", setup.inputs(300, heads=1), strict=True))
     tensors[where][0, token, 0, 0] = torch.nan
-    got = run(setup, **tensors, dout=torch.ones_like(tensors["q"]), causal=True)
+    got = run(setup, **tensors, dout=torch.ones_like(tensors["v"]), causal=True)
     rows = slice(token, token + 1 if where == "q" else None)
     assert got["out"][0, rows, 0, 0].isnan().all() and got["dq"][0, rows].isnan().all()
     assert got["lse"][0, 0, rows].isnan().all() == (where != "v")
@@ -136,13 +138,16 @@ def test_the_smallest_weights_count_and_those_that_underflow_are_zero(setup):
     assert out.item() == pytest.approx(16 * limits.tiny * limits.max, rel=1e-4)
 
 
-@every_backend
+@every_kernel
 def test_views_of_a_fused_tensor_and_the_gradient_of_a_sum(setup):
+    def split(x):
+        return x[:, :, :4], x[:, :, 4:6], x[:, :, 6:, : setup.v_dim]
+
     fused = setup.randn(2, 150, 8, setup.dim).requires_grad_()
-    views = fused.split((4, 2, 2), 2)
-    out = sw.attention(*views, causal=True, backend=setup.backend)
+    views = split(fused)
+    out = sw.attention(*views, causal=True, backend=setup.backend, **setup.options)
     out.sum().backward()
-    got = dict(zip(("out", "dq", "dk", "dv"), (out, *fused.grad.split((4, 2, 2), 2)), strict=True))
+    got = dict(zip(("out", "dq", "dk", "dv"), (out, *split(fused.grad)), strict=True))
     assert_same(got, check(setup, *(x.contiguous() for x in views), dout=torch.ones_like(out), causal=True), setup)
 
 
@@ -157,21 +162,23 @@ def test_fused_views_and_grouped_heads_are_not_copied(setup):
     assert torch.cuda.max_memory_allocated() - before < out.nbytes + k.numel() * k.element_size() // 2
 
 
-@over(TORCH, Setup("triton", torch.bfloat16, 128))
+@over(TORCH, Setup("triton", torch.bfloat16, 128), HOPPER, HOPPER_64, Setup("hopper", torch.float16, 256))
 def test_deterministic_backward_repeats_bit_for_bit(setup):
-    length = 2000 if setup.device == "cuda" else 260
+    # The emulator is slow, but draws a new order for every launch.
+    is_emulated = (setup.backend, setup.device) == ("hopper", "cpu")
+    length = 2000 if setup.device == "cuda" else 520 if is_emulated else 260
     leaves = [x.requires_grad_() for x in setup.inputs(length, heads=4, kv_heads=1)]
     out = sw.attention(*leaves, causal=True, deterministic=True, backend=setup.backend)
     dout = torch.randn_like(out)
     first = torch.autograd.grad(out, leaves, dout, retain_graph=True)
-    for _ in range(100):
+    for _ in range(2 if is_emulated else 100):
         assert all(map(torch.equal, first, torch.autograd.grad(out, leaves, dout, retain_graph=True)))
 
 
-@over(HOPPER, HOPPER_64)
+@over(HOPPER, HOPPER_64, *HOPPER_OTHERS)
 @pytest.mark.hardware
 def test_repeated_runs_show_no_race(setup):
-    inputs, dout = setup.inputs(4000, heads=16), setup.randn(1, 4000, 16, setup.dim)
+    inputs, dout = setup.inputs(4000, heads=16), setup.dout(4000, heads=16)
     mask = sw.masks.documents([1, 130, 900, 40, 2000, 300], length=4000, device="cuda")
     first = run(setup, *inputs, mask, dout=dout)
     for _ in range(100):

@@ -15,6 +15,11 @@ _LANES = np.arange(32)
 _ALL = np.ones(32, bool)
 
 
+def _turned(words, opcode):
+    """Matrices of 8 x 8 halves of words, each transposed if the instruction asks for it."""
+    return words.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2).copy().view(np.uint32) if "trans" in opcode else words
+
+
 class Warp:
     def __init__(self, kernel, index):
         self.instructions, self.index, self.steps = kernel.instructions, index, [None] * len(kernel.instructions)
@@ -177,22 +182,20 @@ class Warp:
         return step
 
     def _ldmatrix(self, opcode, results, place):
-        assert "trans" not in opcode
         rows, address = [result.index for result in results], self.address(place)
 
         def step(lanes):
             check_alignment(addresses := address(lanes)[: 8 * len(rows)], 16)
-            self.files[4][rows] = self.block.shared.load(self, addresses, np.uint32, 4).reshape(-1, 32)
+            self.files[4][rows] = _turned(self.block.shared.load(self, addresses, np.uint32, 4), opcode).reshape(-1, 32)
 
         return step
 
     def _stmatrix(self, opcode, place, sources):
-        assert "trans" not in opcode
         sources, address = [self.value(x, "b32") for x in sources], self.address(place)
 
         def step(lanes):
             check_alignment(addresses := address(lanes)[: 8 * len(sources)], 16)
-            self.block.shared.store(self, addresses, np.stack(sources).reshape(-1, 4))
+            self.block.shared.store(self, addresses, _turned(np.stack(sources), opcode).reshape(-1, 4))
 
         return step
 

@@ -40,11 +40,9 @@ def forgetful():
         (H100, {"dtype": torch.float16, "dim": 64, "v_dim": 64}, "hopper", None),
         (H100, {"dtype": torch.float32}, "triton", "float32"),
         (H100, {"dtype": torch.float64}, "torch", "float64"),
-        (H100, {"dim": 96, "v_dim": 96}, "triton", "not 96"),
-        (H100, {"v_dim": 64}, "triton", "64 for v"),
-        (H100, {"softcap": True}, "triton", "softcap"),
+        (H100, {"dim": 100, "v_dim": 96}, "triton", "multiples of 8, not 100"),
+        (H100, {"v_dim": 4}, "triton", "4 for v"),
         (H100, {"dropout": True}, "triton", "dropout"),
-        (H100, {"deterministic": True}, "triton", "deterministic"),
         (A100, {}, "triton", "sm_90"),
         (Target("hip", "gfx942"), {}, "triton", "gfx942"),
     ],
@@ -57,6 +55,24 @@ def test_the_fastest_back_end_that_can_serve_is_chosen(target, changes, expected
         if why_not_hopper:
             with pytest.raises(ValueError, match=why_not_hopper):
                 choose(needs, "hopper")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"dim": 96, "v_dim": 96}, "head dim 96"),
+        ({"dim": 256, "v_dim": 256}, "head dim 256"),
+        ({"v_dim": 64}, "64 for v"),
+        ({"softcap": True}, "softcap"),
+        ({"deterministic": True}, "deterministic"),
+    ],
+)
+def test_kernels_that_no_gpu_has_run_serve_only_when_named(changes, named):
+    needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
+    with mock.patch.object(_choice, "find_target", return_value=H100):
+        default, reasons = _choice.decide(needs)
+        assert default == "triton" and named in reasons["hopper"]
+        assert _choice.choose.__wrapped__(needs, "hopper") == "hopper"
 
 
 @pytest.fixture
@@ -85,7 +101,7 @@ def test_an_h100_is_described(gpu):
     fastest = {operation: ranked[0] for operation, ranked in _choice.OPERATIONS.items()}
     assert backends(found) == fastest
     choice = sw.platform.describe(head_dim=96).operations["attention"]
-    assert choice.backend == "triton" and "not hopper: it takes head dims 64 and 128" in choice.reason
+    assert choice.backend == "triton" and "not hopper: with head dim 96" in choice.reason
 
 
 def test_an_mi300_is_described(gpu):

@@ -74,6 +74,14 @@ def deal(item: tl.tensor, lines: tl.tensor, streams: tl.tensor, TOGETHER: tl.con
 
 
 @triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # The closed form cancels near 0, where the series needs six terms for float32.
+    y = x * x
+    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 + y * (-1382 / 155925)))))
+    return tl.where(y < 0.16, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+
+
+@triton.jit
 def finite_or_zero(top: tl.tensor) -> tl.tensor:
     """A maximum that is safe to subtract in a row that has seen no key yet."""
     return tl.where(top == -INF, 0.0, top)

@@ -38,6 +38,7 @@ class Problem(NamedTuple):
     """None where Triton cannot run."""
     origin: Origin | None = None
     """None if the problem is the whole, or has no dropout."""
+    deterministic: bool = False
 
 
 class Partial(NamedTuple):

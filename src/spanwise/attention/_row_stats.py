@@ -25,6 +25,7 @@ def _row_stats_kernel(
     blocks: tl.int32,
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
+    CLEARED: tl.constexpr,
 ) -> None:
     # Neighbouring programs take neighbouring heads, which lie side by side in memory.
     head, block, batch = (
@@ -47,7 +48,7 @@ def _row_stats_kernel(
     tl.store(stats + 2 * stream * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse))
     tl.store(stats + (2 * stream + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
     if to_clear is not None:
-        tl.store(to_clear + tl.program_id(0).to(tl.int64) * (ROWS * DIM) + tl.arange(0, ROWS * DIM), 0.0)
+        tl.store(to_clear + tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED), 0.0)
 
 
 keep_keys_steady(_row_stats_kernel)
@@ -56,14 +57,15 @@ keep_keys_steady(_row_stats_kernel)
 def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tensor | None = None) -> Tensor:
     """float32 [B, H, 2, padded Sq]: the LSE in base 2, then `sum(out * dout) - dlse`. An empty row has +inf and 0.
 
-    `to_clear`, with B * H * padded Sq * Dv elements, is zeroed in the same launch.
+    `to_clear`, [B * H, padded Sq, a power of two], is zeroed in the same launch.
     """
     batch, q_len, heads, dim = result.out.shape
     padded = tile_count(q_len) * TILE
     stats = result.lse.new_empty(batch, heads, 2, padded)
     blocks = padded // _ROWS
     dlse = None if dlse is None else dlse.contiguous()
+    cleared = 0 if to_clear is None else _ROWS * to_clear.shape[2]
     _row_stats_kernel[(batch * heads * blocks,)](
-        strided(result.out), strided(dout), result.lse, dlse, stats, to_clear, heads, q_len, blocks, _ROWS, dim
+        strided(result.out), strided(dout), result.lse, dlse, stats, to_clear, heads, q_len, blocks, _ROWS, dim, cleared
     )
     return stats

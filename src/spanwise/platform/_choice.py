@@ -83,20 +83,30 @@ def _hopper_refusal(target: Target, needs: Needs) -> str | None:
         if (needs.dim, needs.v_dim) != (576, 512):
             return f"it takes dim 576 with v_dim 512, not {needs.dim} with {needs.v_dim}"
         return None if needs.is_aligned else "it needs each token of the cache in one piece, at a multiple of 16 bytes"
+    if needs.dim % 8 or needs.v_dim % 8:
+        return f"it takes head dims that are multiples of 8, not {needs.dim} with {needs.v_dim} for v"
+    return "it does not support dropout" if needs.dropout else None
+
+
+def _reservation(backend: str, needs: Needs) -> str | None:
+    """Why a back end that can serve a call does so only when named."""
+    if (backend, needs.operation) != ("hopper", "attention"):
+        return None
+    untried = [option for option in ("softcap", "deterministic") if getattr(needs, option)]
     if needs.dim not in (64, 128) or needs.v_dim != needs.dim:
-        return f"it takes head dims 64 and 128, the same for v, not {needs.dim} with {needs.v_dim} for v"
-    for option in ("softcap", "dropout", "deterministic"):
-        if getattr(needs, option):
-            return f"it does not support {option}"
-    return None
+        untried.append(f"head dim {needs.dim} with {needs.v_dim} for v")
+    if not untried:
+        return None
+    return f"with {' and '.join(untried)} it has run in an emulator only, so it serves only when named"
 
 
 def decide(needs: Needs) -> tuple[BackendName, dict[str, str]]:
     """The default back end, and why each faster one was passed over."""
     target, reasons = find_target(needs.device), dict[str, str]()
     for backend in OPERATIONS[needs.operation][:-1]:
-        is_interpreted = isinstance(target, Target) and target.kind == "interpreter"
-        if reason := "Triton's interpreter serves only when named" if is_interpreted else refusal(backend, needs):
+        if isinstance(target, Target) and target.kind == "interpreter":
+            reasons[backend] = "Triton's interpreter serves only when named"
+        elif reason := refusal(backend, needs) or _reservation(backend, needs):
             reasons[backend] = reason
         else:
             return backend, reasons

@@ -71,11 +71,12 @@ def unpack_kernel(
     heads: tl.int32,
     q_len: tl.int32,
     blocks: tl.int32,
+    WIDTH: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
     """Scales 64 rows of the sum, and writes them to dq."""
     stream, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    pieces = tl.load(dq_sum + tl.program_id(0).to(tl.int64) * (64 * DIM) + tl.arange(0, 64 * DIM)) * scale
+    pieces = tl.load(dq_sum + tl.program_id(0).to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH)) * scale
     pieces = pieces.to(dq.data.dtype.element_ty)
-    rows = pieces.reshape(DIM // 64, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(64, DIM)
+    rows = pieces.reshape(WIDTH // 64, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(64, WIDTH)
     store_tokens(dq, stream // heads, stream % heads, block * 64, q_len, rows, DIM, ADD=False)

@@ -2,35 +2,26 @@
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS, Channel, open_channel
+from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
+from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS
 from spanwise.attention._hopper._hiding import hide_keys, visible_keys
+from spanwise.attention._hopper._scoring import Scoring, cap
 from spanwise.attention._hopper._tiles import (
     BY_LANE,
     PART,
     accumulator,
-    allocate_tiles,
     as_operand,
     by_row,
-    load_tile,
     locate,
     narrow,
     scale_rows,
     start_product,
+    store_rounded,
     store_tile,
 )
-from spanwise.attention._hopper._visits import (
-    NO_VISIT,
-    SCAN,
-    claim,
-    is_last,
-    is_masked,
-    scan_key_tiles,
-    tile_of,
-    tile_range,
-    visit_after,
-)
-from spanwise.attention._kernel_parts import INF, Sizes, close_rows, deal, finite_or_zero, plane_of
-from spanwise.masks._plan_reader import TILE, Plane, is_empty_line, is_kept, read_line, tile_count
+from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
+from spanwise.attention._kernel_parts import INF, Sizes, close_rows, finite_or_zero, plane_of
+from spanwise.masks._plan_reader import TILE, Plane, is_kept
 from spanwise.platform._unstable import (
     barrier,
     fence_async_shared,
@@ -42,70 +33,12 @@ from spanwise.platform._unstable import (
     warpgroup_mma_wait,
 )
 
-_STAGES = gl.constexpr(2)
-_TOGETHER = gl.constexpr(4)
-"""Heads that run at once: see `deal`."""
-
-
-class Shared(NamedTuple):
-    items: Channel
-    """Carries q. Notes: row tile (-1 ends the kernel), batch, head."""
-    keys: Channel
-    """Note: the visit."""
-    vals: Channel
-    """Triton's tuples keep the name `values` for themselves."""
-    q: gl.shared_memory_descriptor
-    k: gl.shared_memory_descriptor
-    v: gl.shared_memory_descriptor
-
 
 class Softmax(NamedTuple):
     top: gl.tensor
     """[64]: the largest scaled score so far."""
     totals: gl.tensor
     """[64, 4]: each row's sum of exp2(score - top), still spread over the four lanes that hold the row."""
-
-
-@gluon.jit
-def _load(
-    shared: Shared,
-    q: tensor_descriptor,
-    k: tensor_descriptor,
-    v: tensor_descriptor,
-    plan: gl.tensor,
-    sizes: Sizes,
-    claimed: gl.tensor,
-    RESUME: gl.constexpr,
-) -> None:
-    BYTES: gl.constexpr = q.block_type.nbytes
-    lines, streams = tile_count(sizes.q_len), sizes.batch * sizes.heads
-    item, turn, step = gl.program_id(0), 0, 0
-    while item < lines * streams:
-        rank, stream = deal(item, lines, streams, _TOGETHER)
-        batch, head = stream // sizes.heads, stream % sizes.heads
-        kv_head = head // (sizes.heads // sizes.kv_heads)
-        plane = plane_of(plan, sizes, batch, head)
-        row_tile, first_key, end_key = read_line(plane.row_lines, rank)
-        first, last = tile_range(first_key, end_key, TILE)
-        if RESUME:
-            # Most rows see nothing of a later stage, and their result stands.
-            last = gl.where(is_empty_line(plane.row_lines, rank), first - 1, last)
-        first_step = step
-        for base in range(first, last + 1, SCAN):
-            visits = scan_key_tiles(plane, row_tile, base, last)
-            visit = visit_after(visits, -1)
-            while visit != NO_VISIT:
-                slot, key = shared.keys.slot(step), tile_of(visit) * TILE
-                load_tile(k, batch, kv_head, key, shared.keys.send(step, (visit,), BYTES), shared.k.index(slot))
-                if step == first_step:
-                    landed = shared.items.send(turn, (row_tile, batch, head), BYTES)
-                    load_tile(q, batch, head, row_tile * TILE, landed, shared.q.index(0))
-                load_tile(v, batch, kv_head, key, shared.vals.send(step, (), BYTES), shared.v.index(slot))
-                visit = visit_after(visits, visit)
-                step += 1
-        turn += gl.where(step == first_step, 0, 1) if RESUME else 1
-        item = claim(claimed)
-    shared.items.send(turn, (-1,), 0)
 
 
 @gluon.jit
@@ -116,10 +49,12 @@ def _start_scores(shared: Shared, q: gl.tensor, step: gl.tensor) -> tuple[gl.ten
 
 
 @gluon.jit
-def _finish_scores(shared: Shared, step: gl.tensor, pending: gl.tensor, BEHIND: gl.constexpr) -> gl.tensor:
+def _finish_scores(
+    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, BEHIND: gl.constexpr
+) -> gl.tensor:
     scores = warpgroup_mma_wait(BEHIND, deps=[pending])
     shared.keys.release(shared.keys.slot(step))
-    return scores
+    return cap(scores, scoring)
 
 
 @gluon.jit
@@ -129,7 +64,9 @@ def _exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tupl
     shift = finite_or_zero(top)
     decay = gl.exp2(softmax.top - shift)
     weights = gl.exp2(scores * scale - shift[:, None])
-    sums = gl.convert_layout(gl.sum(gl.sum(weights.reshape(PART, 16, 4, 2), 3), 1), BY_LANE, assert_trivial=True)
+    sums = gl.convert_layout(
+        gl.sum(gl.sum(weights.reshape(PART, scores.shape[1] // 8, 4, 2), 3), 1), BY_LANE, assert_trivial=True
+    )
     return Softmax(top, scale_rows(softmax.totals, decay) + sums), weights, decay
 
 
@@ -142,17 +79,18 @@ def _update(
     visit: gl.tensor,
     plane: Plane,
     top_row: gl.tensor,
-    scale: gl.tensor,
+    scoring: Scoring,
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
-        visible = visible_keys(plane, top_row, tile_of(visit))
-        scores = hide_keys(_finish_scores(shared, step, pending, BEHIND), visible)
-        softmax, weights, decay = _exponentiate(softmax, scores, scale)
+        visible = visible_keys(plane, top_row, tile_of(visit), shared.k.shape[1])
+        scores = hide_keys(_finish_scores(shared, step, pending, scoring, BEHIND), visible, -INF)
+        softmax, weights, decay = _exponentiate(softmax, scores, scoring.factor)
     else:
-        softmax, weights, decay = _exponentiate(softmax, _finish_scores(shared, step, pending, BEHIND), scale)
+        scores = _finish_scores(shared, step, pending, scoring, BEHIND)
+        softmax, weights, decay = _exponentiate(softmax, scores, scoring.factor)
     return softmax, weights, decay
 
 
@@ -176,21 +114,21 @@ def _finish_values(shared: Shared, step: gl.tensor, pending: gl.tuple) -> gl.ten
 
 @gluon.jit
 def _attend(
-    shared: Shared, q: gl.tensor, step: gl.tensor, plane: Plane, top_row: gl.tensor, scale: gl.tensor
+    shared: Shared, q: gl.tensor, step: gl.tensor, plane: Plane, top_row: gl.tensor, scoring: Scoring
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
-    DIM: gl.constexpr = q.shape[1]
-    top = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(TILE)))
+    WIDTH: gl.constexpr = shared.v.shape[2]
+    top = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
     softmax = Softmax(top, gl.zeros([PART, 4], gl.float32, BY_LANE))
-    out = gl.zeros([PART, DIM], gl.float32, accumulator(DIM))
+    out = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
 
     scores, visit = _start_scores(shared, q, step)
-    softmax, weights, decay = _update(softmax, shared, step, scores, visit, plane, top_row, scale, BEHIND=0)
+    softmax, weights, decay = _update(softmax, shared, step, scores, visit, plane, top_row, scoring, BEHIND=0)
     words = narrow(weights, q.dtype)
     while not is_last(visit):
         scores, visit = _start_scores(shared, q, step + 1)
         pending = _start_values(shared, step, words, out, decay)
-        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, plane, top_row, scale, BEHIND=1)
+        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, plane, top_row, scoring, BEHIND=1)
         out = _finish_values(shared, step, pending)
         words = narrow(weights, q.dtype)
         step += 1
@@ -206,28 +144,35 @@ def _work(
     sinks: gl.tensor,
     plan: gl.tensor,
     sizes: Sizes,
-    scale: gl.tensor,
+    scoring: Scoring,
     WORKER: gl.constexpr,
+    V_DIM: gl.constexpr,
     SINKS: gl.constexpr,
     FLOAT32: gl.constexpr,
     RESUME: gl.constexpr,
 ) -> None:
+    SCORES: gl.constexpr = accumulator(shared.k.shape[1])
+    IS_WIDEST: gl.constexpr = shared.v.shape[2] == 256
     turn, step = 0, 0
     row_tile = shared.items.note(shared.items.take(turn), 0)
     while row_tile >= 0:
         batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
-        # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
-        q = shared.q.index(0).slice(WORKER * PART, PART).load(gl.DotOperandLayout(0, accumulator(TILE), 2))
-        # TMA may overwrite what a warp has read only after a fence.
-        fence_async_shared()
-        shared.items.release(0)
+        q = shared.q.index(0).slice(WORKER * PART, PART)
+        if not IS_WIDEST:
+            # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
+            q = q.load(gl.DotOperandLayout(0, SCORES, 2))
+            # TMA may overwrite what a warp has read only after a fence.
+            fence_async_shared()
+            shared.items.release(0)
         plane = plane_of(plan, sizes, batch, head)
         top_row = row_tile * TILE + WORKER * PART
-        rows = top_row + gl.arange(0, PART, gl.SliceLayout(1, accumulator(TILE)))
+        rows = top_row + gl.arange(0, PART, gl.SliceLayout(1, SCORES))
         kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        softmax, values, step = _attend(shared, q, step, plane, top_row, scale)
+        softmax, values, step = _attend(shared, q, step, plane, top_row, scoring)
+        if IS_WIDEST:
+            shared.items.release(0)
 
         row_lse = lse + (batch.to(gl.int64) * sizes.heads + head) * sizes.q_len + rows
         earlier_lse = gl.load(row_lse, rows < sizes.q_len, -INF) if RESUME else -INF
@@ -236,14 +181,16 @@ def _work(
         own, earlier, new_lse = close_rows(softmax.top, total, is_seeing, sink, earlier_lse)
         values = scale_rows(gl.where(by_row(is_seeing, values)[:, None], values, 0.0), own)
         if FLOAT32:
-            at, exists = locate(values, batch, head, top_row, sizes.q_len, sizes.heads)
+            at, exists = locate(values, batch, head, top_row, sizes.q_len, sizes.heads, V_DIM, V_DIM)
             if RESUME:
                 values += scale_rows(gl.load(out + at, exists & by_row(earlier != 0, values)[:, None], 0.0), earlier)
                 # Four lanes read each row's LSE, and all must have done so before it changes.
                 barrier()
             gl.store(out + at, values, exists)
+        elif IS_WIDEST:
+            store_rounded(out, values, batch, head, top_row, sizes.q_len, sizes.heads, V_DIM)
         else:
-            store_tile(out, batch, head, top_row, values, staging)
+            store_tile(out, batch, head, top_row, values, staging.index(WORKER))
         gl.store(row_lse, new_lse, rows < sizes.q_len)
         turn += 1
         row_tile = shared.items.note(shared.items.take(turn), 0)
@@ -268,28 +215,24 @@ def forward_kernel(
     mask_batch: gl.int32,
     mask_heads: gl.int32,
     span_count: gl.int32,
-    scale: gl.float32,
+    scoring: Scoring,
+    V_DIM: gl.constexpr,
     SINKS: gl.constexpr,
     FLOAT32: gl.constexpr,
     RESUME: gl.constexpr,
 ) -> None:
-    """`scale` includes log2(e). With FLOAT32, `out` is a plain pointer. Without SINKS, `sinks` is not read."""
+    """With FLOAT32 or the widest v, `out` is a plain pointer. Without SINKS, `sinks` is not read."""
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    shared = Shared(
-        open_channel(1),
-        open_channel(_STAGES),
-        open_channel(_STAGES),
-        allocate_tiles(1, q),
-        allocate_tiles(_STAGES, k),
-        allocate_tiles(_STAGES, v),
-    )
-    staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, q.block_shape[3]], shared.q.layout)
+    sources = Sources(q, k, v, None)
+    shared = allocate(sources)
+    # Where no store passes through it, the compiler drops it.
+    staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, v.block_shape[3]], shared.q.layout)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_work, (shared, out, staging.index(0), lse, sinks, plan, sizes, scale, 0, SINKS, FLOAT32, RESUME)),
-            (_work, (shared, out, staging.index(1), lse, sinks, plan, sizes, scale, 1, SINKS, FLOAT32, RESUME)),
-            (_load, (shared, q, k, v, plan, sizes, claimed, RESUME)),
+            (_work, (shared, out, staging, lse, sinks, plan, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),
+            (_work, (shared, out, staging, lse, sinks, plan, sizes, scoring, 1, V_DIM, SINKS, FLOAT32, RESUME)),
+            (load, (shared, sources, plan, sizes, claimed, RESUME)),
         ],
         [4, 1],
         [WORKER_REGISTERS, LOADER_REGISTERS],

@@ -54,39 +54,41 @@ def _transpose_bytes(words: gl.tensor, g: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def visible_keys(plane: Plane, top: gl.tensor, key_tile: gl.tensor) -> gl.tensor:
-    """[64 rows, 4 q]: for a thread's 32 keys of each row, bit 16 * (i // 8) + 8 * e + i % 8 is set if it is visible.
+def visible_keys(plane: Plane, top: gl.tensor, key_tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """[64 rows, 4 q]: for a thread's keys of each row, bit 16 * (i // 8) + 8 * e + i % 8 is set if it is visible.
 
-    Each lane reads the spans of four keys only, and the warp then trades bits.
+    Each lane reads the spans of four keys only, and the warp then trades bits. A tile has 128 KEYS, or 64.
     """
     LOAD: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32, 1, 1], [4, 1, 1], [2, 1, 0])
     thread = gl.arange(0, 128)[:, None, None]
     at = (thread & 31) * 4 + gl.arange(0, 2)[None, :, None] * TILE + gl.arange(0, 4)[None, None, :]
-    at = key_tile * (2 * TILE) + gl.set_auto_layout(at, LOAD)
+    at = key_tile // (TILE // KEYS) * (2 * TILE) + gl.set_auto_layout(at, LOAD)
     start, end = gl.split(gl.load(plane.spans + at).reshape(128, 4, 2))
-    KEYS: gl.constexpr = start.type.layout
-    thread = gl.arange(0, 128, gl.SliceLayout(1, KEYS))
+    SPANS: gl.constexpr = start.type.layout
+    thread = gl.arange(0, 128, gl.SliceLayout(1, SPANS))
     warp_top = (top + (thread >> 5) * 16)[:, None]
     rows = _rows_inside(start, end, warp_top)
     for skipped in range(plane.key_tiles, plane.span_tiles, plane.key_tiles):
         start, end = gl.split(gl.load(spans_at(plane, skipped) + at).reshape(128, 4, 2))
         rows |= _rows_inside(start, end, warp_top)
-    byte = 8 * gl.arange(0, 4, gl.SliceLayout(0, KEYS))[None, :]
+    byte = 8 * gl.arange(0, 4, gl.SliceLayout(0, SPANS))[None, :]
     upper = _transpose_bytes(gl.reduce_or((rows & 255) << byte, 1), thread >> 2)
     lower = _transpose_bytes(gl.reduce_or((rows >> 8 & 255) << byte, 1), thread >> 2)
-    return gl.join(upper, lower).reshape(4, 8, 4, 2).permute(0, 3, 1, 2).reshape(64, 4)
+    words = gl.join(upper, lower).reshape(4, 8, 4, 2).permute(0, 3, 1, 2).reshape(64, 4)
+    return words >> 16 * (key_tile % (TILE // KEYS))
 
 
 @gluon.jit
-def hide_keys(scores: gl.tensor, visible: gl.tensor) -> gl.tensor:
-    """Sets to -inf the scores, [64 rows, 128 keys], whose bit in `visible_keys` is clear."""
-    parts = scores.reshape(64, 16, 4, 2)
+def hide_keys(x: gl.tensor, visible: gl.tensor, HIDDEN: gl.constexpr) -> gl.tensor:
+    """Sets to HIDDEN the elements of x, [64 rows, keys], whose bit in `visible_keys` is clear."""
+    GROUPS: gl.constexpr = x.shape[1] // 8
+    parts = x.reshape(64, GROUPS, 4, 2)
     PARTS: gl.constexpr = parts.type.layout
-    i, e = gl.arange(0, 16)[None, :, None, None], gl.arange(0, 2)[None, None, None, :]
+    i, e = gl.arange(0, GROUPS)[None, :, None, None], gl.arange(0, 2)[None, None, None, :]
     bit = gl.set_auto_layout(1 << (16 * (i >> 3) + 8 * e + (i & 7)), PARTS)
     words = gl.convert_layout(visible, gl.SliceLayout(1, gl.SliceLayout(3, PARTS)), assert_trivial=True)
-    parts = _select(parts, words[:, None, :, None], bit, float("-inf"))
-    return gl.convert_layout(parts.reshape(64, 128), scores.type.layout, assert_trivial=True)
+    parts = _select(parts, words[:, None, :, None], bit, HIDDEN)
+    return gl.convert_layout(parts.reshape(x.shape), x.type.layout, assert_trivial=True)
 
 
 @gluon.jit

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from spanwise.attention._kernel_parts import padded_dim
 from spanwise.platform._unstable import (
     TensorDescriptor,
     barrier,
@@ -14,6 +15,7 @@ from spanwise.platform._unstable import (
     tma_store,
     tma_store_wait,
     warpgroup_mma,
+    warpgroup_mma_wait,
 )
 
 PART = gl.constexpr(64)
@@ -36,12 +38,18 @@ def readable(x: Tensor) -> Tensor:
     return x if _tma_can_read(x) else x.clone(memory_format=torch.contiguous_format)
 
 
-def describe(x: Tensor, tokens: int) -> TensorDescriptor:
-    """All four axes are given to TMA, so a tile that passes the last token gets zeros, not the next batch entry."""
+def widths(dim: int, v_dim: int) -> tuple[int, int]:
+    """The columns of a tile of q or k, and of a tile of v. Those past a head's own are zeros."""
+    width = max(padded_dim(max(dim, v_dim)), 64)
+    return width, 128 if width == 256 and v_dim <= 128 else width
+
+
+def describe(x: Tensor, tokens: int, width: int) -> TensorDescriptor:
+    """All four axes are given to TMA, so a tile that passes the last token or dim gets zeros, not what lies there."""
     batch, length, heads, dim = x.shape
     # The stride of an axis of size 1 is arbitrary, but TMA checks it.
     strides = [x.stride(axis) if x.shape[axis] > 1 else dim for axis in (0, 2, 1)]
-    return TensorDescriptor(x, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, dim], _TMA_LAYOUT)
+    return TensorDescriptor(x, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, width], _TMA_LAYOUT)
 
 
 @gluon.constexpr_function
@@ -89,9 +97,23 @@ def start_product(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.ten
 
 
 @gluon.jit
+def add_product(total: gl.tensor, left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.tensor:
+    """`total + left @ right`, waited for. `left` is an accumulator, and is rounded first."""
+    left = as_operand(narrow(left, right.dtype), right)
+    total, _ = warpgroup_mma_wait(0, deps=[warpgroup_mma(left, right, total, is_async=True), left])
+    return total
+
+
+@gluon.jit
 def allocate_tiles(COUNT: gl.constexpr, source: tensor_descriptor) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = [COUNT, source.block_shape[2], source.block_shape[3]]
     return gl.allocate_shared_memory(source.dtype, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def only_tile(tiles: gl.shared_memory_descriptor, step: gl.tensor) -> gl.shared_memory_descriptor:
+    """Tile 0, by an index that seems to vary. Otherwise its wgmma descriptors are hoisted, and spill."""
+    return tiles.index(step >> 31)
 
 
 @gluon.jit
@@ -137,9 +159,42 @@ def locate(
     first: gl.tensor,
     length: gl.tensor,
     heads: gl.tensor,
+    DIM: gl.constexpr,
+    UNIT: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """(offsets, whether they exist) of a worker's [64, dim] part of a contiguous tensor. All offsets are in range."""
+    """(offsets, whether they exist) of a worker's [64, DIM] part of a contiguous [batch, length, heads, UNIT].
+
+    A token that does not exist gets the last one's offsets.
+    """
     tokens = first + gl.arange(0, PART, gl.SliceLayout(1, like.type.layout))
     dims = gl.arange(0, like.shape[1], gl.SliceLayout(0, like.type.layout))
-    starts = ((gl.cast(batch, gl.int64) * length + gl.minimum(tokens, length - 1)) * heads + head) * like.shape[1]
-    return starts[:, None] + dims[None, :], (tokens < length)[:, None]
+    starts = ((gl.cast(batch, gl.int64) * length + gl.minimum(tokens, length - 1)) * heads + head) * UNIT
+    at, exists = starts[:, None] + dims[None, :], (tokens < length)[:, None]
+    if like.shape[1] != DIM:
+        exists = exists & (dims < DIM)[None, :]
+    return at, exists
+
+
+@gluon.constexpr_function
+def _wide_rows(width: int) -> gl.DistributedLinearLayout:
+    """An accumulator after one trade between lanes. With four columns in a row, stores fill whole sectors."""
+    registers = [[0, 1], [0, 2], [8, 0]] + [[0, columns] for columns in (16, 32, 64, 128) if columns < width]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [64, width])
+
+
+@gluon.jit
+def store_rounded(
+    target: gl.tensor,
+    x: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    length: gl.tensor,
+    heads: gl.tensor,
+    DIM: gl.constexpr,
+) -> None:
+    """Stores an accumulator in a contiguous 16-bit tensor, with no shared memory."""
+    wide = gl.convert_layout(x.to(target.dtype.element_ty), _wide_rows(x.shape[1]))
+    at, exists = locate(wide, batch, head, first, length, heads, DIM, DIM)
+    gl.store(target + at, wide, exists)

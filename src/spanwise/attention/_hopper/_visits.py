@@ -53,9 +53,11 @@ def _as_visits(tiles: gl.tensor, last: gl.tensor, live: gl.tensor, full: gl.tens
 
 
 @gluon.jit
-def scan_key_tiles(plane: Plane, row_tile: gl.tensor, base: gl.tensor, last: gl.tensor) -> gl.tensor:
+def scan_key_tiles(
+    plane: Plane, row_tile: gl.tensor, base: gl.tensor, last: gl.tensor, KEYS: gl.constexpr
+) -> gl.tensor:
     tiles = _candidates(base)
-    live, full = classify(plane, row_tile * TILE, gl.minimum(tiles, last), TILE, ALL_SLOTS=True)
+    live, full = classify(plane, row_tile * TILE, gl.minimum(tiles, last) // (TILE // KEYS), TILE, ALL_SLOTS=True)
     return _as_visits(tiles, last, live, full)
 
 

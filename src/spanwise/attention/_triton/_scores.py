@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from spanwise.attention import _dropout
-from spanwise.attention._kernel_parts import LOG2E
+from spanwise.attention._kernel_parts import LOG2E, tanh
 
 _FIRST = tl.constexpr(_dropout.MULTIPLIERS[0])
 _SECOND = tl.constexpr(_dropout.MULTIPLIERS[1])
@@ -37,20 +37,12 @@ def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    # The closed form cancels near 0, where the series needs six terms for float32.
-    y = x * x
-    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 + y * (-1382 / 155925)))))
-    return tl.where(y < 0.16, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
-
-
-@triton.jit
 def capped(scoring: Scoring, dots: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """(x, factor), whose product is the score in base 2. Under a cap, x is the tanh."""
     if scoring.softcap is None:
         factor = scoring.scale * LOG2E
     else:
-        dots, factor = _tanh(dots * (scoring.scale / scoring.softcap)), scoring.softcap * LOG2E
+        dots, factor = tanh(dots * (scoring.scale / scoring.softcap)), scoring.softcap * LOG2E
     return dots, factor
 
 

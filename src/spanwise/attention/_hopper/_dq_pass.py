@@ -1,0 +1,130 @@
+"""dQ in a pass of its own, laid out like the forward. A worker owns its 64 rows' sum, so the result is repeatable."""
+
+from typing import NamedTuple
+
+from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
+from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS
+from spanwise.attention._hopper._hiding import hide_keys, visible_keys
+from spanwise.attention._hopper._scoring import Scoring, guard, weigh
+from spanwise.attention._hopper._tiles import (
+    PART,
+    accumulator,
+    add_product,
+    by_row,
+    locate,
+    only_tile,
+    start_product,
+    store_rounded,
+)
+from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
+from spanwise.attention._kernel_parts import Sizes, plane_of
+from spanwise.masks._plan_reader import TILE, Plane, is_kept, tile_count
+from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
+
+
+class Rows(NamedTuple):
+    top: gl.tensor
+    """The first of a worker's rows."""
+    lse: gl.tensor
+    delta: gl.tensor
+    """Both [64, 1], from `row_stats`."""
+
+
+@gluon.jit
+def _step(
+    shared: Shared, step: gl.tensor, dq: gl.tensor, rows: Rows, plane: Plane, scoring: Scoring, WORKER: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """One tile of keys: (dq, its visit)."""
+    slot = shared.keys.take(step)
+    k, visit = shared.k.index(slot), shared.keys.note(slot, 0)
+    scores = start_product(only_tile(shared.q, step).slice(WORKER * PART, PART), k.permute((1, 0)))
+    v = shared.v.index(shared.vals.take(step))
+    dprobs = start_product(only_tile(shared.dout, step).slice(WORKER * PART, PART), v.permute((1, 0)))
+    # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
+    if is_masked(visit):
+        visible = visible_keys(plane, rows.top, tile_of(visit), k.shape[0])
+        slopes = hide_keys(weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1], visible, 0.0)
+    else:
+        slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1]
+    dprobs = warpgroup_mma_wait(0, deps=[dprobs])
+    shared.vals.release(shared.vals.slot(step))
+    if is_masked(visit):
+        dprobs = guard(dprobs, slopes)
+    dq = add_product(dq, slopes * (dprobs - rows.delta), k)
+    shared.keys.release(slot)
+    return dq, visit
+
+
+@gluon.jit
+def _work(
+    shared: Shared,
+    stats: gl.tensor,
+    target: gl.tensor,
+    plan: gl.tensor,
+    sizes: Sizes,
+    scale: gl.tensor,
+    scoring: Scoring,
+    WORKER: gl.constexpr,
+    DIM: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = shared.q.shape[2]
+    padded_len = tile_count(sizes.q_len) * TILE
+    turn, step = 0, 0
+    row_tile = shared.items.note(shared.items.take(turn), 0)
+    while row_tile >= 0:
+        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        plane, top = plane_of(plan, sizes, batch, head), row_tile * TILE + WORKER * PART
+        indices = top + gl.arange(0, PART, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
+        own_stats = stats + 2 * (batch.to(gl.int64) * sizes.heads + head) * padded_len + indices
+        rows = Rows(top, gl.load(own_stats)[:, None], gl.load(own_stats + padded_len)[:, None])
+        dq, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
+        while not is_last(visit):
+            dq, visit = _step(shared, step, dq, rows, plane, scoring, WORKER)
+            step += 1
+        shared.items.release(0)
+        dq = gl.where(by_row(is_kept(plane, indices), dq)[:, None], dq * scale, 0.0)
+        if target.dtype.element_ty == gl.float32:
+            at, exists = locate(dq, batch, head, top, sizes.q_len, sizes.heads, DIM, DIM)
+            gl.store(target + at, gl.load(target + at, exists) + dq, exists)
+        else:
+            store_rounded(target, dq, batch, head, top, sizes.q_len, sizes.heads, DIM)
+        turn += 1
+        row_tile = shared.items.note(shared.items.take(turn), 0)
+
+
+@gluon.jit(do_not_specialize=Sizes._fields)
+def dq_kernel(
+    q: tensor_descriptor,
+    k: tensor_descriptor,
+    v: tensor_descriptor,
+    dout: tensor_descriptor,
+    stats: gl.tensor,
+    dq: gl.tensor,
+    plan: gl.tensor,
+    claimed: gl.tensor,
+    batch: gl.int32,
+    heads: gl.int32,
+    kv_heads: gl.int32,
+    q_len: gl.int32,
+    k_len: gl.int32,
+    mask_batch: gl.int32,
+    mask_heads: gl.int32,
+    span_count: gl.int32,
+    scale: gl.float32,
+    scoring: Scoring,
+    DIM: gl.constexpr,
+) -> None:
+    """`dq` is contiguous. If it is float32 it holds the sum over earlier stages, and is added to."""
+    sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
+    sources = Sources(q, k, v, dout)
+    shared = allocate(sources)
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_work, (shared, stats, dq, plan, sizes, scale, scoring, 0, DIM)),
+            (_work, (shared, stats, dq, plan, sizes, scale, scoring, 1, DIM)),
+            (load, (shared, sources, plan, sizes, claimed, dq.dtype.element_ty == gl.float32)),
+        ],
+        [4, 1],
+        [WORKER_REGISTERS, LOADER_REGISTERS],
+    )

@@ -1,0 +1,144 @@
+"""dK and dV for heads wider than 128. One worker's registers cannot hold both, so each takes one, for the same 64 keys.
+
+Scores are transposed, [keys, rows]. The worker for dV finds the probabilities, and hands their slopes to the other.
+Each makes two products a step, of the same total size.
+"""
+
+from typing import NamedTuple
+
+from spanwise.attention._hopper._by_keys import Shared, Sources, allocate, load
+from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, Channel, open_channel
+from spanwise.attention._hopper._hiding import visible_rows, zero_hidden_rows
+from spanwise.attention._hopper._key_gradients import Outlet, write
+from spanwise.attention._hopper._scoring import Scoring, guard, weigh
+from spanwise.attention._hopper._tiles import PART, accumulator, add_product, only_tile, start_product
+from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
+from spanwise.attention._kernel_parts import Sizes, plane_of
+from spanwise.masks._plan_reader import Plane
+from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
+
+
+class Handover(NamedTuple):
+    channel: Channel
+    slopes: gl.shared_memory_descriptor
+    """float32 [2, keys, rows]."""
+
+
+@gluon.jit
+def _add_dv(
+    shared: Shared,
+    handover: Handover,
+    step: gl.tensor,
+    dv: gl.tensor,
+    plane: Plane,
+    first_key: gl.tensor,
+    scoring: Scoring,
+) -> tuple[gl.tensor, gl.tensor]:
+    slot = shared.rows.take(step)
+    scores = start_product(only_tile(shared.k, step), shared.q.index(slot).permute((1, 0)))
+    visit, lse = shared.rows.note(slot, 0), shared.lse.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
+    if is_masked(visit):
+        visible = visible_rows(plane, first_key, tile_of(visit) * PART, PART)
+        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
+        probs, slopes = zero_hidden_rows(probs, visible), zero_hidden_rows(slopes, visible)
+    else:
+        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
+    place = handover.channel.reserve(step)
+    handover.slopes.index(place).store(slopes)
+    handover.channel.post(place)
+    dv = add_product(dv, probs, shared.dout.index(slot))
+    shared.rows.release(slot)
+    return dv, visit
+
+
+@gluon.jit
+def _add_dk(shared: Shared, handover: Handover, step: gl.tensor, dk: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    slot = shared.rows.take(step)
+    dprobs = start_product(only_tile(shared.v, step), shared.dout.index(slot).permute((1, 0)))
+    visit, delta = shared.rows.note(slot, 0), shared.delta.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
+    dprobs = warpgroup_mma_wait(0, deps=[dprobs])
+    place = handover.channel.take(step)
+    slopes = handover.slopes.index(place).load(accumulator(PART))
+    handover.channel.release(place)
+    if is_masked(visit):
+        dprobs = guard(dprobs, slopes)
+    dk = add_product(dk, slopes * (dprobs - delta[None, :]), shared.q.index(slot))
+    shared.rows.release(slot)
+    return dk, visit
+
+
+@gluon.jit
+def _work(
+    shared: Shared,
+    handover: Handover,
+    outlet: Outlet,
+    plan: gl.tensor,
+    sizes: Sizes,
+    scale: gl.tensor,
+    scoring: Scoring,
+    FOR_DV: gl.constexpr,
+    DIM: gl.constexpr,
+    OTHER_DIM: gl.constexpr,
+) -> None:
+    WIDTH: gl.constexpr = shared.v.shape[2] if FOR_DV else shared.k.shape[2]
+    turn, step = 0, 0
+    first_key = shared.items.note(shared.items.take(turn), 0) * PART
+    while first_key >= 0:
+        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        plane = plane_of(plan, sizes, batch, head)
+        gradient, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
+        while not is_last(visit):
+            if FOR_DV:
+                gradient, visit = _add_dv(shared, handover, step, gradient, plane, first_key, scoring)
+            else:
+                gradient, visit = _add_dk(shared, handover, step, gradient)
+            step += 1
+        shared.items.release(0)
+        write(outlet, gradient if FOR_DV else gradient * scale, sizes, batch, head, first_key, DIM, OTHER_DIM)
+        turn += 1
+        first_key = shared.items.note(shared.items.take(turn), 0) * PART
+
+
+@gluon.jit(do_not_specialize=[*Sizes._fields, "heads_per_item", "mode"])
+def wide_backward_kernel(
+    q: tensor_descriptor,
+    k: tensor_descriptor,
+    v: tensor_descriptor,
+    dout: tensor_descriptor,
+    stats: tensor_descriptor,
+    dk: gl.tensor,
+    dv: gl.tensor,
+    mode: gl.int32,
+    plan: gl.tensor,
+    claimed: gl.tensor,
+    batch: gl.int32,
+    heads: gl.int32,
+    kv_heads: gl.int32,
+    q_len: gl.int32,
+    k_len: gl.int32,
+    mask_batch: gl.int32,
+    mask_heads: gl.int32,
+    span_count: gl.int32,
+    heads_per_item: gl.int32,
+    scale: gl.float32,
+    scoring: Scoring,
+    DIM: gl.constexpr,
+    V_DIM: gl.constexpr,
+) -> None:
+    """dk and dv have a head for each `heads_per_item` query heads."""
+    sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
+    sources = Sources(q, k, v, dout, stats)
+    shared = allocate(sources, 2)
+    # Half a warp moves four rows of eight values at once, which this swizzle spreads over all the banks.
+    slopes = gl.allocate_shared_memory(gl.float32, [2, PART, PART], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
+    handover, stored_heads = Handover(open_channel(2, READERS=1), slopes), heads // heads_per_item
+    fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_work, (shared, handover, Outlet(dv, mode, stored_heads), plan, sizes, scale, scoring, True, V_DIM, DIM)),
+            (_work, (shared, handover, Outlet(dk, mode, stored_heads), plan, sizes, scale, scoring, False, DIM, V_DIM)),
+            (load, (shared, sources, plan, sizes, claimed, heads_per_item)),
+        ],
+        [4, 1],
+        [WORKER_REGISTERS, LOADER_REGISTERS],
+    )
