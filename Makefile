@@ -4,13 +4,20 @@ BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 export PYTHONPATH := src
 
-.PHONY: demo test lint bench tritons
+.PHONY: demo test lint bench tritons emulate
 
 demo: $(READY)
 	$(BIN)/python -m spanwise demo $(FILES)
 
+PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16
+EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate tests/attention tests/emulator
+
 test: lint
-	$(BIN)/python -m pytest -n auto --maxprocesses 16 --dist loadgroup
+	$(PYTEST) --dist loadgroup
+	$(EMULATE) -k "test_stages or test_faults"
+
+emulate: $(READY)
+	$(EMULATE)
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .
@@ -26,7 +33,7 @@ tritons: $(READY)
 	set -e; for version in $(TRITONS); do \
 	    folder=$(CURDIR)/.tritons/$$version; \
 	    [ -d $$folder ] || $(BIN)/python -m pip install --quiet --no-deps --target $$folder triton==$$version; \
-	    PYTHONPATH=$$folder:src $(BIN)/python -m pytest -n auto --maxprocesses 16 tests/attention/test_compile_targets.py; \
+	    PYTHONPATH=$$folder:src $(PYTEST) tests/attention/test_compile_targets.py; \
 	done
 
 .venv/.ready: pyproject.toml requirements-dev.txt

@@ -18,7 +18,7 @@ from benchmarks import contenders
 from benchmarks.contenders import Attend
 from benchmarks.timing import Step, race
 from spanwise.masks._drawing import visible_pairs
-from spanwise.testing._families import FAMILIES, random_cuts, sample
+from spanwise.testing._families import FAMILIES, Sample, random_cuts, sample
 
 Row = dict[str, Any]
 Case = Callable[[int], Row]
@@ -68,7 +68,7 @@ def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rou
             check_close(name, got, peer, wanted)
     times = race(steps, tensors[0].device, rounds)
     return {
-        "forward_flop": 4 * tensors[0].shape[3] * pairs,
+        "forward_flop": 2 * (tensors[0].shape[3] + tensors[2].shape[3]) * pairs,
         "ms": {name: dict(zip(("forward", "backward"), phases, strict=True)) for name, phases in times.items()},
     }
 
@@ -82,8 +82,31 @@ def _dense(
     return _compare(calls | {"cuDNN": contenders.cudnn(causal)}, tensors, pairs, rounds)
 
 
+def _causal_with(rounds: int, dim: int = DIM, **options: Any) -> Row:
+    """Our back ends against each other, and a deterministic backward against the default. `dim` is not v's."""
+    calls = {backend: contenders.spanwise(backend, None, True, **options) for backend in backends()}
+    if options.get("deterministic"):
+        calls["default"] = contenders.spanwise(backends()[0], None, True)
+    tensors = inputs((TOKENS // 8192, 8192, HEADS, dim), GPU)[:2] + inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU)[2:]
+    return _compare(calls, tensors, TOKENS * HEADS * 8193 // 2, rounds)
+
+
 def _family(name: str, rounds: int) -> Row:
-    example = sample(name, TOKENS, heads=HEADS, device=GPU)
+    return _against_flex(sample(name, TOKENS, heads=HEADS, device=GPU), rounds)
+
+
+def _window(size: int, rounds: int) -> Row:
+    ends = torch.arange(size, TOKENS + size, dtype=torch.int32, device=GPU)
+    return _against_flex(Sample(ends.view(1, 1, -1, 1), True, lambda h, i, j: (i >= j) & (i - j < size)), rounds)
+
+
+def _documents(count: int, rounds: int) -> Row:
+    cuts = torch.tensor(random_cuts(TOKENS, count, random.Random(0)), dtype=torch.int32, device=GPU)
+    ends = cuts[1:].repeat_interleave(cuts.diff())
+    return _against_flex(Sample(ends.view(1, 1, -1, 1), True, lambda h, i, j: (i >= j) & (i < ends[j])), rounds)
+
+
+def _against_flex(example: Sample, rounds: int) -> Row:
     mask = example.mask()
     calls = {backend: contenders.spanwise(backend, mask) for backend in backends()}
     pairs = visible_pairs(mask._plan) * HEADS // mask.shape[1]
@@ -151,6 +174,19 @@ SUITES: dict[str, dict[str, Case]] = {
         "causal 32K": functools.partial(_dense, True, TOKENS),
         "causal 4 x 8K, 32 heads x 64": functools.partial(_dense, True, 8192, dim=64, heads=32),
         "causal 4 x 8K, 32 heads on 8": functools.partial(_dense, True, 8192, heads=32, kv_heads=8),
+        "causal 4 x 8K, 32 heads on 1": functools.partial(_dense, True, 8192, heads=32, kv_heads=1),
+        "causal 4 x 8K, 16 heads x 96": functools.partial(_dense, True, 8192, dim=96),
+        "causal 4 x 8K, 8 heads x 256": functools.partial(_dense, True, 8192, dim=256, heads=8),
+    },
+    "options": {
+        "causal 4 x 8K, 192 with V 128": functools.partial(_causal_with, dim=192),
+        "causal 4 x 8K, softcap": functools.partial(_causal_with, softcap=50.0),
+        "causal 4 x 8K, deterministic": functools.partial(_causal_with, deterministic=True),
+    },
+    "short-spans": {
+        "window 1,024": functools.partial(_window, 1024),
+        "12 documents": functools.partial(_documents, 12),
+        "64 documents": functools.partial(_documents, 64),
     },
     "plans": {name: functools.partial(_mask_building, name) for name in FAMILIES},
     "families": {name: functools.partial(_family, name) for name in FAMILIES},

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,13 @@ def _heads_first(call: Attend) -> Attend:
     return lambda *qkv: call(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
 
 
-def spanwise(backend: str, mask: sw.Mask | None, causal: bool = False) -> Attend:
-    return functools.partial(sw.attention, mask=mask, causal=causal, backend=backend)
+def spanwise(backend: str, mask: sw.Mask | None, causal: bool = False, **options: Any) -> Attend:
+    return functools.partial(sw.attention, mask=mask, causal=causal, backend=backend, **options)
+
+
+def sdpa() -> Attend:
+    """With no mask, on the kernel that PyTorch chooses."""
+    return _heads_first(functools.partial(scaled_dot_product_attention, enable_gqa=True))
 
 
 def cudnn(causal: bool) -> Attend:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import spanwise as sw
 from benchmarks.cases import GPU, Case, Row, check_close
-from benchmarks.timing import Step, captured, race
+from benchmarks.timing import Step, captured, race, uncaptured
 
 BACKEND, SCALE, TOPK, LAYERS = "hopper", 576**-0.5, 2048, 8
 _TURN_MS = 150
@@ -27,7 +27,7 @@ def _captured(call: Call) -> Step:
 
 
 def _uncaptured(call: Call) -> Step:
-    return lambda mark: [call() for _ in range(LAYERS)]
+    return uncaptured(call, LAYERS)
 
 
 def _compare(calls: Mapping[str, Call], rounds: int, as_step: Callable[[Call], Step] = _captured) -> Row:

@@ -20,6 +20,10 @@ def captured(call: Callable[[], object], repeats: int = 1) -> Step:
     return lambda mark: graph.replay()
 
 
+def uncaptured(call: Callable[[], object], repeats: int = 1) -> Step:
+    return lambda mark: [call() for _ in range(repeats)]
+
+
 def _time(step: Step, repeats: int, device: torch.device) -> list[float]:
     """Each phase's mean time in ms, over repetitions that are queued back to back, as a training loop queues them."""
     is_gpu = device.type == "cuda"

@@ -44,7 +44,7 @@ def pytest_configure(config):
 
 
 def pytest_report_header(config):
-    where = "an emulator of sm_90" if config.option.emulate else "Triton's interpreter; hopper is compiled only"
+    where = "an emulator of sm_90" if config.option.emulate else "Triton's interpreter; hopper needs --emulate"
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else where
     return f"spanwise: torch {torch.__version__}, Triton {triton_version()}; kernels run on {where}"
 

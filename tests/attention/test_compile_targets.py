@@ -13,6 +13,7 @@ from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 
 HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
+ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
 
 
 def shared_bytes(target):
@@ -85,13 +86,24 @@ def test_hopper_mla_kernels(compile_kernels, variant):
     )
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-@pytest.mark.parametrize(("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything")])
-def test_hopper_kernels(compile_kernels, dim, dtype, variant):
-    kernels = compile_kernels("sm_90", "hopper", dtype, dim, dim, variant)
-    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "backward_kernel", "unpack_kernel"}
-    # The backward's two staging buffers are outside Triton's count.
-    for name, uncounted in (("forward_kernel", 0), ("backward_kernel", 2 * 16 * 1024)):
+@pytest.mark.parametrize(
+    ("dtype", "dim", "v_dim", "variant", "backward"),
+    [
+        *(("bfloat16", dim, dim, "plain", ONE_PASS) for dim in (64, 128)),
+        *(("float16", dim, dim, "everything", ONE_PASS) for dim in (64, 128)),
+        ("bfloat16", 96, 96, "plain+softcap", ONE_PASS),
+        ("float16", 128, 128, "plain+deterministic", {"backward_kernel", "dq_kernel"}),
+        ("float16", 192, 128, "plain", WIDE),
+        ("bfloat16", 256, 256, "plain+softcap", WIDE),
+        ("bfloat16", 256, 256, "everything+softcap", WIDE),
+    ],
+)
+def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
+    kernels = compile_kernels("sm_90", "hopper", dtype, dim, v_dim, variant)
+    assert set(kernels) == HELPERS[variant.split("+")[0]] | {"forward_kernel"} | backward
+    for name in {"forward_kernel"} | backward - {"unpack_kernel"}:
+        # The two staging buffers for dQ are outside Triton's count.
+        uncounted = 2 * 16 * 1024 if backward == ONE_PASS and name in backward else 0
         assert kernels[name]["shared"] + uncounted <= shared_bytes("sm_90")
         assert {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"} <= set(kernels[name]["uses"])
         assert not {"mixed swizzles", "serialised products"} & set(kernels[name]["uses"])
