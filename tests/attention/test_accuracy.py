@@ -143,6 +143,13 @@ def test_any_head_dims(setup, kv_heads):
     check(setup, *setup.inputs(150, 270, kv_heads=kv_heads), causal=True)
 
 
+@over(HOPPER, *HOPPER_OTHERS, Setup("hopper", torch.float16, 192, 128, deterministic=True))
+def test_grouped_heads_with_a_mask_each(setup):
+    """Several work items then find parts of one dK and dV."""
+    mask = sample("random_eviction", 200, heads=6, device=setup.device).mask()
+    check(setup, *setup.inputs(200, batch=2, heads=6, kv_heads=2), mask)
+
+
 @every_kernel
 def test_a_key_with_the_most_spans(setup):
     visible = (torch.arange(512)[:, None] + torch.arange(3)) % 2 == 0

@@ -198,7 +198,8 @@ def test_items_with_no_one_and_many_live_tiles(setup):
         check(setup, *setup.inputs(q_len, k_len, heads=1), mask.to("cuda"))
 
 
-@over(Setup("torch", torch.float32, 4), Setup("triton", torch.bfloat16, 128), HOPPER)
+@over(Setup("torch", torch.float32, 4), Setup("triton", torch.bfloat16, 128), HOPPER, *HOPPER_OTHERS)
+@pytest.mark.xdist_group("large")
 @pytest.mark.hardware
 def test_batch_of_65536(setup):
     keep = torch.rand(65_536, 3, device=setup.device) < 0.8

@@ -18,39 +18,33 @@ __all__ = ["backward", "backward_in_stages", "forward"]
 _SHORT_SUM_ELEMENTS = 2**27
 
 
-def _parts_of_a_group(problem: Problem) -> int:
-    """How many work items add to each element of dK and dV."""
-    return problem.q.shape[2] // problem.k.shape[2] // launch.heads_per_item(problem)
-
-
 def _takes_two_passes(problem: Problem) -> bool:
     return problem.deterministic or launch.is_wide(problem)
 
 
-def _one_pass(problem: Problem, dout: Tensor, stats: Tensor, dq_sum: Tensor, sums: Tensor) -> None:
-    """Adds to `dq_sum` and fills `sums`. Work items add to the same elements, in no fixed order."""
-    mode = STORE if _parts_of_a_group(problem) == 1 else ADD
-    dk, dv = split_keys(sums.zero_() if mode is ADD else sums, problem.k, problem.v)
-    launch.key_pass(problem, dout, stats, dq_sum, dk, dv, mode)
-
-
-def _ordered_key_pass(problem: Problem, dout: Tensor, stats: Tensor, dk: Tensor, dv: Tensor) -> None:
-    """Fills dk and dv. The parts of a group of heads store their sums apart, to be added in a fixed order."""
-    parts = _parts_of_a_group(problem)
+def _sum_key_gradients(
+    problem: Problem, dout: Tensor, stats: Tensor, dq_sum: Tensor | None, sums: Tensor, together: int
+) -> None:
+    """Fills `sums` with dK and dV. An item has `together` query heads, so several may share a KV head."""
+    heads = problem.q.shape[2] // together
+    parts, totals = heads // problem.k.shape[2], split_keys(sums, problem.k, problem.v)
     if parts == 1:
-        launch.key_pass(problem, dout, stats, None, dk, dv, STORE if dk.dtype == torch.float32 else ROUND)
-        return
-    shapes = [x[:, :, :1].expand(-1, -1, parts * x.shape[2], -1) for x in (dk, dv)]
-    apart = split_keys(allocate_keys(shapes[0], shapes[1], dk.shape[1], torch.float32), *shapes)
-    launch.key_pass(problem, dout, stats, None, *apart, STORE)
-    for gradient, terms in zip((dk, dv), apart, strict=True):
-        gradient.copy_(terms.unflatten(2, (-1, parts)).sum(3))
+        launch.key_pass(problem, dout, stats, dq_sum, *totals, STORE, together)
+    elif problem.deterministic:
+        k, v = (x[:, :, :1].expand(-1, -1, heads, -1) for x in totals)
+        apart = split_keys(allocate_keys(k, v, len(sums), torch.float32), k, v)
+        launch.key_pass(problem, dout, stats, dq_sum, *apart, STORE, together)
+        for total, terms in zip(totals, apart, strict=True):
+            total.copy_(terms.unflatten(2, (-1, parts)).sum(3))
+    else:
+        sums.zero_()
+        launch.key_pass(problem, dout, stats, dq_sum, *totals, ADD, together)
 
 
-def _start_sum(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor, Tensor]:
-    """(the rows' statistics, an empty sum of dQ). One pass keeps that sum as `_dq_sum.py` says, and two like q."""
+def _start(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """(the rows' statistics, an empty sum of dQ for the pass over keys to add to, unless dQ has its own pass)."""
     if _takes_two_passes(problem):
-        return row_stats(result, dout, dlse), result.lse.new_zeros(problem.q.shape)
+        return row_stats(result, dout, dlse), None
     batch, q_len, heads, _ = problem.q.shape
     dq_sum = result.lse.new_empty(batch * heads, tile_count(q_len) * TILE, launch.widths_of(problem)[0])
     return row_stats(result, dout, dlse, to_clear=dq_sum), dq_sum
@@ -58,28 +52,26 @@ def _start_sum(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | N
 
 def _backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
     problem, dout = launch.with_readable_inputs(problem), readable(dout)
-    if _takes_two_passes(problem):
-        stats = row_stats(result, dout, dlse)
-        _ordered_key_pass(problem, dout, stats, grads.k, grads.v)
+    (stats, dq_sum), together = _start(problem, result, dout, dlse), launch.heads_per_item(problem)
+    if together * problem.k.shape[2] == problem.q.shape[2]:
+        launch.key_pass(problem, dout, stats, dq_sum, grads.k, grads.v, ROUND, together)
+    else:
+        sums = allocate_keys(problem.k, problem.v, problem.k.shape[1], torch.float32)
+        _sum_key_gradients(problem, dout, stats, dq_sum, sums, together)
+        for gradient, total in zip(grads[1:], split_keys(sums, problem.k, problem.v), strict=True):
+            gradient.copy_(total)
+    if dq_sum is None:
         launch.dq_pass(problem, dout, stats, grads.q)
     else:
-        stats, dq_sum = _start_sum(problem, result, dout, dlse)
-        if _parts_of_a_group(problem) == 1:
-            launch.key_pass(problem, dout, stats, dq_sum, grads.k, grads.v, ROUND)
-        else:
-            sums = allocate_keys(problem.k, problem.v, problem.k.shape[1], torch.float32)
-            _one_pass(problem, dout, stats, dq_sum, sums)
-            for gradient, total in zip(grads[1:], split_keys(sums, problem.k, problem.v), strict=True):
-                gradient.copy_(total)
         launch.unpack(dq_sum, grads.q, problem.scale)
     return stats[:, :, 1, : dout.shape[1]]
 
 
 def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
-    # The sum of dQ is padded to whole tiles. It would dwarf a large batch of short rows, so that goes in parts.
+    # The statistics and the sum of dQ are padded to whole tiles, so a large batch of short rows goes in parts.
     (batch, q_len, heads, _), (width, _) = problem.q.shape, launch.widths_of(problem)
     step = batch if 2 * q_len >= TILE else max(_SHORT_SUM_ELEMENTS // (heads * TILE * width), 1)
-    if step >= batch or _takes_two_passes(problem):
+    if step >= batch:
         return _backward(problem, result, dout, dlse, grads)
     deltas = []
     for first in range(0, batch, step):
@@ -95,17 +87,18 @@ def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | Non
 def backward_in_stages(
     stages: Iterable[Stage], result: Partial, dout: Tensor, dlse: Tensor | None, dq: Tensor
 ) -> Tensor:
-    dout, started = readable(dout), None
+    dout, stats = readable(dout), None
     for problem, sums in stages:
         problem = launch.with_readable_inputs(problem)
-        stats, dq_sum = started = started or _start_sum(problem, result, dout, dlse)
-        if _takes_two_passes(problem):
-            _ordered_key_pass(problem, dout, stats, *split_keys(sums, problem.k, problem.v))
-            launch.dq_pass(problem, dout, stats, dq_sum)
-        else:
-            _one_pass(problem, dout, stats, dq_sum, sums)
-    if _takes_two_passes(problem):
-        dq.copy_(dq_sum)
+        if stats is None:
+            stats, dq_sum = _start(problem, result, dout, dlse)
+            dq_total = result.lse.new_zeros(dq.shape) if dq_sum is None else dq_sum
+        _sum_key_gradients(problem, dout, stats, dq_sum, sums, launch.heads_per_item(problem))
+        if dq_sum is None:
+            launch.dq_pass(problem, dout, stats, dq_total)
+    assert stats is not None
+    if dq_sum is None:
+        dq.copy_(dq_total)
     else:
-        launch.unpack(dq_sum, dq, problem.scale)
+        launch.unpack(dq_total, dq, problem.scale)
     return stats[:, :, 1, : dout.shape[1]]

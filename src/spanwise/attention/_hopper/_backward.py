@@ -105,6 +105,9 @@ def _step(
         if owed is not None:
             add_piece(owed, dq, staging)
     dv, dk, probs, dscores = warpgroup_mma_wait(0, deps=[pending_dv, pending_dk, probs, dscores])
+    if for_dq is None:
+        # TMA may overwrite the statistics that were read only after a fence. With dQ, the one above serves.
+        fence_async_shared()
     shared.rows.release(slot)
     return dk, dv, visit, number
 

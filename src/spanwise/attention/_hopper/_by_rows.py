@@ -33,6 +33,7 @@ class Shared(NamedTuple):
     k: gl.shared_memory_descriptor
     v: gl.shared_memory_descriptor
     dout: gl.shared_memory_descriptor
+    """Empty in the forward: Triton 3.6 cannot return None in a tuple."""
 
 
 @gluon.jit
@@ -46,7 +47,7 @@ def allocate(sources: Sources) -> Shared:
         allocate_tiles(1, sources.q),
         allocate_tiles(_STAGES, sources.k),
         allocate_tiles(V_STAGES, sources.v),
-        None if sources.dout is None else allocate_tiles(1, sources.dout),
+        () if sources.dout is None else allocate_tiles(1, sources.dout),
     )
 
 

@@ -97,10 +97,20 @@ def heads_per_item(problem: Problem) -> int:
 
 
 def key_pass(
-    problem: Problem, dout: Tensor, stats: Tensor, dq_sum: Tensor | None, dk: Tensor, dv: Tensor, mode: gl.constexpr
+    problem: Problem,
+    dout: Tensor,
+    stats: Tensor,
+    dq_sum: Tensor | None,
+    dk: Tensor,
+    dv: Tensor,
+    mode: gl.constexpr,
+    together: int,
 ) -> None:
-    """Finds dK and dV, and adds to `dq_sum` if there is one. With none, dk and dv have a head for each item's heads."""
-    rows, together = 128 if widths_of(problem)[0] == 64 else 64, heads_per_item(problem)
+    """Finds dK and dV, and adds to `dq_sum` if there is one.
+
+    Unless `mode` is ADD, dk and dv have a head for each `together` query heads.
+    """
+    rows = 128 if widths_of(problem)[0] == 64 else 64
     kernel, for_dq = (wide_backward_kernel, ()) if is_wide(problem) else (backward_kernel, (dq_sum,))
     kernel[_grid(problem, _key_items(problem) // together)](
         *_describe_inputs(problem, rows, dout),

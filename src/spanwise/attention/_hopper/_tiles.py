@@ -1,5 +1,7 @@
 """Tiles of [batch, tokens, heads, dim] tensors: their layouts, and their ways in and out of a kernel."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -38,6 +40,7 @@ def readable(x: Tensor) -> Tensor:
     return x if _tma_can_read(x) else x.clone(memory_format=torch.contiguous_format)
 
 
+@functools.cache
 def widths(dim: int, v_dim: int) -> tuple[int, int]:
     """The columns of a tile of q or k, and of a tile of v. Those past a head's own are zeros."""
     width = max(padded_dim(max(dim, v_dim)), 64)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from spanwise.attention._hopper._by_keys import Shared, Sources, allocate, load
 from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, Channel, open_channel
 from spanwise.attention._hopper._hiding import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._key_gradients import Outlet, write
+from spanwise.attention._hopper._key_gradients import ADD, Outlet, write
 from spanwise.attention._hopper._scoring import Scoring, guard, weigh
 from spanwise.attention._hopper._tiles import PART, accumulator, add_product, only_tile, start_product
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
@@ -22,6 +22,13 @@ class Handover(NamedTuple):
     channel: Channel
     slopes: gl.shared_memory_descriptor
     """float32 [2, keys, rows]."""
+
+
+@gluon.jit
+def _release_rows(shared: Shared, slot: gl.tensor) -> None:
+    # TMA may overwrite the statistics that were read only after a fence.
+    fence_async_shared()
+    shared.rows.release(slot)
 
 
 @gluon.jit
@@ -47,7 +54,7 @@ def _add_dv(
     handover.slopes.index(place).store(slopes)
     handover.channel.post(place)
     dv = add_product(dv, probs, shared.dout.index(slot))
-    shared.rows.release(slot)
+    _release_rows(shared, slot)
     return dv, visit
 
 
@@ -63,7 +70,7 @@ def _add_dk(shared: Shared, handover: Handover, step: gl.tensor, dk: gl.tensor) 
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
     dk = add_product(dk, slopes * (dprobs - delta[None, :]), shared.q.index(slot))
-    shared.rows.release(slot)
+    _release_rows(shared, slot)
     return dk, visit
 
 
@@ -125,13 +132,14 @@ def wide_backward_kernel(
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
 ) -> None:
-    """dk and dv have a head for each `heads_per_item` query heads."""
+    """Unless `mode` is ADD, dk and dv have a head for each `heads_per_item` query heads."""
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     sources = Sources(q, k, v, dout, stats)
     shared = allocate(sources, 2)
     # Half a warp moves four rows of eight values at once, which this swizzle spreads over all the banks.
     slopes = gl.allocate_shared_memory(gl.float32, [2, PART, PART], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-    handover, stored_heads = Handover(open_channel(2, READERS=1), slopes), heads // heads_per_item
+    handover = Handover(open_channel(2, READERS=1), slopes)
+    stored_heads = gl.where(mode == ADD, kv_heads, heads // heads_per_item)
     fence_async_shared()
     gl.warp_specialize(
         [
