@@ -143,6 +143,7 @@ def test_meta_tensors_give_shapes():
 
 
 @on_a_gpu
+@pytest.mark.hardware
 def test_a_captured_graph_follows_its_mask(setup):
     tensors, mask = leaves(setup, 600), sw.masks.padding([True] * 600, device="cuda")
 
@@ -165,6 +166,7 @@ def test_a_captured_graph_follows_its_mask(setup):
 
 
 @on_a_gpu
+@pytest.mark.hardware
 def test_nothing_waits_for_the_device(setup):
     tensors, tokens = leaves(setup, 300), torch.arange(300, device="cuda")
     indices = sample("global_window", 300, device="cuda").indices
@@ -190,6 +192,7 @@ def test_nothing_waits_for_the_device(setup):
 
 
 @on_a_gpu
+@pytest.mark.hardware
 def test_new_lengths_and_masks_compile_nothing(setup, monkeypatch):
     def step(family, length, batch):
         mask = sample(family, length, heads=4, device="cuda").mask()
