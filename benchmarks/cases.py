@@ -16,7 +16,7 @@ from torch import Tensor
 import spanwise as sw
 from benchmarks import contenders
 from benchmarks.contenders import Attend
-from benchmarks.timing import Step, race
+from benchmarks.timing import Step, race, uncaptured
 from spanwise.masks._drawing import visible_pairs
 from spanwise.testing._families import FAMILIES, Sample, random_cuts, sample
 
@@ -120,7 +120,7 @@ def _mask_building(name: str, rounds: int) -> Row:
     example = sample(name, TOKENS, heads=HEADS, device=GPU)
     example.mask()
     # Ten to a step, since recording an event costs the host a good part of what one mask does.
-    times = race({"ten": lambda mark: [example.mask() for _ in range(10)]}, GPU, rounds)
+    times = race({"ten": uncaptured(example.mask, 10)}, GPU, rounds)
     return {"ms": {}, "plan_ms": times["ten"][0] / 10}
 
 

@@ -31,7 +31,8 @@ def prepare(
 ) -> tuple[Backend, Problem]:
     needs = Needs(q.device, q.dtype, q.shape[3], v.shape[3], softcap is not None, dropout != 0, deterministic)
     target = target_for(choose(needs, backend), q.device)
-    return Kernels(needs, backend), Problem(q, k, v, plan, scale, softcap, dropout, seed, target, None, deterministic)
+    problem = Problem(q, k, v, plan, scale, softcap, dropout, seed, target, deterministic=deterministic)
+    return Kernels(needs, backend), problem
 
 
 def _allocate_result(q: Tensor, v: Tensor, out_dtype: torch.dtype) -> Partial:
