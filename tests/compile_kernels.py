@@ -124,7 +124,9 @@ def main(target, backend, dtype, dim, v_dim, variant):
         problem = problem._replace(q=k, k=k, v=values)
     variant, *options = variant.split("+")
     problem = problem._replace(softcap=5.0 if "softcap" in options else None, deterministic="deterministic" in options)
-    if variant != "everything":
+    if variant == "forward":
+        kernels.forward(problem, Partial(v, lse), None)
+    elif variant != "everything":
         fill_with_kernels(plan, None, None, 0)
         kernels.forward(problem, Partial(v, lse), None)
         kernels.backward(problem, Partial(v, lse), v, None, Gradients(q, q, v))

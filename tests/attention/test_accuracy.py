@@ -1,5 +1,7 @@
 """Every back end against float64, over masks, shapes, strides and features."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -86,6 +88,16 @@ def test_causal_is_aligned_bottom_right(setup, q_len, k_len):
 def test_widely_spread_scores(setup):
     q, k, v = setup.inputs(300)
     check(setup, q * 10, k, v, causal=True)
+
+
+@over(TRITON, HOPPER, HOPPER_64)
+@pytest.mark.parametrize("rise", [0.5, 7.5, 8.5])
+def test_scores_that_rise_from_tile_to_tile(setup, rise):
+    """By `rise` in base 2, in some rows only. `hopper` rescales a warp's sums once a row has risen by over 8."""
+    q, k, v = setup.inputs(100, 640, heads=1)
+    q[..., 0] = (torch.arange(100, device=setup.device) % 40 == 9)[:, None]
+    k[..., 0] = (torch.arange(640, device=setup.device) // 128 * rise * math.log(2) * setup.dim**0.5)[:, None]
+    check(setup, q, k, v)
 
 
 @every_kernel

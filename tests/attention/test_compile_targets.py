@@ -13,6 +13,7 @@ from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 
 HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
+FEW_QUERIES = {"few_queries_kernel", "join_kernel"}
 ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
 
 
@@ -32,7 +33,13 @@ def compile_kernels():
             lines.append(server.stdout.readline())
         assert lines[-1] == f"{END}0\n", "".join(lines)[-3000:]
         kernels = [json.loads(line) for line in lines if line.startswith('{"name"')]
-        return {kernel["name"]: kernel for kernel in kernels}
+        by_name = {kernel["name"]: kernel for kernel in kernels}
+        for kernel in kernels:
+            # One that is built in several forms is judged on them all.
+            joined = by_name[kernel["name"]]
+            joined["shared"] = max(joined["shared"], kernel["shared"])
+            joined["uses"] += [use for use in kernel["uses"] if use not in joined["uses"]]
+        return by_name
 
     with Popen(command, env=environment, cwd=Path(__file__).parents[2], text=True, **pipes) as server:
         yield ask
@@ -45,11 +52,18 @@ def compile_kernels():
 )
 def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
-    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "dq_kernel", "dkv_kernel"}
+    for_few = FEW_QUERIES if (dtype, variant) == ("bfloat16", "plain") else set()
+    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "dq_kernel", "dkv_kernel"} | for_few
     for name, kernel in kernels.items():
         assert kernel["shared"] <= shared_bytes(target), name
-        if name not in HELPERS[variant] and dtype != "float32":
+        if name not in HELPERS[variant] | {"join_kernel"} and dtype != "float32":
             assert {"mma", "mfma"} & set(kernel["uses"]), name
+
+
+@pytest.mark.parametrize(("target", "dim", "v_dim"), [("sm_86", 256, 256), ("gfx942", 256, 256), ("sm_90", 72, 24)])
+def test_few_queries_kernels_at_the_extremes(compile_kernels, target, dim, v_dim):
+    kernel = compile_kernels(target, "triton", "float16", dim, v_dim, "forward")["few_queries_kernel"]
+    assert kernel["shared"] <= shared_bytes(target) and "mixed swizzles" not in kernel["uses"]
 
 
 @pytest.mark.parametrize(
@@ -100,7 +114,9 @@ def test_hopper_mla_kernels(compile_kernels, variant):
 )
 def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
     kernels = compile_kernels("sm_90", "hopper", dtype, dim, v_dim, variant)
-    assert set(kernels) == HELPERS[variant.split("+")[0]] | {"forward_kernel"} | backward
+    for_few = FEW_QUERIES if variant.startswith("plain") else set()
+    assert set(kernels) == HELPERS[variant.split("+")[0]] | {"forward_kernel"} | backward | for_few
+    assert all(kernels[name]["shared"] <= shared_bytes("sm_90") for name in for_few)
     for name in {"forward_kernel"} | backward - {"unpack_kernel"}:
         # The two staging buffers for dQ are outside Triton's count.
         uncounted = 2 * 16 * 1024 if backward == ONE_PASS and name in backward else 0

@@ -90,8 +90,9 @@ def emulate_instead_of_launching():
     pretend(dataclasses.replace(compile_instead_of_launching(90, compiled.append), processors=_PROCESSORS))
     compile_only = JITFunction.run
 
-    def run(self, *arguments, grid, **keywords):
-        compile_only(self, *arguments, grid=grid, **keywords)
-        launch(compiled.pop(), *grid, dict(zip(self.arg_names, arguments, strict=False)) | keywords)
+    def run(self, *arguments, grid, warmup, **keywords):
+        compile_only(self, *arguments, grid=grid, warmup=warmup, **keywords)
+        if not warmup:
+            launch(compiled.pop(), *grid, dict(zip(self.arg_names, arguments, strict=False)) | keywords)
 
     JITFunction.run = run

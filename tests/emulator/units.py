@@ -93,11 +93,25 @@ def _from_shared(warp, descriptors, kind, *which):
     return widen(warp.block.shared.data.view(np.uint16)[at], kind)
 
 
+def _from_registers(a, kind):
+    return widen(np.asarray(a).view(np.uint16), kind).reshape(2, 2, 8, 4, 2).transpose(1, 2, 0, 3, 4).reshape(16, 16)
+
+
+def _to_registers(sums):
+    return sums.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+
+
+def small_product(kind, a, b):
+    """`mma.sync`: [16, 16] in four registers times [16, 8] in two."""
+    b = widen(np.asarray(b).view(np.uint16), kind).reshape(2, 8, 8).transpose(1, 0, 2).reshape(8, 16)
+    return _to_registers(_from_registers(a, kind) @ b.T)
+
+
 def product(warp, kind, columns, a, b, transposed):
     """A warp's 16 rows of `a @ b`, as [registers, lanes]. `a` is descriptors, or [4 registers, lanes]."""
     if a.ndim == 1:
         a = _from_shared(warp, a, kind, 16 * (warp.index % 4), 16, transposed[0])
     else:
-        a = widen(a.view(np.uint16), kind).reshape(2, 2, 8, 4, 2).transpose(1, 2, 0, 3, 4).reshape(16, 16)
+        a = _from_registers(a, kind)
     b = _from_shared(warp, b, kind, 0, columns, transposed[-1])
-    return (a @ b.T).reshape(2, 8, columns // 8, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
+    return _to_registers(a @ b.T)

@@ -125,6 +125,15 @@ class Warp:
         result, source = (self.value(x, opcode[-1]) for x in (result, source))
         return lambda lanes: np.copyto(result, meaning(opcode[2:])[0].reduce(source), "unsafe", lanes)
 
+    def _vote(self, opcode, result, source, members):
+        assert opcode[2] == "all"
+        result, source = (self.value(x, "pred") for x in (result, source))
+        return lambda lanes: np.copyto(result, source.all())
+
+    def _prefetch(self, opcode, place):
+        address = self.address(place)
+        return lambda lanes: self.block.memory.find(address(lanes), np.uint8, 1) and None
+
     def _elect(self, opcode, results, members):
         is_elected = self.value(results[1], "pred")
         return lambda lanes: np.copyto(is_elected, _LANES == 0)
@@ -263,7 +272,8 @@ class Warp:
         return {"init": initialise, "arrive": arrive, "try_wait": wait}[opcode[1]]
 
     def _cp(self, opcode, *operands):
-        assert "bulk" in opcode
+        if "bulk" not in opcode:
+            return self._copy_by_lane(opcode, *operands)
         if "commit_group" in opcode or "wait_group" in opcode:
             return lambda lanes: self.copies.wait(*operands) if operands else self.copies.commit()
         if "reduce" in opcode:
@@ -278,6 +288,33 @@ class Warp:
                 index, address, *barrier = (int(place(lane)) for place in places)
                 tensor, box = self.block.parameters[index], (self, address, [int(x[lane]) for x in coordinates])
                 tensor.load(*box, self.block.shared.barriers[barrier[0]]) if is_load else tensor.store(*box)
+
+        return step
+
+    def _copy_by_lane(self, opcode, to=None, source=None, size=None, given=None):
+        """`cp.async`, done at once: its waits are Triton's work, and not checked."""
+        if "global" not in opcode:
+            return lambda lanes: None
+        to, source, given = self.address(to), self.address(source), self.value(size if given is None else given, "u32")
+
+        def step(lanes):
+            values, is_read = np.zeros((32, size // 4), np.uint32), lanes & (given > 0)
+            check_alignment(np.concatenate((to(lanes), source(is_read))), size)
+            if is_read.any():
+                array, at = self.block.memory.find(source(is_read), np.uint32, size // 4)
+                values[is_read] = array[at]
+            self.block.shared.store(self, to(lanes), values[lanes])
+
+        return step
+
+    def _mma(self, opcode, results, a, b, added):
+        assert opcode[3:6] == ["m16n8k16", "row", "col"]
+        a, b = ([self.value(x, "b32") for x in operand] for operand in (a, b))
+        results, added = ([self.value(x, "f32") for x in operand] for operand in (results, added))
+
+        def step(lanes):
+            for result, x in zip(results, np.stack(added) + units.small_product(opcode[-2], a, b), strict=True):
+                result[:] = x
 
         return step
 

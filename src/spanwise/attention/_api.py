@@ -8,12 +8,14 @@ from torch import Tensor
 
 from spanwise.attention import _checks
 from spanwise.attention._merge import merge
-from spanwise.attention._ops import attention_op, wide_dtype
+from spanwise.attention._ops import attend, wide_dtype
 from spanwise.context_parallel._ops import compare_calls, sharded_attention_op
 from spanwise.context_parallel._placement import Placement
 from spanwise.context_parallel._state import unbound
 from spanwise.masks._mask import Mask, complete
 from spanwise.platform._choice import BackendName
+from spanwise.platform._direct import is_plain
+from spanwise.platform._recording import Replayed
 
 
 @overload
@@ -99,7 +101,42 @@ def attention(
     Returns:
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
-    q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    options = (causal, scale, softcap, dropout, return_lse, out_dtype, deterministic, backend)
+    if placement is None and seed is None and (mask is None or isinstance(mask, Mask)):
+        plan = None if mask is None else mask._plan
+        tensors = (q, k, v, sinks, None if plan is None else plan.data)
+        if is_plain(*tensors):
+            return _replayed(tensors, (plan and (plan.q_len, plan.k_len, plan.span_count), *options), mask)
+    return _attention(q, k, v, sinks, *options, mask, seed, placement)
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, sinks: Any, plan: Any, plan_sizes: Any, *rest: Any) -> Any:
+    """The mask brings its own plan. That is passed apart only so that a replay knows of it."""
+    return _attention(q, k, v, sinks, *rest)
+
+
+_replayed = Replayed[Tensor | tuple[Tensor, Tensor]](_plain_attention)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    dropout: float,
+    return_lse: bool,
+    out_dtype: torch.dtype | None,
+    deterministic: bool,
+    backend: BackendName | None,
+    mask: Mask | None,
+    seed: int | Tensor | None = None,
+    placement: Placement | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    if _checks.is_under_autocast(q):
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
     given = q
     if placement is not None:
         if not isinstance(placement, Placement):
@@ -134,9 +171,11 @@ def attention(
         bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
         backend,
     )
-    if placement is None:
+    if placement is None and mask is None:
+        out, lse = attend(q, k, v, None, *tensors, 0, *options, bool(causal))
+    elif placement is None:
         plan = complete(mask, bool(causal), q.shape[1], k.shape[1], q.device)._plan
-        out, lse = attention_op(q, k, v, plan.data, *tensors, plan.span_count, *options)
+        out, lse = attend(q, k, v, plan.data, *tensors, plan.span_count, *options, False)
     else:
         if mask is not None and mask._ticket is None:
             raise unbound()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from spanwise.masks._checks import token_count
+from spanwise.masks._checks import MAX_TOKENS, token_count
 from spanwise.masks._mask import Mask
 from spanwise.platform._choice import MAX_DIM, OPERATIONS
 
@@ -16,12 +16,15 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LAYOUT = "tensors are [batch, tokens, heads, dim]"
 
 
+def is_under_autocast(x: Any) -> bool:
+    return isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def autocast_dtype(x: Any) -> torch.dtype | None:
     """What autocast would make of an argument, or None if it leaves it alone."""
-    if not isinstance(x, Tensor) or not x.is_floating_point() or x.dtype == torch.float64:
+    if not is_under_autocast(x) or not x.is_floating_point() or x.dtype == torch.float64:
         return None
-    kind = x.device.type
-    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
+    return torch.get_autocast_dtype(x.device.type)
 
 
 def check_are_tensors(**tensors: Any) -> None:
@@ -37,7 +40,7 @@ def check_on_one_device(**tensors: Any) -> None:
     check_are_tensors(**tensors)
     first_name, first = next(iter(tensors.items()))
     for name, x in tensors.items():
-        if x.device != first.device:
+        if x is not first and x.device != first.device:
             raise ValueError(f"{name} is on {x.device}, and must be on {first_name}'s device, {first.device}")
 
 
@@ -49,36 +52,41 @@ def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
 def check_layout(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], **sizes: int | None) -> None:
     """`sizes` names the axes. None allows any size."""
     check_dtype(name, x, dtypes)
-    if x.ndim != len(sizes) or any(
-        n is not None and n != seen for n, seen in zip(sizes.values(), x.shape, strict=True)
-    ):
+    shape = x.shape
+    fits = len(shape) == len(sizes)
+    for axis, size in enumerate(sizes.values()):
+        fits = fits and (size is None or size == shape[axis])
+    if not fits:
         axes = ", ".join(axis if size is None else f"{axis} {size}" for axis, size in sizes.items())
         raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{axes}]")
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if q.dtype not in FLOATS:
-        raise TypeError(f"q is {q.dtype}, and must be bfloat16, float16, float32 or float64")
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        if x.ndim != 4:
-            raise ValueError(f"{name} has shape {list(x.shape)}, and needs 4 axes; {_LAYOUT}")
-        if x.dtype != q.dtype:
-            raise TypeError(f"{name} is {x.dtype}, and must match q's {q.dtype}")
-        if x.device != q.device:
-            raise ValueError(f"{name} is on {x.device}, and must be on q's device, {q.device}")
-        if x.shape[0] != q.shape[0]:
-            raise ValueError(f"{name} has batch size {x.shape[0]}, and must match q's {q.shape[0]}; {_LAYOUT}")
-        if not 1 <= x.shape[3] <= MAX_DIM:
-            raise ValueError(f"{name} has head dim {x.shape[3]}, and it must be from 1 to {MAX_DIM}; {_LAYOUT}")
-        token_count(f"{name}'s length", x.shape[1])
-    if k.shape[3] != q.shape[3]:
-        raise ValueError(f"k has head dim {k.shape[3]}, and must match q's {q.shape[3]}; {_LAYOUT}")
-    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
-        raise ValueError(f"k has {k.shape[2]} heads, which does not divide q's {q.shape[2]}; {_LAYOUT}")
-    if v.shape[1:3] != k.shape[1:3]:
+    dtype, device, q_shape, k_shape, v_shape = q.dtype, q.device, q.shape, k.shape, v.shape
+    if dtype not in FLOATS:
+        raise TypeError(f"q is {dtype}, and must be bfloat16, float16, float32 or float64")
+    for name, x, shape in (("q", q, q_shape), ("k", k, k_shape), ("v", v, v_shape)):
+        if len(shape) != 4:
+            raise ValueError(f"{name} has shape {list(shape)}, and needs 4 axes; {_LAYOUT}")
+        batch, length, _, dim = shape
+        if x.dtype != dtype:
+            raise TypeError(f"{name} is {x.dtype}, and must match q's {dtype}")
+        if x.device != device:
+            raise ValueError(f"{name} is on {x.device}, and must be on q's device, {device}")
+        if batch != q_shape[0]:
+            raise ValueError(f"{name} has batch size {batch}, and must match q's {q_shape[0]}; {_LAYOUT}")
+        if not 1 <= dim <= MAX_DIM:
+            raise ValueError(f"{name} has head dim {dim}, and it must be from 1 to {MAX_DIM}; {_LAYOUT}")
+        if length > MAX_TOKENS:
+            token_count(f"{name}'s length", length)
+    (_, _, heads, dim), (_, k_len, kv_heads, k_dim), (_, v_len, v_heads, _) = q_shape, k_shape, v_shape
+    if k_dim != dim:
+        raise ValueError(f"k has head dim {k_dim}, and must match q's {dim}; {_LAYOUT}")
+    if kv_heads == 0 or heads % kv_heads:
+        raise ValueError(f"k has {kv_heads} heads, which does not divide q's {heads}; {_LAYOUT}")
+    if v_len != k_len or v_heads != kv_heads:
         raise ValueError(
-            f"v has {v.shape[1]} tokens and {v.shape[2]} heads, "
-            f"and must match k's {k.shape[1]} and {k.shape[2]}; {_LAYOUT}"
+            f"v has {v_len} tokens and {v_heads} heads, and must match k's {k_len} and {kv_heads}; {_LAYOUT}"
         )
 
 

@@ -14,6 +14,7 @@ LOG2E = tl.constexpr(math.log2(math.e))
 LN2 = tl.constexpr(math.log(2))
 INF = tl.constexpr(math.inf)
 _LEADING_ITEMS = tl.constexpr(64)
+_TRAILING_ITEMS = tl.constexpr(256)
 
 
 class Sizes(NamedTuple):
@@ -50,6 +51,14 @@ def strided(x: Tensor) -> Strided:
     return Strided(x, *x.stride())
 
 
+def has_aligned_rows(x: Tensor) -> bool:
+    """Of a 16-bit tensor: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
+    (batch, tokens, heads, dim), (batch_step, token_step, head_step, dim_step) = x.shape, x.stride()
+    # The stride of an axis of size 1 is arbitrary.
+    a, b, c = batch_step if batch > 1 else 8, token_step if tokens > 1 else 8, head_step if heads > 1 else 8
+    return dim_step == 1 and a * b * c > 0 and (a | b | c | dim) % 8 == 0 and x.data_ptr() % 16 == 0
+
+
 @triton.jit
 def plane_of(plan: tl.tensor, sizes: Sizes, batch: tl.tensor, head: tl.tensor) -> Plane:
     """The plane that masks a query head."""
@@ -58,27 +67,36 @@ def plane_of(plan: tl.tensor, sizes: Sizes, batch: tl.tensor, head: tl.tensor) -
 
 
 @triton.jit
-def deal(item: tl.tensor, lines: tl.tensor, streams: tl.tensor, TOGETHER: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def deal(
+    item: tl.tensor, lines: tl.tensor, streams: tl.tensor, TOGETHER: tl.constexpr = 1
+) -> tuple[tl.tensor, tl.tensor]:
     """Turns a work item's number into (rank of its line, stream), where a stream is one head of one batch entry.
 
     The heaviest lines of all streams go first, so that an outlier, such as the row of a global token, cannot start
-    late. After them a few streams run together, heaviest line first, so that what they read stays in L2.
+    late. After them TOGETHER streams run at a time, heaviest line first, so that what they read stays in L2. The last
+    to run are as many as give every processor a light item to end on.
     """
     leading = tl.minimum((streams + (_LEADING_ITEMS - 1)) // streams, lines)
     is_leading = item < leading * streams
     rest = tl.maximum(item - leading * streams, 0)
-    first = rest // (tl.maximum(lines - leading, 1) * TOGETHER) * TOGETHER
+    last_first = tl.maximum(streams - (lines + (_TRAILING_ITEMS - 1)) // lines, 0) // TOGETHER * TOGETHER
+    first = tl.minimum(rest // (tl.maximum(lines - leading, 1) * TOGETHER) * TOGETHER, last_first)
     within = tl.where(is_leading, item, rest - first * (lines - leading))
-    count = tl.where(is_leading, streams, tl.minimum(TOGETHER, streams - first))
+    count = tl.where(is_leading, streams, tl.where(first == last_first, streams - first, TOGETHER))
     return tl.where(is_leading, 0, leading) + within // count, first + within % count
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
-    # The closed form cancels near 0, where the series needs six terms for float32.
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    return 1 / x
+
+
+@triton.jit
+def tanh(x: tl.tensor, INVERT: tl.constexpr = reciprocal) -> tl.tensor:
+    # The closed form cancels near 0. There, a minimax polynomial is within 1.2e-7 of the value.
     y = x * x
-    series = x + x * y * (-1 / 3 + y * (2 / 15 + y * (-17 / 315 + y * (62 / 2835 + y * (-1382 / 155925)))))
-    return tl.where(y < 0.16, series, 1 - 2 / (tl.exp2(x * (2 * LOG2E)) + 1))
+    near = x * (1 + y * (-0.33331882 + y * (0.13277624 + y * -0.04779395)))
+    return tl.where(y < 0.16, near, 1 - 2 * INVERT(tl.exp2(x * (2 * LOG2E)) + 1))
 
 
 @triton.jit

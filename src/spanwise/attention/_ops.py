@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from spanwise.attention._backends import Kernels
-from spanwise.attention._problem import Backend, Gradients, Partial, Passes, Problem
+from spanwise.attention._problem import NO_PLAN, Backend, Gradients, Partial, Passes, Problem
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import Needs, choose, target_for
+from spanwise.platform._direct import is_unobserved
+from spanwise.platform._recording import Replayed, allocate
 from spanwise.platform._target import made_current
 
 
@@ -28,17 +30,19 @@ def prepare(
     dropout: float,
     deterministic: bool,
     backend: str | None,
+    causal: bool = False,
 ) -> tuple[Backend, Problem]:
-    needs = Needs(q.device, q.dtype, q.shape[3], v.shape[3], softcap is not None, dropout != 0, deterministic)
-    target = target_for(choose(needs, backend), q.device)
-    problem = Problem(q, k, v, plan, scale, softcap, dropout, seed, target, deterministic=deterministic)
+    device = q.device
+    needs = Needs(device, q.dtype, q.shape[3], v.shape[3], softcap is not None, dropout != 0, deterministic)
+    target = target_for(choose(needs, backend), device)
+    problem = Problem(q, k, v, plan, scale, softcap, dropout, seed, target, None, deterministic, causal)
     return Kernels(needs, backend), problem
 
 
 def _allocate_result(q: Tensor, v: Tensor, out_dtype: torch.dtype) -> Partial:
     batch, q_len, heads, _ = q.shape
-    out = q.new_empty(batch, q_len, heads, v.shape[3], dtype=out_dtype)
-    return Partial(out, q.new_empty(batch, heads, q_len, dtype=wide_dtype(q.dtype)))
+    out = allocate(q, batch, q_len, heads, v.shape[3], dtype=out_dtype)
+    return Partial(out, allocate(q, batch, heads, q_len, dtype=wide_dtype(q.dtype)))
 
 
 def run_forward(
@@ -77,7 +81,7 @@ def run_backward(
 
 
 def fake_forward(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-    *_, out_dtype, _, _ = options
+    [out_dtype] = [x for x in options if isinstance(x, torch.dtype)]
     out, lse = _allocate_result(q, v, out_dtype)
     return out, lse
 
@@ -89,12 +93,15 @@ def fake_backward(
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), dsinks
 
 
-@torch.library.custom_op("spanwise::attention", mutates_args=())
-def attention_op(
+def _plan_of(data: Tensor | None, q: Tensor, k: Tensor, span_count: int) -> Plan:
+    return Plan(NO_PLAN if data is None else data.contiguous(), q.shape[1], k.shape[1], span_count)
+
+
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    plan: Tensor,
+    plan: Tensor | None,
     sinks: Tensor | None,
     seed: Tensor | None,
     span_count: int,
@@ -104,19 +111,22 @@ def attention_op(
     out_dtype: torch.dtype,
     deterministic: bool,
     backend: str | None,
+    causal: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """(out, lse). Unlike the public call's, this LSE includes the sinks."""
-    tiles = Plan(plan.contiguous(), q.shape[1], k.shape[1], span_count)
-    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend)
+    """(out, lse). Unlike the public call's, this LSE includes the sinks.
+
+    With no plan, `span_count` is 0 and `causal` says what is visible.
+    """
+    tiles = _plan_of(plan, q, k, span_count)
+    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend, causal)
     return run_forward(kernels, problem, sinks, out_dtype)
 
 
-@torch.library.custom_op("spanwise::attention_backward", mutates_args=())
-def attention_backward_op(
+def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    plan: Tensor,
+    plan: Tensor | None,
     sinks: Tensor | None,
     seed: Tensor | None,
     out: Tensor,
@@ -129,25 +139,60 @@ def attention_backward_op(
     dropout: float,
     deterministic: bool,
     backend: str | None,
+    causal: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and sinks. The last is empty if there are no sinks."""
-    tiles = Plan(plan.contiguous(), q.shape[1], k.shape[1], span_count)
-    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend)
+    tiles = _plan_of(plan, q, k, span_count)
+    kernels, problem = prepare(q, k, v, tiles, seed, scale, softcap, dropout, deterministic, backend, causal)
     return run_backward(kernels, problem, sinks, out, lse, dout, dlse)
 
 
+attention_op = torch.library.custom_op("spanwise::attention", _forward, mutates_args=())
+attention_backward_op = torch.library.custom_op("spanwise::attention_backward", _backward, mutates_args=())
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, span_count, scale, softcap, dropout, _, deterministic, backend = inputs
+    *tensors, span_count, scale, softcap, dropout, _, deterministic, backend, causal = inputs
     ctx.save_for_backward(*tensors, *output)
-    ctx.options = (span_count, scale, softcap, dropout, deterministic, backend)
+    ctx.options = (span_count, scale, softcap, dropout, deterministic, backend, causal)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, plan, sinks, seed, out, lse = ctx.saved_tensors
-    dout = torch.zeros_like(out) if dout is None else dout
-    dq, dk, dv, dsinks = attention_backward_op(q, k, v, plan, sinks, seed, out, lse, dout, dlse, *ctx.options)
-    return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 8
+    tensors = (q, k, v, plan, sinks, seed, out, lse, torch.zeros_like(out) if dout is None else dout, dlse)
+    # With gradients on, the op is needed to refuse a second derivative.
+    backward = _backward if not torch.is_grad_enabled() and is_unobserved(*tensors) else attention_backward_op
+    dq, dk, dv, dsinks = backward(*tensors, *ctx.options)
+    return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 9
+
+
+_replayed_forward = Replayed(_forward)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        output = _replayed_forward(inputs[:6], inputs[6:])
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_differentiate)
+
+
+_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+"""Past the wrapper that serves `torch.func`, whose calls take the op."""
+
+
+def attend(*inputs: Any) -> tuple[Tensor, Tensor]:
+    """`attention_op`, past the dispatcher where nothing could tell."""
+    q, k, v, plan, sinks, seed = inputs[:6]
+    if not is_unobserved(q, k, v, plan, sinks, seed):
+        return attention_op(*inputs)
+    has_leaf = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
+    if has_leaf and torch.is_grad_enabled():
+        return _apply(*inputs)
+    return _replayed_forward(inputs[:6], inputs[6:])
 
 
 def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from spanwise.masks._plan import Plan
+from spanwise.masks._plan_op import build_plan
 from spanwise.platform._target import Target
+
+NO_PLAN = torch.empty(1, 1, 0, dtype=torch.int32, device="cpu")
+"""The data of a plan with no spans, which a call with no mask has. To a kernel it is a null pointer."""
 
 
 class Origin(NamedTuple):
@@ -39,6 +43,20 @@ class Problem(NamedTuple):
     origin: Origin | None = None
     """None if the problem is the whole, or has no dropout."""
     deterministic: bool = False
+    causal: bool = False
+    """Stands in for a plan with no spans. A forward may do without one; all else gets it from `planned`."""
+
+    @property
+    def lead(self) -> int:
+        """Without a plan, row i sees the keys up to i + lead."""
+        return self.plan.k_len - self.plan.q_len if self.causal else self.plan.k_len
+
+
+def planned(problem: Problem) -> Problem:
+    plan = problem.plan
+    if plan.span_count:
+        return problem
+    return problem._replace(plan=build_plan(None, None, plan.q_len, plan.k_len, problem.causal, problem.q.device))
 
 
 class Partial(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 from spanwise.attention._kernel_parts import INF, LOG2E, Strided, load_tokens, strided
 from spanwise.attention._problem import Partial
 from spanwise.masks._plan import TILE, tile_count
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._launcher import Launcher
 
 _ROWS = 32
 
@@ -51,7 +51,7 @@ def _row_stats_kernel(
         tl.store(to_clear + tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED), 0.0)
 
 
-keep_keys_steady(_row_stats_kernel)
+_launch = Launcher(_row_stats_kernel)
 
 
 def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tensor | None = None) -> Tensor:
@@ -65,7 +65,6 @@ def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tens
     blocks = padded // _ROWS
     dlse = None if dlse is None else dlse.contiguous()
     cleared = 0 if to_clear is None else _ROWS * to_clear.shape[2]
-    _row_stats_kernel[(batch * heads * blocks,)](
-        strided(result.out), strided(dout), result.lse, dlse, stats, to_clear, heads, q_len, blocks, _ROWS, dim, cleared
-    )
+    tensors = (strided(result.out), strided(dout), result.lse, dlse, stats, to_clear)
+    _launch((batch * heads * blocks,), *tensors, heads, q_len, blocks, _ROWS, dim, cleared)
     return stats

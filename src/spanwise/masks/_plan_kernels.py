@@ -1,14 +1,12 @@
 """Builds a plan on a GPU in three launches. The result equals `fill_with_torch`'s, bit for bit."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from spanwise.masks import _plan
 from spanwise.masks._plan_reader import TILE, open_plane, spans_at, tile_count
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._launcher import Launcher
 
 _LINES = tl.constexpr(16)
 """Lines to a program."""
@@ -159,21 +157,7 @@ def _sort_lines(plan: tl.tensor, unsorted: tl.tensor, q_len: tl.int32, k_len: tl
     tl.store(ranked + fields, tl.load(lines + 4 * tiles + fields, tiles < count), tiles < count)
 
 
-keep_keys_steady(_plan_keys, _plan_rows, _sort_lines)
-
-_compiled: dict[tuple[Any, ...], Any] = {}
-
-
-def _launch(kernel: Any, grid: tuple[int, int, int], warps: int, plan: Tensor, *arguments: Any) -> None:
-    """Launches past Triton's look-up, which is most of a small plan's cost.
-
-    That is safe here: these kernels are specialised on nothing but which of their pointers are None.
-    """
-    key = (kernel.fn, plan.device, *(argument is None for argument in arguments))
-    if (compiled := _compiled.get(key)) is None:
-        _compiled[key] = kernel[grid](plan, *arguments, num_warps=warps)
-    else:
-        compiled[grid](plan, *arguments)
+_keys, _rows, _sort = map(Launcher, (_plan_keys, _plan_rows, _sort_lines))
 
 
 def fill_with_kernels(plan: _plan.Plan, source: Tensor | None, kept: Tensor | None, lead: int) -> None:
@@ -186,6 +170,6 @@ def fill_with_kernels(plan: _plan.Plan, source: Tensor | None, kept: Tensor | No
     if source is not None and source.ndim == 4:
         strides, columns = (*strides, 0), source.shape[3]
     row_programs, key_programs = (-(-tiles // _LINES.value) for tiles in (row_tiles, key_tiles))
-    _launch(_plan_keys, (planes * key_tiles, 1, 1), 1, *common, source, *strides, columns, heads, lead)
-    _launch(_plan_rows, (planes * row_programs, 1, 1), 4, *common, None if kept is None else kept.contiguous())
-    _launch(_sort_lines, (planes * max(row_programs, key_programs), 2, 1), 4, *common)
+    _keys((planes * key_tiles,), *common, source, *strides, columns, heads, lead, num_warps=1)
+    _rows((planes * row_programs,), *common, None if kept is None else kept.contiguous())
+    _sort((planes * max(row_programs, key_programs), 2), *common)

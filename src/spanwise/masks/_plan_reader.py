@@ -24,6 +24,19 @@ class Plane(NamedTuple):
     """`key_tiles` times the span count. Loops over spans step up to it by `key_tiles`, which ptxas does not unroll."""
 
 
+class Rule(NamedTuple):
+    """Stands in for the plan of a call with no mask: row i sees the keys up to i + lead."""
+
+    applies: tl.tensor
+    lead: tl.tensor
+    k_len: tl.tensor
+
+
+@triton.jit
+def keys_seen(rule: Rule, row: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(row + 1 + rule.lead, 0), rule.k_len)
+
+
 @triton.jit
 def tile_count(length: tl.tensor) -> tl.tensor:
     return (length + (TILE - 1)) >> 7

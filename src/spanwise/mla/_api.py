@@ -21,6 +21,8 @@ from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
 from spanwise.mla._problem import Dealing, Result
 from spanwise.platform._choice import BackendName
+from spanwise.platform._direct import is_plain, is_unobserved
+from spanwise.platform._recording import Replayed
 
 
 def mla_decode(
@@ -59,8 +61,30 @@ def mla_decode(
     Returns:
         The output, [batch, new tokens, heads, v_dim], and the LSE, float32 [batch, heads, new tokens].
     """
+    tensors = (q, _as_bytes(cache), block_table, lengths, draft_mask, sinks)
+    options = (scale, v_dim, causal, batch_invariant, interleave, backend)
+    if group is None and is_plain(*tensors):
+        return _replayed_decode(tensors, options)
+    return _decode(*tensors, *options, group)
+
+
+def _decode(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    draft_mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    v_dim: int,
+    causal: bool,
+    batch_invariant: bool,
+    interleave: int,
+    backend: BackendName | None,
+    group: Any = None,
+) -> tuple[Tensor, Tensor]:
     drafts = {} if draft_mask is None else {"draft_mask": draft_mask}
-    q, cache = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
+    q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
     batch, tokens = q.shape[:2]
     ranks = ranks_of(group)
     dealing = Dealing(ranks.rank, ranks.size, _checks.check_interleave(interleave))
@@ -68,15 +92,19 @@ def mla_decode(
     if draft_mask is not None:
         entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
         check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
-    keys = (block_table, lengths, draft_mask, bool(causal), list(dealing))
+    keys = (block_table, lengths, draft_mask, bool(causal), tuple(dealing))
     options = (float(scale), bool(batch_invariant), v_dim)
     if ranks.size == 1:
-        out, lse, _ = _ops.decode_op(q, cache, *keys, sinks, *options, q.dtype, backend)
+        decode = _ops.decode if is_unobserved(q, cache, block_table, lengths, draft_mask, sinks) else _ops.decode_op
+        out, lse, _ = decode(q, cache, *keys, sinks, *options, q.dtype, backend)
         return out, lse
     wide = torch.promote_types(q.dtype, torch.float32)
     out, lse, _ = _ops.decode_op(gather_heads(q, ranks), cache, *keys, None, *options, wide, backend)
     out, lse = merge_heads(out, lse, ranks, sinks)
     return out.to(q.dtype), lse
+
+
+_replayed_decode = Replayed(_decode)
 
 
 def mla_sparse(
@@ -111,10 +139,32 @@ def attend_sparsely(
     backend: BackendName | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Result:
-    q, cache = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices)
+    tensors = (q, _as_bytes(cache), indices, sinks)
+    options = (scale, v_dim, batch_invariant, backend, out_dtype)
+    if is_plain(*tensors):
+        return Result(*_replayed_sparse(tensors, options))
+    return Result(*_sparse(q, tensors[1], indices, sinks, *options))
+
+
+def _sparse(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    v_dim: int,
+    batch_invariant: bool,
+    backend: BackendName | None,
+    out_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    q = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices)
     check_layout("indices", indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
     options = (float(scale), bool(batch_invariant), v_dim, out_dtype or q.dtype, backend)
-    return Result(*_ops.sparse_op(q, cache, indices, sinks, *options))
+    sparse = _ops.sparse if is_unobserved(q, cache, indices, sinks) else _ops.sparse_op
+    return sparse(q, cache, indices, sinks, *options)
+
+
+_replayed_sparse = Replayed(_sparse)
 
 
 def mla_append(
@@ -169,10 +219,14 @@ def _check_last_axis(name: str, x: Any, dtypes: tuple[torch.dtype, ...], size: i
         raise ValueError(f"{name} has shape {list(x.shape)}, and must be [..., {size}]")
 
 
-def _prepare(
-    q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: Any, **others: Any
-) -> tuple[Tensor, Tensor]:
-    """Checks what dense and sparse attention share. Returns q and the cache as the ops take them."""
+def _as_bytes(cache: Any) -> Any:
+    """The ops take an FP8 cache as uint8, whatever its label."""
+    is_relabelled = isinstance(cache, Tensor) and cache.dtype in BYTE_TYPES and cache.dtype != torch.uint8
+    return cache.view(torch.uint8) if is_relabelled else cache
+
+
+def _prepare(q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: Any, **others: Any) -> Tensor:
+    """Checks what dense and sparse attention share. Returns q as the ops take it."""
     check_tensors(q=q, cache=cache, **others, **({} if sinks is None else {"sinks": sinks}))
     q = autocast(q, cache)
     check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
@@ -181,7 +235,7 @@ def _prepare(
     check_sinks(sinks, q)
     check_scale(scale)
     check_backend(backend)
-    return q, cache.view(torch.uint8) if cache.dtype in BYTE_TYPES else cache
+    return q
 
 
 def autocast(x: Tensor, cache: Tensor) -> Tensor:

@@ -47,8 +47,9 @@ def check_cache(cache: Tensor, name: str, x: Tensor, label: str = "cache") -> No
 
 def is_aligned(cache: Tensor, size: int) -> bool:
     """Whether each token is in one piece, at a multiple of `size` bytes."""
-    steps = [step * cache.itemsize for step, n in zip(cache.stride()[:2], cache.shape[:2], strict=True) if n > 1]
-    return cache.stride(3) == 1 and not any(step % size for step in (cache.data_ptr(), *steps))
+    (pages, page_size, _, _), (page_step, token_step, _, step) = cache.shape, cache.stride()
+    steps = (page_step if pages > 1 else 0) | (token_step if page_size > 1 else 0)
+    return step == 1 and (cache.data_ptr() | steps * cache.itemsize) % size == 0
 
 
 def check_alignment(cache: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from spanwise.mla import _format
 from spanwise.mla._checks import check_alignment, check_reach, is_aligned
 from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
 from spanwise.platform._choice import BackendName, Needs, choose, serve, target_for
+from spanwise.platform._recording import allocate
 from spanwise.platform._target import made_current
 
 
@@ -25,8 +27,8 @@ def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
 
 def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
-    lse, top = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
+    lse, top = (allocate(q, batch, heads, tokens, dtype=torch.float32) for _ in range(2))
+    return allocate(q, batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
 
 
 def _attend(
@@ -52,15 +54,14 @@ def _attend(
     return result
 
 
-@torch.library.custom_op("spanwise::mla_decode", mutates_args=())
-def decode_op(
+def decode(
     q: Tensor,
     cache: Tensor,
     block_table: Tensor,
     lengths: Tensor,
     draft_mask: Tensor | None,
     causal: bool,
-    dealing: list[int],
+    dealing: Sequence[int],
     sinks: Tensor | None,
     scale: float,
     batch_invariant: bool,
@@ -74,8 +75,7 @@ def decode_op(
     return _attend(q, cache, paged, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
 
 
-@torch.library.custom_op("spanwise::mla_sparse", mutates_args=())
-def sparse_op(
+def sparse(
     q: Tensor,
     cache: Tensor,
     indices: Tensor,
@@ -95,6 +95,8 @@ def _fake_attend(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _allocate(q, v_dim, out_dtype)
 
 
+decode_op = torch.library.custom_op("spanwise::mla_decode", decode, mutates_args=())
+sparse_op = torch.library.custom_op("spanwise::mla_sparse", sparse, mutates_args=())
 decode_op.register_fake(_fake_attend)
 sparse_op.register_fake(_fake_attend)
 

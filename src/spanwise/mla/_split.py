@@ -3,13 +3,13 @@
 from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from spanwise.attention._kernel_parts import LOG2E
 from spanwise.mla._merge import ROWS_MERGED
 from spanwise.mla._pages import PAGE_ARGUMENTS
 from spanwise.mla._problem import Dealing, Paged, Problem, Result
 from spanwise.mla._results import Outputs, Pieces
+from spanwise.platform._recording import allocate
 
 _HELPERS = 3
 """The programs that merge, for each piece and block of rows."""
@@ -49,7 +49,7 @@ def split(problem: Problem, result: Result, block_rows: int, programs: int) -> t
         sequences, causal = batch * tokens, False
 
     rows = row_count(problem)
-    row_blocks = triton.cdiv(rows, block_rows)
+    row_blocks = -(-rows // block_rows)
     if problem.batch_invariant:
         # A sparse prefill has a sequence for every token, and pieces of them all would dwarf the output.
         each = 1 if lengths is None else min(max(_INVARIANT_ROWS // rows, 1), 16)
@@ -59,13 +59,13 @@ def split(problem: Problem, result: Result, block_rows: int, programs: int) -> t
         workers = starts_at = max(programs // row_blocks, 1)
         slots = 2 * workers if workers > 1 else 0
     pieces = Pieces(
-        result.lse.new_empty(rows, slots, v_dim),
-        result.lse.new_empty(rows, slots, 3),
-        result.lse.new_empty(starts_at + workers, 4, dtype=torch.int32),
+        allocate(problem.q, rows, slots, v_dim, dtype=torch.float32),
+        allocate(problem.q, rows, slots, 3, dtype=torch.float32),
+        allocate(problem.q, starts_at + workers, 4, dtype=torch.int32),
     )
     shared = (Outputs(*result, problem.sinks), pieces, tokens, heads, rows, slots)
     paging = (*problem.cache.shape[:2], listings.shape[-1], *dealing)
     work = (starts_at, sequences, workers, int(causal), *paging, problem.scale * LOG2E.value)
     helpers = 1 if problem.target and problem.target.kind == "interpreter" else _HELPERS
     attend = Launch((workers * row_blocks,), (listings.contiguous(), lengths, drafts, *shared, *work))
-    return attend, Launch((slots, triton.cdiv(rows, ROWS_MERGED.value), helpers), shared) if slots else None
+    return attend, Launch((slots, -(-rows // ROWS_MERGED.value), helpers), shared) if slots else None

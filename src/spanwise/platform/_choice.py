@@ -88,25 +88,13 @@ def _hopper_refusal(target: Target, needs: Needs) -> str | None:
     return "it does not support dropout" if needs.dropout else None
 
 
-def _reservation(backend: str, needs: Needs) -> str | None:
-    """Why a back end that can serve a call does so only when named."""
-    if (backend, needs.operation) != ("hopper", "attention"):
-        return None
-    untried = [option for option in ("softcap", "deterministic") if getattr(needs, option)]
-    if needs.dim not in (64, 128) or needs.v_dim != needs.dim:
-        untried.append(f"head dim {needs.dim} with {needs.v_dim} for v")
-    if not untried:
-        return None
-    return f"with {' and '.join(untried)} it has run in an emulator only, so it serves only when named"
-
-
 def decide(needs: Needs) -> tuple[BackendName, dict[str, str]]:
     """The default back end, and why each faster one was passed over."""
     target, reasons = find_target(needs.device), dict[str, str]()
     for backend in OPERATIONS[needs.operation][:-1]:
         if isinstance(target, Target) and target.kind == "interpreter":
             reasons[backend] = "Triton's interpreter serves only when named"
-        elif reason := refusal(backend, needs) or _reservation(backend, needs):
+        elif reason := refusal(backend, needs):
             reasons[backend] = reason
         else:
             return backend, reasons

@@ -63,8 +63,15 @@ def find_target(device: torch.device) -> Target | str:
     return assembler_fault(arch) or Target("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
+_AS_IT_IS = contextlib.nullcontext()
+
+
+@functools.cache
+def _switcher(device: torch.device) -> Any:
+    return torch.get_device_module(device) if device.type in ("cuda", "xpu") else None
+
+
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever its arguments live."""
-    if device.type in ("cuda", "xpu") and device.index != torch.get_device_module(device).current_device():
-        return torch.get_device_module(device).device(device)
-    return contextlib.nullcontext()
+    module = _switcher(device)
+    return _AS_IT_IS if module is None or device.index == module.current_device() else module.device(device)

@@ -1,5 +1,9 @@
 """Every import whose name or place differs between the supported Triton releases, 3.6 to 3.9."""
 
+from collections.abc import Callable
+from typing import Any
+
+from triton._C.libtriton import native_specialize_impl as specialize
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -12,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.language.core import _aggregate as aggregate
+from triton.runtime import driver
 
 __all__ = [
     "TensorDescriptor",
@@ -24,7 +29,9 @@ __all__ = [
     "gluon",
     "mbarrier",
     "reinterpret",
+    "specialize",
     "tensor_descriptor",
+    "tensor_map_maker",
     "tma_load",
     "tma_store",
     "tma_store_wait",
@@ -40,3 +47,13 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 tma_store_wait = tma.store_wait
 tensor_descriptor = tma.tensor_descriptor
+
+
+def tensor_map_maker(form: dict[str, Any], shape: tuple[int, ...], strides: tuple[int, ...]) -> Callable[[int], Any]:
+    """From an address to a tensor map that pads with zeros. `form` is what the compiler noted of the descriptor."""
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    fill = getattr(driver.active.utils, "fill_tma_descriptor_tiled", None) or driver.active.utils.fill_tma_descriptor
+    element = form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]]
+    facts = form["swizzle"], *element, form["block_size"], shape, strides, 0
+    return lambda address: fill(address, *facts)

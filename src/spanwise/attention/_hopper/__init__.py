@@ -5,17 +5,25 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from spanwise.attention import _few_queries
 from spanwise.attention._hopper import _launch as launch
 from spanwise.attention._hopper._key_gradients import ADD, ROUND, STORE
-from spanwise.attention._hopper._launch import forward
 from spanwise.attention._hopper._tiles import readable
+from spanwise.attention._kernel_parts import has_aligned_rows
 from spanwise.attention._problem import Gradients, Partial, Problem, Stage, allocate_keys, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.masks._plan import TILE, tile_count
 
-__all__ = ["backward", "backward_in_stages", "forward"]
-
 _SHORT_SUM_ELEMENTS = 2**27
+
+
+def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
+    if not (has_aligned_rows(problem.q) and has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
+        problem = launch.with_readable_inputs(problem)
+    if resume:
+        launch.forward(problem, result, sinks, resume, only_build=False)
+    else:
+        _few_queries.forward_by(launch.forward, problem, result, sinks)
 
 
 def _takes_two_passes(problem: Problem) -> bool:

@@ -38,9 +38,15 @@ class ForDq(NamedTuple):
 
 
 @gluon.jit
-def _weigh(scores: gl.tensor, lse: gl.shared_memory_descriptor, scoring: Scoring) -> tuple[gl.tensor, gl.tensor]:
-    row_lse = lse.load(gl.SliceLayout(0, accumulator(lse.shape[0])))
-    return weigh(warpgroup_mma_wait(1, deps=[scores]), row_lse[None, :], scoring)
+def _by_column(stats: gl.shared_memory_descriptor) -> gl.tensor:
+    return stats.load(gl.SliceLayout(0, accumulator(stats.shape[0])))[None, :]
+
+
+@gluon.jit
+def _negated(by_column: gl.tensor) -> gl.tensor:
+    """As an accumulator. Were the negation pure, rows would share registers, and be copied apart during a product."""
+    x = by_column.broadcast_to(PART, by_column.shape[1])
+    return gl.inline_asm_elementwise("sub.f32 $0, 0f00000000, $1;", "=f,f", [x], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -73,22 +79,23 @@ def _step(
     ROWS: gl.constexpr = shared.q.shape[1]
     slot = shared.rows.take(step)
     q, dout = shared.q.index(slot), shared.dout.index(slot)
-    scores = start_product(only_tile(shared.k, step).slice(WORKER * PART, PART), q.permute((1, 0)))
-    dprobs = start_product(only_tile(shared.v, step).slice(WORKER * PART, PART), dout.permute((1, 0)))
     visit, number = shared.rows.note(slot, 0), shared.rows.note(slot, 1)
+    lse, dprobs = _by_column(shared.lse.index(slot)), _negated(_by_column(shared.delta.index(slot)))
+    scores = start_product(only_tile(shared.k, step).slice(WORKER * PART, PART), q.permute((1, 0)))
+    v = only_tile(shared.v, step).slice(WORKER * PART, PART)
+    dprobs = warpgroup_mma(v, dout.permute((1, 0)), dprobs, is_async=True)  # less delta, which it starts from
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
         visible = visible_rows(plane, first_key, tile_of(visit) * ROWS, ROWS)
-        probs, slopes = _weigh(scores, shared.lse.index(slot), scoring)
+        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring)
         probs = zero_hidden_rows(probs, visible)
         slopes = probs if scoring.squash is None else zero_hidden_rows(slopes, visible)
     else:
-        probs, slopes = _weigh(scores, shared.lse.index(slot), scoring)
-    delta = shared.delta.index(slot).load(gl.SliceLayout(0, accumulator(ROWS)))
+        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring)
     dprobs = warpgroup_mma_wait(0, deps=[dprobs])
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
-    dscores = as_operand(narrow(slopes * (dprobs - delta[None, :]), q.dtype), q)
+    dscores = as_operand(narrow(slopes * dprobs, q.dtype), q)
     probs = as_operand(narrow(probs, q.dtype), dout)
 
     if owed is not None:
@@ -96,14 +103,16 @@ def _step(
     pending_dv = warpgroup_mma(probs, dout, dv, is_async=True)
     pending_dk = warpgroup_mma(dscores, q, dk, is_async=True)
     if for_dq is not None:
-        for_dq.dscores.index(step & 1).slice(WORKER * PART, PART).store(dscores)
-        fence_async_shared()
         if owed is not None:
             dq = warpgroup_mma_wait(2, deps=[dq])
+        for_dq.dscores.index(step & 1).slice(WORKER * PART, PART).store(dscores)
+        # A fence costs an eighth of a step, so the piece's own also publishes dscores.
+        if owed is None:
+            fence_async_shared()
+        else:
+            add_piece(owed, dq, staging)
         barrier()
         mbarrier.arrive(for_dq.ready.index(step & 1))
-        if owed is not None:
-            add_piece(owed, dq, staging)
     dv, dk, probs, dscores = warpgroup_mma_wait(0, deps=[pending_dv, pending_dk, probs, dscores])
     if for_dq is None:
         # TMA may overwrite the statistics that were read only after a fence. With dQ, the one above serves.

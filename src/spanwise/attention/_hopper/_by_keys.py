@@ -9,6 +9,7 @@ from spanwise.attention._hopper._visits import (
     NO_VISIT,
     SCAN,
     claim,
+    from_end,
     scan_row_tiles,
     tile_of,
     tile_range,
@@ -17,9 +18,6 @@ from spanwise.attention._hopper._visits import (
 from spanwise.attention._kernel_parts import Sizes, deal, plane_of
 from spanwise.masks._plan_reader import TILE, read_line, tile_count
 from spanwise.platform._unstable import gl, gluon, tensor_descriptor, tma_load
-
-_TOGETHER = gl.constexpr(2)
-"""Heads that run at once: see `deal`."""
 
 
 class Sources(NamedTuple):
@@ -77,21 +75,22 @@ def load(
     row_tiles = tile_count(sizes.q_len) * (TILE // ROWS)
     item, turn, step = gl.program_id(0), 0, 0
     while item < lines * streams:
-        rank, stream = deal(item, lines, streams, _TOGETHER)
+        rank, stream = deal(item, lines, streams)
         batch, first_head = stream * heads_per_item // sizes.heads, stream * heads_per_item % sizes.heads
         plane = plane_of(plan, sizes, batch, first_head)
         key_tile, first_row, end_row = read_line(plane.key_lines, rank // PARTS)
         first, last = tile_range(first_row, end_row, ROWS)
         first_step = step
-        for head in range(first_head, first_head + heads_per_item):
-            first_tile = (batch * sizes.heads + head) * row_tiles
-            flags = gl.where(head == first_head + heads_per_item - 1, -1, ~LAST)
-            for base in range(first, last + 1, SCAN):
-                visits = scan_row_tiles(plane, key_tile, base, last, ROWS)
-                visit = visit_after(visits, -1)
-                while visit != NO_VISIT:
-                    slot, tile = shared.rows.slot(step), tile_of(visit)
-                    landed = shared.rows.send(step, (visit & flags, first_tile + tile), ROW_BYTES)
+        for base in range(first, last + 1, SCAN):
+            visits = scan_row_tiles(plane, key_tile, base, first, last, ROWS)
+            visit = visit_after(visits, -1)
+            while visit != NO_VISIT:
+                turned = from_end(visit, first, last)
+                tile = tile_of(turned)
+                for head in range(first_head, first_head + heads_per_item):
+                    slot, first_tile = shared.rows.slot(step), (batch * sizes.heads + head) * row_tiles
+                    told = gl.where(head == first_head + heads_per_item - 1, turned, turned & ~LAST)
+                    landed = shared.rows.send(step, (told, first_tile + tile), ROW_BYTES)
                     load_tile(sources.q, batch, head, tile * ROWS, landed, shared.q.index(slot))
                     load_tile(sources.dout, batch, head, tile * ROWS, landed, shared.dout.index(slot))
                     stats = (2 * first_tile + tile) * ROWS
@@ -103,8 +102,8 @@ def load(
                         landed = shared.items.send(turn, (part, batch, head), KEY_BYTES)
                         load_tile(sources.k, batch, kv_head, part * KEYS, landed, shared.k.index(0))
                         load_tile(sources.v, batch, kv_head, part * KEYS, landed, shared.v.index(0))
-                    visit = visit_after(visits, visit)
                     step += 1
+                visit = visit_after(visits, visit)
         turn += 1
-        item = claim(claimed)
+        item = claim(claimed, lines * streams)
     shared.items.send(turn, (-1,), 0)

@@ -4,14 +4,21 @@ from typing import NamedTuple
 
 from spanwise.attention._hopper._channel import Channel, open_channel
 from spanwise.attention._hopper._tiles import allocate_tiles, load_tile
-from spanwise.attention._hopper._visits import NO_VISIT, SCAN, claim, scan_key_tiles, tile_of, tile_range, visit_after
+from spanwise.attention._hopper._visits import (
+    NO_VISIT,
+    SCAN,
+    claim,
+    scan_by_rule,
+    scan_key_tiles,
+    tile_of,
+    tile_range,
+    visit_after,
+)
 from spanwise.attention._kernel_parts import Sizes, deal, plane_of
-from spanwise.masks._plan_reader import TILE, is_empty_line, read_line, tile_count
+from spanwise.masks._plan_reader import TILE, Rule, is_empty_line, keys_seen, read_line, tile_count
 from spanwise.platform._unstable import gl, gluon, tensor_descriptor
 
 _STAGES = gl.constexpr(2)
-_TOGETHER = gl.constexpr(4)
-"""Heads that run at once: see `deal`."""
 
 
 class Sources(NamedTuple):
@@ -62,37 +69,83 @@ def _send_item(
         load_tile(sources.dout, batch, head, row_tile * TILE, landed, shared.dout.index(0))
 
 
+class Line(NamedTuple):
+    """A work item."""
+
+    row_tile: gl.tensor
+    """-1 if the work is over."""
+    batch: gl.tensor
+    head: gl.tensor
+    first: gl.tensor
+    last: gl.tensor
+    """Tiles of keys."""
+
+
+@gluon.jit
+def _find_line(
+    item: gl.tensor, plan: gl.tensor, rule: Rule, sizes: Sizes, KEYS: gl.constexpr, RESUME: gl.constexpr
+) -> Line:
+    lines, streams = tile_count(sizes.q_len), sizes.batch * sizes.heads
+    rank, stream = deal(gl.minimum(item, lines * streams - 1), lines, streams)
+    batch, head = stream // sizes.heads, stream % sizes.heads
+    row_tile, first_key, is_empty = lines - 1 - rank, 0, False
+    end_key = keys_seen(rule, row_tile * TILE + TILE - 1)
+    if not rule.applies:
+        row_lines = plane_of(plan, sizes, batch, head).row_lines
+        row_tile, first_key, end_key = read_line(row_lines, rank)
+        if RESUME:
+            is_empty = is_empty_line(row_lines, rank)
+    first, last = tile_range(first_key, end_key, KEYS)
+    # Most rows see nothing of a later stage, and their result stands.
+    return Line(gl.where(item < lines * streams, row_tile, -1), batch, head, first, gl.where(is_empty, first - 1, last))
+
+
+@gluon.jit
+def _send_values(
+    shared: Shared, sources: Sources, step: gl.tensor, batch: gl.tensor, kv_head: gl.tensor, key: gl.tensor
+) -> None:
+    landed = shared.vals.send(step, (), sources.v.block_type.nbytes)
+    load_tile(sources.v, batch, kv_head, key, landed, shared.v.index(shared.vals.slot(step)))
+
+
 @gluon.jit
 def load(
-    shared: Shared, sources: Sources, plan: gl.tensor, sizes: Sizes, claimed: gl.tensor, RESUME: gl.constexpr
+    shared: Shared,
+    sources: Sources,
+    plan: gl.tensor,
+    rule: Rule,
+    sizes: Sizes,
+    claimed: gl.tensor,
+    RESUME: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
-    lines, streams = tile_count(sizes.q_len), sizes.batch * sizes.heads
-    item, turn, step = gl.program_id(0), 0, 0
-    while item < lines * streams:
-        rank, stream = deal(item, lines, streams, _TOGETHER)
-        batch, head = stream // sizes.heads, stream % sizes.heads
-        kv_head = head // (sizes.heads // sizes.kv_heads)
-        plane = plane_of(plan, sizes, batch, head)
-        row_tile, first_key, end_key = read_line(plane.row_lines, rank)
-        first, last = tile_range(first_key, end_key, KEYS)
-        if RESUME:
-            # Most rows see nothing of a later stage, and their result stands.
-            last = gl.where(is_empty_line(plane.row_lines, rank), first - 1, last)
-        first_step = step
-        for base in range(first, last + 1, SCAN):
-            visits = scan_key_tiles(plane, row_tile, base, last, KEYS)
+    # The forward uses a tile's values a step after its keys, and frees them as late. So they are sent in that order.
+    VALUES_LAG: gl.constexpr = sources.dout is None
+    items, turn, step = tile_count(sizes.q_len) * sizes.batch * sizes.heads, 0, 0
+    line = _find_line(gl.program_id(0), plan, rule, sizes, KEYS, RESUME)
+    while line.row_tile >= 0:
+        batch, kv_head = line.batch, line.head // (sizes.heads // sizes.kv_heads)
+        plane, key = plane_of(plan, sizes, batch, line.head), -1
+        for base in range(line.first, line.last + 1, SCAN):
+            if rule.applies:
+                visits = scan_by_rule(rule, line.row_tile, base, line.last, KEYS)
+            else:
+                visits = scan_key_tiles(plane, line.row_tile, base, line.last, KEYS)
             visit = visit_after(visits, -1)
             while visit != NO_VISIT:
-                slot, key = shared.keys.slot(step), tile_of(visit) * KEYS
+                earlier, key = key, tile_of(visit) * KEYS
                 landed = shared.keys.send(step, (visit,), sources.k.block_type.nbytes)
-                load_tile(sources.k, batch, kv_head, key, landed, shared.k.index(slot))
-                if step == first_step:
-                    _send_item(shared, sources, turn, row_tile, batch, head)
-                landed = shared.vals.send(step, (), sources.v.block_type.nbytes)
-                load_tile(sources.v, batch, kv_head, key, landed, shared.v.index(shared.vals.slot(step)))
+                load_tile(sources.k, batch, kv_head, key, landed, shared.k.index(shared.keys.slot(step)))
+                if earlier < 0:
+                    _send_item(shared, sources, turn, line.row_tile, batch, line.head)
+                    turn += 1
+                elif VALUES_LAG:
+                    _send_values(shared, sources, step - 1, batch, kv_head, earlier)
+                if not VALUES_LAG:
+                    _send_values(shared, sources, step, batch, kv_head, key)
                 visit = visit_after(visits, visit)
                 step += 1
-        turn += gl.where(step == first_step, 0, 1) if RESUME else 1
-        item = claim(claimed)
+        line = _find_line(claim(claimed, items), plan, rule, sizes, KEYS, RESUME)
+        if VALUES_LAG and key >= 0:
+            _send_values(shared, sources, step - 1, batch, kv_head, key)
     shared.items.send(turn, (-1,), 0)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
 from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS
-from spanwise.attention._hopper._hiding import hide_keys, visible_keys
+from spanwise.attention._hopper._hiding import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._scoring import Scoring, guard, weigh
 from spanwise.attention._hopper._tiles import (
     PART,
@@ -18,7 +18,7 @@ from spanwise.attention._hopper._tiles import (
 )
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import Sizes, plane_of
-from spanwise.masks._plan_reader import TILE, Plane, is_kept, tile_count
+from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
 from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 
 
@@ -42,7 +42,8 @@ def _step(
     dprobs = start_product(only_tile(shared.dout, step).slice(WORKER * PART, PART), v.permute((1, 0)))
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
-        visible = visible_keys(plane, rows.top, tile_of(visit), k.shape[0])
+        spans = first_spans(plane, tile_of(visit), None, k.shape[0])
+        visible = visible_keys(plane, Rule(False, 0, 0), spans, rows.top, tile_of(visit), k.shape[0])
         slopes = hide_keys(weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1], visible, 0.0)
     else:
         slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1]
@@ -116,14 +117,14 @@ def dq_kernel(
 ) -> None:
     """`dq` is contiguous. If it is float32 it holds the sum over earlier stages, and is added to."""
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    sources = Sources(q, k, v, dout)
+    sources, rule = Sources(q, k, v, dout), Rule(span_count == 0, k_len, k_len)
     shared = allocate(sources)
     fence_async_shared()
     gl.warp_specialize(
         [
             (_work, (shared, stats, dq, plan, sizes, scale, scoring, 0, DIM)),
             (_work, (shared, stats, dq, plan, sizes, scale, scoring, 1, DIM)),
-            (load, (shared, sources, plan, sizes, claimed, dq.dtype.element_ty == gl.float32)),
+            (load, (shared, sources, plan, rule, sizes, claimed, dq.dtype.element_ty == gl.float32)),
         ],
         [4, 1],
         [WORKER_REGISTERS, LOADER_REGISTERS],

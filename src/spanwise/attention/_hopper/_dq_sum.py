@@ -23,7 +23,10 @@ def reserve_staging() -> gl.tensor:
 
 @gluon.jit
 def add_piece(piece: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
-    """Adds dq, [64, 64], to the piece in global memory. Each warp stages and sends its own quarter, with no barrier."""
+    """Adds dq, [64, 64], to the piece in global memory. Each warp stages and sends its own quarter, with no barrier.
+
+    It includes a `fence_async_shared`.
+    """
     FLAT: gl.constexpr = gl.BlockedLayout([1, 4], [1, 32], [4, 1], [1, 0])
     flat = dq.reshape(4, 2, 8, 8, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(4, 1024)
     flat = gl.convert_layout(flat, FLAT, assert_trivial=True)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
 from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS
-from spanwise.attention._hopper._hiding import hide_keys, visible_keys
+from spanwise.attention._hopper._hiding import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._scoring import Scoring, cap
 from spanwise.attention._hopper._tiles import (
     BY_LANE,
@@ -14,6 +14,7 @@ from spanwise.attention._hopper._tiles import (
     by_row,
     locate,
     narrow,
+    rescale_rows,
     scale_rows,
     start_product,
     store_rounded,
@@ -21,7 +22,7 @@ from spanwise.attention._hopper._tiles import (
 )
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import INF, Sizes, close_rows, finite_or_zero, plane_of
-from spanwise.masks._plan_reader import TILE, Plane, is_kept
+from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
 from spanwise.platform._unstable import (
     barrier,
     fence_async_shared,
@@ -33,19 +34,35 @@ from spanwise.platform._unstable import (
     warpgroup_mma_wait,
 )
 
+_HEADROOM = gl.constexpr(8.0)
+"""So a weight is at most 256, which float16 holds."""
+
+
+class Sight(NamedTuple):
+    """Which keys a worker's rows see."""
+
+    plane: Plane
+    rule: Rule
+    top_row: gl.tensor
+
 
 class Softmax(NamedTuple):
     top: gl.tensor
-    """[64]: the largest scaled score so far."""
+    """[64]: a scaled score that none so far passes by more than the headroom. Most tiles leave it as it is."""
     totals: gl.tensor
     """[64, 4]: each row's sum of exp2(score - top), still spread over the four lanes that hold the row."""
 
 
 @gluon.jit
-def _start_scores(shared: Shared, q: gl.tensor, step: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Starts `q @ k.T` for the next tile of keys. Returns it, and the tile's visit."""
+def _start_scores(
+    shared: Shared, q: gl.tensor, step: gl.tensor, sight: Sight
+) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """Starts `q @ k.T` for the next tile of keys. Returns it, the tile's visit, and its spans if it is masked."""
     slot = shared.keys.take(step)
-    return start_product(q, shared.k.index(slot).permute((1, 0))), shared.keys.note(slot, 0)
+    visit = shared.keys.note(slot, 0)
+    scores = start_product(q, shared.k.index(slot).permute((1, 0)))
+    spans = first_spans(sight.plane, tile_of(visit), is_masked(visit) and not sight.rule.applies, shared.k.shape[1])
+    return scores, visit, spans
 
 
 @gluon.jit
@@ -60,9 +77,12 @@ def _finish_scores(
 @gluon.jit
 def _exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """(the new state, the tile's weights, the factor that brings earlier sums up to date)."""
-    top = gl.maximum(softmax.top, gl.max(scores, 1) * scale)
+    # A row's maximum is taken in four strands, as one would be a chain of 32 waits.
+    strands = gl.max(scores.reshape(PART, 2, scores.shape[1] // 16, 8), 2)
+    top = by_row(gl.max(gl.max(gl.max(strands.reshape(PART, 2, 4, 2), 3), 1), 1), scores) * scale
+    top = gl.where(top > softmax.top + _HEADROOM, top, softmax.top)
     shift = finite_or_zero(top)
-    decay = gl.exp2(softmax.top - shift)
+    decay = gl.where(softmax.top == -INF, 1.0, gl.exp2(softmax.top - shift))
     weights = gl.exp2(scores * scale - shift[:, None])
     sums = gl.convert_layout(
         gl.sum(gl.sum(weights.reshape(PART, scores.shape[1] // 8, 4, 2), 3), 1), BY_LANE, assert_trivial=True
@@ -77,15 +97,15 @@ def _update(
     step: gl.tensor,
     pending: gl.tensor,
     visit: gl.tensor,
-    plane: Plane,
-    top_row: gl.tensor,
+    spans: gl.tensor,
+    sight: Sight,
     scoring: Scoring,
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
-        visible = visible_keys(plane, top_row, tile_of(visit), shared.k.shape[1])
+        visible = visible_keys(sight.plane, sight.rule, spans, sight.top_row, tile_of(visit), shared.k.shape[1])
         scores = hide_keys(_finish_scores(shared, step, pending, scoring, BEHIND), visible, -INF)
         softmax, weights, decay = _exponentiate(softmax, scores, scoring.factor)
     else:
@@ -95,11 +115,8 @@ def _update(
 
 
 @gluon.jit
-def _start_values(
-    shared: Shared, step: gl.tensor, words: gl.tensor, out: gl.tensor, decay: gl.tensor
-) -> tuple[gl.tensor, gl.tensor]:
-    """Starts `out * decay + weights @ v`. Returns it, and the operand that must live until it is done."""
-    out = scale_rows(out, decay)
+def _start_values(shared: Shared, step: gl.tensor, words: gl.tensor, out: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Starts `out + weights @ v`. Returns it, and the operand that must live until it is done."""
     v = shared.v.index(shared.vals.take(step))
     weights = as_operand(words, v)
     return warpgroup_mma(weights, v, out, is_async=True), weights
@@ -114,7 +131,7 @@ def _finish_values(shared: Shared, step: gl.tensor, pending: gl.tuple) -> gl.ten
 
 @gluon.jit
 def _attend(
-    shared: Shared, q: gl.tensor, step: gl.tensor, plane: Plane, top_row: gl.tensor, scoring: Scoring
+    shared: Shared, q: gl.tensor, step: gl.tensor, sight: Sight, scoring: Scoring
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
     WIDTH: gl.constexpr = shared.v.shape[2]
@@ -122,17 +139,18 @@ def _attend(
     softmax = Softmax(top, gl.zeros([PART, 4], gl.float32, BY_LANE))
     out = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
 
-    scores, visit = _start_scores(shared, q, step)
-    softmax, weights, decay = _update(softmax, shared, step, scores, visit, plane, top_row, scoring, BEHIND=0)
+    scores, visit, spans = _start_scores(shared, q, step, sight)
+    softmax, weights, _decay = _update(softmax, shared, step, scores, visit, spans, sight, scoring, BEHIND=0)
     words = narrow(weights, q.dtype)
     while not is_last(visit):
-        scores, visit = _start_scores(shared, q, step + 1)
-        pending = _start_values(shared, step, words, out, decay)
-        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, plane, top_row, scoring, BEHIND=1)
+        scores, visit, spans = _start_scores(shared, q, step + 1, sight)
+        pending = _start_values(shared, step, words, out)
+        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, spans, sight, scoring, BEHIND=1)
         out = _finish_values(shared, step, pending)
         words = narrow(weights, q.dtype)
+        out = rescale_rows(out, decay)
         step += 1
-    return softmax, _finish_values(shared, step, _start_values(shared, step, words, out, decay)), step + 1
+    return softmax, _finish_values(shared, step, _start_values(shared, step, words, out)), step + 1
 
 
 @gluon.jit
@@ -143,6 +161,7 @@ def _work(
     lse: gl.tensor,
     sinks: gl.tensor,
     plan: gl.tensor,
+    rule: Rule,
     sizes: Sizes,
     scoring: Scoring,
     WORKER: gl.constexpr,
@@ -167,10 +186,12 @@ def _work(
         plane = plane_of(plan, sizes, batch, head)
         top_row = row_tile * TILE + WORKER * PART
         rows = top_row + gl.arange(0, PART, gl.SliceLayout(1, SCORES))
-        kept = is_kept(plane, rows)
+        kept = rows >= 0
+        if not rule.applies:
+            kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        softmax, values, step = _attend(shared, q, step, plane, top_row, scoring)
+        softmax, values, step = _attend(shared, q, step, Sight(plane, rule, top_row), scoring)
         if IS_WIDEST:
             shared.items.release(0)
 
@@ -197,7 +218,7 @@ def _work(
     tma_store_wait(0)
 
 
-@gluon.jit(do_not_specialize=Sizes._fields, do_not_specialize_on_alignment=["sinks"])
+@gluon.jit(do_not_specialize=[*Sizes._fields, "lead"], do_not_specialize_on_alignment=["sinks"])
 def forward_kernel(
     q: tensor_descriptor,
     k: tensor_descriptor,
@@ -215,6 +236,7 @@ def forward_kernel(
     mask_batch: gl.int32,
     mask_heads: gl.int32,
     span_count: gl.int32,
+    lead: gl.int32,
     scoring: Scoring,
     V_DIM: gl.constexpr,
     SINKS: gl.constexpr,
@@ -223,16 +245,16 @@ def forward_kernel(
 ) -> None:
     """With FLOAT32 or the widest v, `out` is a plain pointer. Without SINKS, `sinks` is not read."""
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    sources = Sources(q, k, v, None)
+    sources, rule = Sources(q, k, v, None), Rule(span_count == 0, lead, k_len)
     shared = allocate(sources)
     # Where no store passes through it, the compiler drops it.
     staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, v.block_shape[3]], shared.q.layout)
     fence_async_shared()
     gl.warp_specialize(
         [
-            (_work, (shared, out, staging, lse, sinks, plan, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),
-            (_work, (shared, out, staging, lse, sinks, plan, sizes, scoring, 1, V_DIM, SINKS, FLOAT32, RESUME)),
-            (load, (shared, sources, plan, sizes, claimed, RESUME)),
+            (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),
+            (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 1, V_DIM, SINKS, FLOAT32, RESUME)),
+            (load, (shared, sources, plan, rule, sizes, claimed, RESUME)),
         ],
         [4, 1],
         [WORKER_REGISTERS, LOADER_REGISTERS],

@@ -4,7 +4,7 @@ In a warpgroup's accumulator, lane 4 * g + q of a warp holds rows g and g + 8 of
 8 * i + 2 * q + e for every i and for e in (0, 1).
 """
 
-from spanwise.masks._plan_reader import TILE, WORD, Plane, spans_at
+from spanwise.masks._plan_reader import TILE, WORD, Plane, Rule, spans_at
 from spanwise.platform._unstable import gl, gluon
 
 
@@ -54,16 +54,33 @@ def _transpose_bytes(words: gl.tensor, g: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def visible_keys(plane: Plane, top: gl.tensor, key_tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+def _span_offsets(key_tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """[128 threads, 2, 4]: where a thread's four spans lie in a slot."""
+    LOAD: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32, 1, 1], [4, 1, 1], [2, 1, 0])
+    thread = gl.arange(0, 128)[:, None, None]
+    at = (thread & 31) * 4 + gl.arange(0, 2)[None, :, None] * TILE + gl.arange(0, 4)[None, None, :]
+    return key_tile // (TILE // KEYS) * (2 * TILE) + gl.set_auto_layout(at, LOAD)
+
+
+@gluon.jit
+def first_spans(plane: Plane, key_tile: gl.tensor, is_needed: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """Starts the load that `visible_keys` needs."""
+    return gl.load(plane.spans + _span_offsets(key_tile, KEYS), is_needed)
+
+
+@gluon.jit
+def visible_keys(
+    plane: Plane, rule: Rule, spans: gl.tensor, top: gl.tensor, key_tile: gl.tensor, KEYS: gl.constexpr
+) -> gl.tensor:
     """[64 rows, 4 q]: for a thread's keys of each row, bit 16 * (i // 8) + 8 * e + i % 8 is set if it is visible.
 
     Each lane reads the spans of four keys only, and the warp then trades bits. A tile has 128 KEYS, or 64.
     """
-    LOAD: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32, 1, 1], [4, 1, 1], [2, 1, 0])
-    thread = gl.arange(0, 128)[:, None, None]
-    at = (thread & 31) * 4 + gl.arange(0, 2)[None, :, None] * TILE + gl.arange(0, 4)[None, None, :]
-    at = key_tile // (TILE // KEYS) * (2 * TILE) + gl.set_auto_layout(at, LOAD)
-    start, end = gl.split(gl.load(plane.spans + at).reshape(128, 4, 2))
+    at = _span_offsets(key_tile, KEYS)
+    start, end = gl.split(spans.reshape(128, 4, 2))
+    if rule.applies:
+        keys = gl.split(at.reshape(128, 4, 2))[0] >> 1
+        start, end = keys - rule.lead, gl.where(keys < rule.k_len, top + 64, 0)
     SPANS: gl.constexpr = start.type.layout
     thread = gl.arange(0, 128, gl.SliceLayout(1, SPANS))
     warp_top = (top + (thread >> 5) * 16)[:, None]

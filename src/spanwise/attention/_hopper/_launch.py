@@ -14,14 +14,15 @@ from spanwise.attention._hopper._scoring import scoring_of
 from spanwise.attention._hopper._tiles import describe, readable, widths
 from spanwise.attention._hopper._wide_backward import wide_backward_kernel
 from spanwise.attention._kernel_parts import sizes_of, strided
-from spanwise.attention._problem import Partial, Problem
+from spanwise.attention._problem import NO_PLAN, Partial, Problem
 from spanwise.masks._plan import TILE, tile_count
-from spanwise.platform._cache_keys import keep_keys_steady
-from spanwise.platform._unstable import TensorDescriptor, gl
+from spanwise.platform._launcher import Launcher, Tiled
+from spanwise.platform._recording import allocate
+from spanwise.platform._unstable import gl
 
-keep_keys_steady(forward_kernel, backward_kernel, wide_backward_kernel, dq_kernel, unpack_kernel)
-
-_LAUNCH = {"num_warps": 4, "maxnreg": LAUNCH_REGISTERS}
+_forward, _backward, _wide_backward, _dq, _unpack = map(
+    Launcher, (forward_kernel, backward_kernel, wide_backward_kernel, dq_kernel, unpack_kernel)
+)
 
 
 def widths_of(problem: Problem) -> tuple[int, int]:
@@ -32,19 +33,15 @@ def is_wide(problem: Problem) -> bool:
     return widths_of(problem)[0] == 256
 
 
-def _keys_per_tile(problem: Problem) -> int:
-    return TILE // 2 if is_wide(problem) else TILE
+def _keys_per_tile(width: int) -> int:
+    return TILE // 2 if width == 256 else TILE
 
 
-def _describe_inputs(problem: Problem, rows: int, dout: Tensor | None = None) -> list[TensorDescriptor]:
-    keys, (width, v_width) = _keys_per_tile(problem), widths_of(problem)
-    tiles = ((problem.q, rows, width), (problem.k, keys, width), (problem.v, keys, v_width), (dout, rows, v_width))
-    return [describe(x, *shape) for x, *shape in tiles if x is not None]
-
-
-def _grid(problem: Problem, items: int) -> tuple[int]:
-    assert problem.target is not None
-    return (min(items, problem.target.processors),)
+def _describe_inputs(problem: Problem, rows: int, dout: Tensor | None = None) -> tuple[Tiled, ...]:
+    width, v_width = widths_of(problem)
+    keys = _keys_per_tile(width)
+    inputs = describe(problem.q, rows, width), describe(problem.k, keys, width), describe(problem.v, keys, v_width)
+    return inputs if dout is None else (*inputs, describe(dout, rows, v_width))
 
 
 def _row_items(problem: Problem) -> int:
@@ -55,33 +52,32 @@ def _row_items(problem: Problem) -> int:
 def _key_items(problem: Problem) -> int:
     """If each had one query head."""
     batch, _, heads, _ = problem.q.shape
-    return batch * heads * tile_count(problem.k.shape[1]) * (TILE // _keys_per_tile(problem))
+    return batch * heads * tile_count(problem.k.shape[1]) * (TILE // _keys_per_tile(widths_of(problem)[0]))
 
 
-def _schedule(problem: Problem) -> tuple[Any, ...]:
-    """The plan, the counter from which items are claimed, and the sizes."""
-    return problem.plan.data, problem.plan.data.new_zeros(1), *sizes_of(problem)
+def _schedule(problem: Problem, items: int) -> tuple[tuple[int], tuple[Any, ...]]:
+    """The grid; then the plan, the counter from which items are claimed if there are many, and the sizes."""
+    assert problem.target is not None
+    programs = min(items, problem.target.processors)
+    claimed = allocate(problem.q, 1, dtype=torch.int32, is_cleared=True) if items > programs else NO_PLAN
+    return (programs,), (problem.plan.data, claimed, *sizes_of(problem))
 
 
 def with_readable_inputs(problem: Problem) -> Problem:
-    """The launches of a backward need this done."""
+    """Every launch needs this done."""
     return problem._replace(q=readable(problem.q), k=readable(problem.k), v=readable(problem.v))
 
 
-def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
+def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: bool, only_build: bool) -> None:
     is_float32, (_, v_width) = result.out.dtype == torch.float32, widths_of(problem)
-    forward_kernel[_grid(problem, _row_items(problem))](
-        *_describe_inputs(with_readable_inputs(problem), TILE),
+    grid, schedule = _schedule(problem, _row_items(problem))
+    (_forward.build if only_build else _forward)(
+        grid,
+        *_describe_inputs(problem, TILE),
         result.out if is_float32 or v_width == 256 else describe(result.out, TILE // 2, v_width),
-        result.lse,
-        result.lse if sinks is None else sinks,
-        *_schedule(problem),
-        scoring_of(problem),
-        V_DIM=problem.v.shape[3],
-        SINKS=sinks is not None,
-        FLOAT32=is_float32,
-        RESUME=resume,
-        **_LAUNCH,
+        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_of(problem)),
+        *(problem.v.shape[3], sinks is not None, is_float32, resume),
+        maxnreg=LAUNCH_REGISTERS,
     )
 
 
@@ -111,38 +107,25 @@ def key_pass(
     Unless `mode` is ADD, dk and dv have a head for each `together` query heads.
     """
     rows = 128 if widths_of(problem)[0] == 64 else 64
-    kernel, for_dq = (wide_backward_kernel, ()) if is_wide(problem) else (backward_kernel, (dq_sum,))
-    kernel[_grid(problem, _key_items(problem) // together)](
+    launch, for_dq = (_wide_backward, ()) if is_wide(problem) else (_backward, (dq_sum,))
+    grid, schedule = _schedule(problem, _key_items(problem) // together)
+    launch(
+        grid,
         *_describe_inputs(problem, rows, dout),
-        TensorDescriptor.from_tensor(stats.view(-1), [rows], gl.NVMMASharedLayout(0, 32, 1)),
-        *for_dq,
-        dk.view(dout.dtype),
-        dv.view(dout.dtype),
-        mode.value,
-        *_schedule(problem),
-        together,
-        problem.scale,
-        scoring_of(problem),
-        DIM=dk.shape[3],
-        V_DIM=dv.shape[3],
-        **_LAUNCH,
+        Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
+        *(*for_dq, dk.view(dout.dtype), dv.view(dout.dtype), mode.value, *schedule, together),
+        *(problem.scale, scoring_of(problem), dk.shape[3], dv.shape[3]),
+        maxnreg=LAUNCH_REGISTERS,
     )
 
 
 def dq_pass(problem: Problem, dout: Tensor, stats: Tensor, dq: Tensor) -> None:
-    dq_kernel[_grid(problem, _row_items(problem))](
-        *_describe_inputs(problem, TILE, dout),
-        stats,
-        dq,
-        *_schedule(problem),
-        problem.scale,
-        scoring_of(problem),
-        DIM=dq.shape[3],
-        **_LAUNCH,
-    )
+    grid, schedule = _schedule(problem, _row_items(problem))
+    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_of(problem)
+    _dq(grid, *inputs, stats, dq, *schedule, problem.scale, scoring, dq.shape[3], maxnreg=LAUNCH_REGISTERS)
 
 
 def unpack(dq_sum: Tensor, dq: Tensor, scale: float) -> None:
     (streams, padded_len, width), (_, q_len, heads, dim) = dq_sum.shape, dq.shape
     blocks = padded_len // 64
-    unpack_kernel[(streams * blocks,)](dq_sum, strided(dq), scale, heads, q_len, blocks, WIDTH=width, DIM=dim)
+    _unpack((streams * blocks,), dq_sum, strided(dq), scale, heads, q_len, blocks, width, dim)

@@ -21,8 +21,14 @@ def scoring_of(problem: Problem) -> Scoring:
 
 
 @gluon.jit
+def _reciprocal(x: gl.tensor) -> gl.tensor:
+    """As precise as a division, without its five instructions for numbers near the ends of the range."""
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def cap(dots: gl.tensor, scoring: Scoring) -> gl.tensor:
-    return dots if scoring.squash is None else tanh(dots * scoring.squash)
+    return dots if scoring.squash is None else tanh(dots * scoring.squash, _reciprocal)
 
 
 @gluon.jit

@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
-from spanwise.attention._kernel_parts import padded_dim
+from spanwise.attention._kernel_parts import has_aligned_rows, padded_dim
+from spanwise.platform._launcher import Tiled
 from spanwise.platform._unstable import (
-    TensorDescriptor,
     barrier,
     fence_async_shared,
     gl,
@@ -27,17 +27,10 @@ BY_LANE = gl.constexpr(
 )
 """Of [64, 4]: one value for each of the four lanes that hold a row of an accumulator."""
 
-_TMA_LAYOUT = gl.NVMMASharedLayout(128, 16, 4)
-
-
-def _tma_can_read(x: Tensor) -> bool:
-    steps = (stride for stride, size in zip(x.stride()[:3], x.shape, strict=False) if size > 1)
-    return x.stride(3) == 1 and x.data_ptr() % 16 == 0 and all(step > 0 and step % 8 == 0 for step in steps)
-
 
 def readable(x: Tensor) -> Tensor:
     """x itself, unless its rows are scattered, repeated or not 16-byte aligned."""
-    return x if _tma_can_read(x) else x.clone(memory_format=torch.contiguous_format)
+    return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
 
 
 @functools.cache
@@ -47,12 +40,12 @@ def widths(dim: int, v_dim: int) -> tuple[int, int]:
     return width, 128 if width == 256 and v_dim <= 128 else width
 
 
-def describe(x: Tensor, tokens: int, width: int) -> TensorDescriptor:
+def describe(x: Tensor, tokens: int, width: int) -> Tiled:
     """All four axes are given to TMA, so a tile that passes the last token or dim gets zeros, not what lies there."""
-    batch, length, heads, dim = x.shape
+    (batch, length, heads, dim), (batch_step, token_step, head_step, _) = x.shape, x.stride()
     # The stride of an axis of size 1 is arbitrary, but TMA checks it.
-    strides = [x.stride(axis) if x.shape[axis] > 1 else dim for axis in (0, 2, 1)]
-    return TensorDescriptor(x, [batch, heads, length, dim], [*strides, 1], [1, 1, tokens, width], _TMA_LAYOUT)
+    strides = batch_step if batch > 1 else dim, head_step if heads > 1 else dim, token_step if length > 1 else dim, 1
+    return Tiled(x, (batch, heads, length, dim), strides, (1, 1, tokens, width))
 
 
 @gluon.constexpr_function
@@ -69,6 +62,34 @@ def by_row(x: gl.tensor, like: gl.tensor) -> gl.tensor:
 @gluon.jit
 def scale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
     return x * by_row(factors, x)[:, None]
+
+
+@gluon.constexpr_function
+def _rescaling(count: int) -> str:
+    products = "".join(f"mul.f32 ${i}, ${i}, ${2 * count + (i & 2)}; " for i in range(count))
+    return f"""{{
+        .reg .pred p, q;
+        setp.eq.f32 p, ${2 * count}, 0f3F800000;
+        setp.eq.f32 q, ${2 * count + 2}, 0f3F800000;
+        and.pred p, p, q;
+        vote.sync.all.pred p, p, -1;
+        @p bra.uni done;
+        {products}
+        done:
+    }}"""
+
+
+@gluon.constexpr_function
+def _in_place(count: int) -> str:
+    return ",".join(["=f"] * count + [str(i) for i in range(count)] + ["f"] * count)
+
+
+@gluon.jit
+def rescale_rows(x: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    """`scale_rows` for an accumulator. A warp whose factors are all 1 skips the work; Gluon has no such branch."""
+    COUNT: gl.constexpr = x.shape[1] // 2
+    operands = [x, by_row(factors, x)[:, None]]
+    return gl.inline_asm_elementwise(_rescaling(COUNT), _in_place(COUNT), operands, gl.float32, False, COUNT)
 
 
 @gluon.jit

@@ -4,7 +4,7 @@ A *visit* is one integer: the tile's index, whether it has hidden pairs, and whe
 visits its last tile, live or not, so workers need no case for an empty item and cannot disagree on a count.
 """
 
-from spanwise.masks._plan_reader import TILE, Plane, classify
+from spanwise.masks._plan_reader import TILE, Plane, Rule, classify, keys_seen
 from spanwise.platform._unstable import gl, gluon
 
 SCAN = gl.constexpr(32)
@@ -29,9 +29,12 @@ def is_last(visit: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def claim(claimed: gl.tensor) -> gl.tensor:
-    """The next work item. Each program starts on the item with its own number."""
-    return gl.num_programs(0) + gl.atomic_add(claimed, 1, sem="relaxed")
+def claim(claimed: gl.tensor, items: gl.tensor) -> gl.tensor:
+    """The next work item. Each program starts on the item with its own number, so few items need no counter."""
+    item = gl.num_programs(0)
+    if item < items:
+        item += gl.atomic_add(claimed, 1, sem="relaxed")
+    return item
 
 
 @gluon.jit
@@ -62,12 +65,28 @@ def scan_key_tiles(
 
 
 @gluon.jit
-def scan_row_tiles(
-    plane: Plane, key_tile: gl.tensor, base: gl.tensor, last: gl.tensor, ROWS: gl.constexpr
-) -> gl.tensor:
+def scan_by_rule(rule: Rule, row_tile: gl.tensor, base: gl.tensor, last: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
     tiles = _candidates(base)
-    live, full = classify(plane, gl.minimum(tiles, last) * ROWS, key_tile, ROWS, ALL_SLOTS=True)
-    return _as_visits(tiles, last, live, full)
+    return _as_visits(tiles, last, tiles >= 0, (tiles + 1) * KEYS <= keys_seen(rule, row_tile * TILE))
+
+
+@gluon.jit
+def scan_row_tiles(
+    plane: Plane, key_tile: gl.tensor, base: gl.tensor, first: gl.tensor, last: gl.tensor, ROWS: gl.constexpr
+) -> gl.tensor:
+    """A line of rows is walked from its end, so that under a causal mask the programs read the same rows at once.
+
+    These visits count steps of that walk: `from_end` gives their tiles.
+    """
+    steps = _candidates(base)
+    tiles = first + last - gl.minimum(steps, last)
+    live, full = classify(plane, tiles * ROWS, key_tile, ROWS, ALL_SLOTS=True)
+    return _as_visits(steps, last, live, full)
+
+
+@gluon.jit
+def from_end(visit: gl.tensor, first: gl.tensor, last: gl.tensor) -> gl.tensor:
+    return (first + last - tile_of(visit) << 2) + (visit & (_MASKED | LAST))
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._problem import Gradients, Partial, Problem, Stage, split_keys
+from spanwise.attention._problem import Gradients, Partial, Problem, Stage, planned, split_keys
 from spanwise.attention._torch._schedule import Block, Slab, row_tiles, slabs
 from spanwise.attention._torch._scores import RowTile
 
@@ -57,7 +57,7 @@ def _attend(tile: RowTile, blocks: list[Block], k: Tensor, v: Tensor) -> tuple[T
 
 
 def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
-    dtype = result.lse.dtype
+    problem, dtype = planned(problem), result.lse.dtype
     with without_autocast(problem.q.device):
         for slab in slabs(problem):
             k, v = _read_keys(problem.k, slab, dtype), _read_keys(problem.v, slab, dtype)

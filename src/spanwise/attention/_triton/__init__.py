@@ -1,23 +1,24 @@
 """The `triton` back end: chooses the launch for the portable kernels."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spanwise.attention import _few_queries
 from spanwise.attention._dropout import threshold
-from spanwise.attention._kernel_parts import padded_dim, sizes_of, strided
-from spanwise.attention._problem import Gradients, Partial, Problem, Stage, split_keys
+from spanwise.attention._kernel_parts import has_aligned_rows, padded_dim, sizes_of, strided
+from spanwise.attention._problem import Gradients, Partial, Problem, Stage, planned, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.attention._triton._backward import dkv_kernel, dq_kernel
 from spanwise.attention._triton._blocks import Pass, choose_blocks
 from spanwise.attention._triton._forward import forward_kernel
 from spanwise.attention._triton._scores import Scoring
 from spanwise.masks._plan import TILE, tile_count
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._launcher import Launcher
 
-keep_keys_steady(forward_kernel, dq_kernel, dkv_kernel)
+_forward, _dq, _dkv = map(Launcher, (forward_kernel, dq_kernel, dkv_kernel))
 
 
 def _scoring(problem: Problem) -> Scoring:
@@ -27,30 +28,36 @@ def _scoring(problem: Problem) -> Scoring:
     return Scoring(problem.scale, problem.softcap, *dropout)
 
 
-def _launch(kernel: Any, step: Pass, problem: Problem, *arguments: Any) -> None:
+def _launch(launch: Callable[..., None], step: Pass, problem: Problem, *arguments: Any) -> None:
     assert problem.target is not None
     q, k, v = problem.q, problem.k, problem.v
     dim, v_dim = q.shape[3], v.shape[3]
     are_transposed = (k.stride(1) == 1, v.stride(1) == 1)
     blocks = choose_blocks(problem.target, step, q.element_size(), padded_dim(dim), padded_dim(v_dim), are_transposed)
     batch, length, heads, _ = (k if step == "dkv" else q).shape
-    kernel[(batch * heads * tile_count(length) * (TILE // blocks.held),)](
+    launch(
+        (batch * heads * tile_count(length) * (TILE // blocks.held),),
         *map(strided, (q, k, v)),
         _scoring(problem),
         problem.plan.data,
         *sizes_of(problem),
         *arguments,
-        HELD=blocks.held,
-        STREAMED=blocks.streamed,
-        DIM=dim,
-        V_DIM=v_dim,
+        *(blocks.held, blocks.streamed, dim, v_dim),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
 
 
+def _forward_by_rows(problem: Problem, result: Partial, sinks: Tensor | None, resume: bool, only_build: bool) -> None:
+    launch = _forward.build if only_build else _forward
+    _launch(launch, "forward", planned(problem), strided(result.out), result.lse, sinks, resume)
+
+
 def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
-    _launch(forward_kernel, "forward", problem, strided(result.out), result.lse, sinks, resume)
+    if resume or problem.dropout or problem.q.itemsize != 2 or not all(map(has_aligned_rows, problem[:3])):
+        _forward_by_rows(problem, result, sinks, resume, only_build=False)
+    else:
+        _few_queries.forward_by(_forward_by_rows, problem, result, sinks)
 
 
 def _widely_loadable(dout: Tensor) -> Tensor:
@@ -59,8 +66,8 @@ def _widely_loadable(dout: Tensor) -> Tensor:
 
 
 def _differentiate(problem: Problem, dout: Tensor, stats: Tensor, grads: Gradients, add_dq: bool) -> None:
-    _launch(dq_kernel, "dq", problem, strided(dout), stats, strided(grads.q), add_dq)
-    _launch(dkv_kernel, "dkv", problem, strided(dout), stats, strided(grads.k), strided(grads.v))
+    _launch(_dq, "dq", problem, strided(dout), stats, strided(grads.q), add_dq)
+    _launch(_dkv, "dkv", problem, strided(dout), stats, strided(grads.k), strided(grads.v))
 
 
 def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:

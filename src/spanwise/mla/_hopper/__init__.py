@@ -11,11 +11,11 @@ from spanwise.mla._hopper._shared import FEW_ROWS, ROWS
 from spanwise.mla._problem import Paged, Problem, Result
 from spanwise.mla._split import row_count, split
 from spanwise.mla._triton import append
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._launcher import Launcher
 
 __all__ = ["append", "attend"]
 
-keep_keys_steady(attend_kernel, merge_kernel)
+_attend, _merge = Launcher(attend_kernel), Launcher(merge_kernel)
 
 _MERGE_REGISTERS = 80
 """Often the merge's programs find nothing to do. With this many registers, they all start at once."""
@@ -23,29 +23,30 @@ _MERGE_REGISTERS = 80
 
 def _box_for(problem: Problem) -> int:
     """The tokens that TMA copies at once, or 0 if they must be gathered."""
-    cache = problem.cache
-    if not isinstance(problem.keys, Paged) or cache.itemsize == 1 or not len(cache) or 0 in cache.stride()[:2]:
+    cache, (pages, page_size, _, _) = problem.cache, problem.cache.shape
+    if not isinstance(problem.keys, Paged) or cache.itemsize == 1 or not pages or 0 in cache.stride()[:2]:
         return 0
-    return next((box for box in (64, 16) if cache.shape[1] % box == 0), 0)
+    return 64 if page_size % 64 == 0 else 16 if page_size % 16 == 0 else 0
 
 
 def _steps(x: Tensor, axes: int) -> list[int]:
-    return [stride * x.itemsize // 16 for stride in x.stride()[:axes]]
+    unit = 16 // x.itemsize
+    return [stride // unit for stride in x.stride()[:axes]]
+
+
+def _with_even_rows(q: Tensor) -> Tensor:
+    """q itself, if one stride leads through all the heads of all its tokens."""
+    (_, tokens, heads, _), (_, token_step, head_step, _) = q.shape, q.stride()
+    return q if tokens == 1 or heads == 1 or token_step == heads * head_step else q.contiguous()
 
 
 def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
     q, cache, box = readable(problem.q), problem.cache, _box_for(problem)
     block = FEW_ROWS.value if row_count(problem) <= FEW_ROWS.value else ROWS.value
-    sources = (describe(q.flatten(1, 2), block), describe(cache[:, :, 0], box)) if box else (q, cache)
+    sources = (describe(_with_even_rows(q), block), describe(cache, box)) if box else (q, cache)
     launch, merge = split(problem, result, block, problem.target.processors)
-    attend_kernel[launch.grid](
-        *(*sources, *_steps(q, 3), *_steps(cache, 2), *launch.arguments),
-        BLOCK=block,
-        BOX=box,
-        IS_FP8=cache.itemsize == 1,
-        launch_pdl=True,
-        maxnreg=LAUNCH_REGISTERS,
-    )
+    arguments = (*sources, *_steps(q, 3), *_steps(cache, 2), *launch.arguments, block, box, cache.itemsize == 1)
+    _attend(launch.grid, *arguments, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
     if merge:
-        merge_kernel[merge.grid](*merge.arguments, launch_pdl=True, maxnreg=_MERGE_REGISTERS)
+        _merge(merge.grid, *merge.arguments, launch_pdl=True, maxnreg=_MERGE_REGISTERS)

@@ -9,8 +9,8 @@ from torch import Tensor
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, Tiles, end_of, far_turn
 from spanwise.mla._pages import look_up
 from spanwise.mla._shares import next_stretch
+from spanwise.platform._launcher import Tiled
 from spanwise.platform._unstable import (
-    TensorDescriptor,
     barrier,
     gl,
     gluon,
@@ -21,14 +21,14 @@ from spanwise.platform._unstable import (
 )
 
 _COLUMNS = gl.constexpr(64)
-_LAYOUT = gl.NVMMASharedLayout(128, 16, 3)
 
 
-def describe(x: Tensor, tokens: int) -> TensorDescriptor:
-    """For boxes of a cache, [pages, page_size, dim], or of q, [sequences, rows, dim]."""
+def describe(x: Tensor, tokens: int) -> Tiled:
+    """For boxes of a cache or of q, as [pages or sequences, rows, dim]. The middle axes of x can be seen as one."""
+    (count, length, heads, dim), (step, token_step, head_step, _) = x.shape, x.stride()
     # The stride of an axis of size 1 is arbitrary, but TMA checks it.
-    strides = [stride if size > 1 else x.shape[2] for stride, size in zip(x.stride()[:2], x.shape, strict=False)]
-    return TensorDescriptor(x, list(x.shape), [*strides, 1], [1, tokens, _COLUMNS.value], _LAYOUT)
+    strides = step if count > 1 else dim, head_step if heads > 1 else token_step if length > 1 else dim, 1
+    return Tiled(x, (count, length * heads, dim), strides, (1, tokens, _COLUMNS.value))
 
 
 @gluon.jit

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import triton
 from torch import Tensor
 
 from spanwise.attention._kernel_parts import padded_dim, strided
@@ -12,10 +11,10 @@ from spanwise.mla._triton._attend import attend_kernel
 from spanwise.mla._triton._cache import append_kernel
 from spanwise.mla._triton._fp8 import ROPE
 from spanwise.mla._triton._merge import merge_kernel
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._launcher import Launcher
 from spanwise.platform._target import Target
 
-keep_keys_steady(attend_kernel, merge_kernel, append_kernel)
+_attend, _merge, _append = map(Launcher, (attend_kernel, merge_kernel, append_kernel))
 
 _APPENDED = 4
 
@@ -51,28 +50,22 @@ def attend(problem: Problem, result: Result) -> None:
     dim, v_dim = problem.q.shape[3], result.out.shape[3]
     blocks = _choose_blocks(problem.target, problem.q.element_size(), problem.cache.itemsize == 1, row_count(problem))
     launch, merge = split(problem, result, blocks.rows, blocks.programs)
-    attend_kernel[launch.grid](
-        strided(problem.q),
-        strided(problem.cache),
-        *launch.arguments,
-        ROWS=blocks.rows,
-        KEYS=blocks.keys,
-        MAIN=_main_channels(dim, v_dim),
-        DIM=dim,
-        V_DIM=v_dim,
+    _attend(
+        launch.grid,
+        *(strided(problem.q), strided(problem.cache), *launch.arguments),
+        *(blocks.rows, blocks.keys, _main_channels(dim, v_dim), dim, v_dim),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
     if merge:
-        merge_kernel[merge.grid](*merge.arguments, V_DIM=v_dim)
+        _merge(merge.grid, *merge.arguments, v_dim)
 
 
 def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: Dealing) -> None:
     batch, tokens, _, dim = kv.shape
-    append_kernel[(triton.cdiv(batch * tokens, _APPENDED),)](
+    _append(
+        (-(-batch * tokens // _APPENDED),),
         *(strided(cache), strided(kv), block_table.contiguous(), positions.contiguous(), batch, tokens),
         *(*cache.shape[:2], block_table.shape[1], *dealing),
-        TOKENS=_APPENDED,
-        MAIN=_main_channels(dim, 1),
-        DIM=dim,
+        *(_APPENDED, _main_channels(dim, 1), dim),
     )

@@ -1,0 +1,171 @@
+"""Runs Triton's own launcher on host tensors, against a CUDA driver that only notes what it is asked to launch.
+
+    python -m tests.platform.mock_driver
+
+It makes a series of calls through Triton's look-up, past it, and as replays, and prints the launches as JSON.
+"""
+
+import ctypes
+import itertools
+import json
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
+from triton.runtime.jit import JITFunction
+
+import spanwise as sw
+from spanwise.platform._launcher import Launcher
+from spanwise.platform._recording import Replayed
+from spanwise.platform._target import Target, pretend
+
+_SOURCE = """
+#include <string.h>
+void (*listener)(unsigned *config, void *kernel, void **parameters);
+int cuLaunchKernelEx(unsigned *config, void *kernel, void **parameters, void **extra) {
+    if (listener) listener(config, kernel, parameters);
+    return 0;
+}
+int cuCtxGetCurrent(long *context) { *context = 1; return 0; }
+int cuDriverGetVersion(int *version) { *version = 13020; return 0; }
+int cuPointerGetAttribute(long *out, int attribute, long pointer) { *out = pointer; return 0; }
+int cuTensorMapEncodeTiled(long *map, int type, int rank, long base, long *shape, long *strides, int *box,
+                           int *steps, int interleave, int swizzle) {
+    memset(map, 0, 128);
+    map[0] = base, map[1] = type, map[2] = swizzle;
+    for (int i = 0; i < rank; i++) map[3 + i] = shape[i], map[7 + i] = box[i], map[11 + i] = i ? strides[i - 1] : 0;
+    return 0;
+}
+"""
+_LISTENER = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_uint), ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
+
+
+def install(folder):
+    """Returns the library, and the PTX of each kernel by its handle. Every other call of the driver just succeeds."""
+    header = (Path(nvidia.__file__).parent / "include" / "cuda.h").read_text()
+    others = set(re.findall(r"\bcu[A-Z]\w+", header)) - set(re.findall(r"\bcu[A-Z]\w+", _SOURCE))
+    source, path = _SOURCE + "".join(f"int {name}() {{ return 0; }}\n" for name in others), f"{folder}/libcuda.so.1"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-Wl,-soname,libcuda.so.1", "-o", path]
+    subprocess.run(command, input=source, text=True, check=True)
+    os.environ["TRITON_LIBCUDA_PATH"] = folder
+    library, driver, loaded = ctypes.CDLL(path), nvidia.CudaDriver(), {}
+    driver.get_current_target = lambda: GPUTarget("cuda", 90, 32)
+    driver.get_current_device, driver.get_current_stream = lambda: 0, lambda device: 0
+    driver.utils.get_device_properties = lambda device: {"max_shared_mem": 227 * 1024}
+    handles = itertools.count(1)
+    driver.utils.load_binary = lambda *arguments: (1, next(handles), 0, 0, 1024)
+    driver.utils.unload_module = lambda module: None
+    triton.runtime.driver.set_active(driver)
+    pretend(Target("cuda", 90, 4, 227 * 1024))
+    run = JITFunction.run
+
+    def note_kernel(*arguments, **options):
+        # It is loaded first, so that the listener knows its parameters.
+        compiled = run(*arguments, **options | {"warmup": True})
+        _ = compiled[1, 1, 1]
+        loaded[compiled.function] = compiled
+        return run(*arguments, **options)
+
+    JITFunction.run = note_kernel
+    return library, loaded
+
+
+def parameter_sizes(compiled):
+    declared = re.findall(
+        r"\.param .*?\.[bufs](\d+) .*?_param_\d+(?:\[(\d+)\])?", compiled.asm["ptx"].partition(")\n")[0]
+    )
+    return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+
+
+def draw():
+    shapes = ((2, 1000, 2, 64), (2, 1000, 2, 72), (4, 64, 1, 576), (2, 3, 16, 576))
+    floats = [torch.zeros(shape, dtype=torch.bfloat16) for shape in shapes]
+    return [*floats, torch.ones(2, 3, dtype=torch.int32), torch.ones(2, dtype=torch.int32), torch.zeros(2)]
+
+
+def replayable(inputs, mask):
+    """Each differs from an earlier one in a way that needs another kernel, other arguments, or both."""
+    q, wide, cache, rows, table, lengths, sinks = inputs
+    for tokens, keys, causal in ((1, 100, False), (2, 1000, True), (200, 200, True), (700, 129, False)):
+        yield sw.attention(q[:, :tokens], q[:, :keys, :1], q[:, :keys, 1:], causal=causal, backend="hopper")
+    yield sw.attention(q, q, q, mask, backend="hopper")
+    yield sw.attention(q, wide[..., 8:72], q, mask, backend="hopper")
+    yield sw.attention(q, q, q, mask, scale=0.5, sinks=sinks, backend="hopper")
+    yield from sw.attention(q, q, q, mask, return_lse=True, backend="hopper")
+    yield sw.attention(q.detach().requires_grad_(), q, q, mask, backend="hopper")
+    for page_size in (64, 16):
+        yield from sw.mla_decode(rows, cache[:, :page_size], table, lengths, scale=1.0, backend="hopper")
+
+
+def others(inputs, mask):
+    """These run ops of PyTorch's too."""
+    q, wide, cache, _, table, *_ = inputs
+    leaf, odd = q.detach().requires_grad_(), wide[..., 1:65]
+    for dout in (q, odd, q[:1, :1, :1, :1].expand_as(q)):
+        yield from torch.autograd.grad(sw.attention(leaf, q, q, mask, backend="hopper"), leaf, dout)
+    for x in (q, odd, wide[..., 8:72]):
+        yield sw.attention(x, x, x, dropout=0.5, seed=table[0, 0], backend="triton")
+    yield sw.attention(odd, q, q, mask, backend="hopper")
+    yield from sw.mla_decode(cache[:2, :3].transpose(1, 2), cache, table, table[:, 0], scale=1.0, backend="hopper")
+
+
+def main(folder):
+    library, loaded = install(folder)
+    launches = []
+
+    @_LISTENER
+    def listen(config, handle, parameters):
+        data = [ctypes.string_at(parameters[index], size) for index, size in enumerate(parameter_sizes(loaded[handle]))]
+        words = [int.from_bytes(each[at : at + 8], "little") for each in data for at in range(0, len(each), 8)]
+        launches.append((loaded[handle].name, handle, config[:7], words))
+
+    def launches_of(calls):
+        """On new tensors. An address is given as a place in an input or a result, or else as a buffer's number."""
+        inputs, mask, named = draw(), sw.masks.causal(1000), []
+        launches.clear()
+        for result in calls(inputs, mask):
+            known, buffers = [*inputs, mask._plan.data, result], {}
+
+            def name(word, known=known, buffers=buffers):
+                for index, x in enumerate(known):
+                    if 0 <= word - x.data_ptr() < x.nbytes:
+                        return f"tensor {index} + {word - x.data_ptr()}"
+                return f"buffer {buffers.setdefault(word, len(buffers))}" if 2**40 < word < 2**48 else word
+
+            named += [[*launch[:3], list(map(name, launch[3]))] for launch in launches]
+            named.append([list(result.shape), str(result.dtype), result.requires_grad])
+            launches.clear()
+        if calls is others:
+            # These free buffers on the way, which later ones may or may not reuse.
+            return json.loads(re.sub(r'"buffer \d+"|"tensor 8 [^"]*"', '"buffer"', json.dumps(named)))
+        return named
+
+    def unreplayed(self, tensors, options, *others):
+        return self._call(*tensors, *options, *others)
+
+    ctypes.c_void_p.in_dll(library, "listener").value = ctypes.cast(listen, ctypes.c_void_p).value
+    refusing = {"side_effect": AssertionError("a known call took the long way")}
+    with mock.patch.object(Replayed, "__call__", unreplayed):
+        with mock.patch.object(Launcher, "_key", lambda *arguments: object()):
+            report = {"through": launches_of(replayable) + launches_of(others)}
+        launches_of(replayable), launches_of(others)
+        with mock.patch.object(JITFunction, "run", **refusing):
+            report["past"] = launches_of(replayable) + launches_of(others)
+    for _ in range(3):
+        launches_of(replayable), launches_of(others)
+    with mock.patch.object(Launcher, "__call__", **refusing):
+        report["replayed"] = launches_of(replayable)
+    report["replayed"] += launches_of(others)
+    print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(folder)
