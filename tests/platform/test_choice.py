@@ -58,21 +58,14 @@ def test_the_fastest_back_end_that_can_serve_is_chosen(target, changes, expected
 
 
 @pytest.mark.parametrize(
-    ("changes", "named"),
-    [
-        ({"dim": 96, "v_dim": 96}, "head dim 96"),
-        ({"dim": 256, "v_dim": 256}, "head dim 256"),
-        ({"v_dim": 64}, "64 for v"),
-        ({"softcap": True}, "softcap"),
-        ({"deterministic": True}, "deterministic"),
-    ],
+    "changes",
+    [{"dim": 96, "v_dim": 96}, {"dim": 256, "v_dim": 256}, {"dim": 192}, {"softcap": True}, {"deterministic": True}],
+    ids=str,
 )
-def test_kernels_that_no_gpu_has_run_serve_only_when_named(changes, named):
+def test_real_models_do_not_fall_back_on_hopper(changes):
     needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
     with mock.patch.object(_choice, "find_target", return_value=H100):
-        default, reasons = _choice.decide(needs)
-        assert default == "triton" and named in reasons["hopper"]
-        assert _choice.choose.__wrapped__(needs, "hopper") == "hopper"
+        assert _choice.decide(needs) == ("hopper", {})
 
 
 @pytest.fixture
@@ -100,8 +93,8 @@ def test_an_h100_is_described(gpu):
     assert found.toolchain["triton"] == triton.__version__ and float(found.toolchain["ptxas"]) >= 12.8
     fastest = {operation: ranked[0] for operation, ranked in _choice.OPERATIONS.items()}
     assert backends(found) == fastest
-    choice = sw.platform.describe(head_dim=96).operations["attention"]
-    assert choice.backend == "triton" and "not hopper: with head dim 96" in choice.reason
+    choice = sw.platform.describe(head_dim=100).operations["attention"]
+    assert choice.backend == "triton" and "not hopper: it takes head dims that are multiples of 8" in choice.reason
 
 
 def test_an_mi300_is_described(gpu):

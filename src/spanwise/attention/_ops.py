@@ -180,7 +180,7 @@ class _Attention(torch.autograd.Function):
     backward = staticmethod(_differentiate)
 
 
-_apply = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_apply = super(torch.autograd.Function, _Attention).apply
 """Past the wrapper that serves `torch.func`, whose calls take the op."""
 
 
