@@ -8,7 +8,7 @@ import torch
 import spanwise as sw
 from spanwise.attention import _few_queries
 from spanwise.testing._families import sample
-from tests.helpers import HOPPER, HOPPER_OTHERS, TRITON, check, over, run
+from tests.helpers import HOPPER, HOPPER_OTHERS, TRITON, check, over, pooled, run
 
 on_both = over(TRITON, HOPPER)
 
@@ -41,8 +41,11 @@ def test_entries_that_see_some_pieces_or_none(setup):
     visible = torch.zeros(2, 1, 3, 1100, dtype=torch.bool)
     visible[0, 0, 0, 5], visible[0, 0, 2, 1000:] = True, True
     sinks = torch.tensor([-1.0, 2.0], device=setup.device)
-    for options in ({}, {"sinks": sinks}, {"out_dtype": torch.float32}):
-        check(setup, *setup.inputs(3, 1100, batch=2, kv_heads=1), sw.Mask.from_dense(visible), **options)
+    mask = sw.Mask.from_dense(visible)
+    for options in ({}, {"out_dtype": torch.float32}):
+        check(setup, *setup.inputs(3, 1100, batch=2, kv_heads=1), mask, **options)
+    for pool in pooled(setup):
+        check(setup, *setup.inputs(3, 1100, batch=2, kv_heads=1), mask, sinks=sinks, pool=pool)
 
 
 @on_both

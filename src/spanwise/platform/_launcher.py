@@ -17,6 +17,8 @@ from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._recording import Derived, is_recording, note_launch
 from spanwise.platform._unstable import TensorDescriptor, gl, specialize, tensor_map_maker
 
+_MAPS_KEPT = 128
+
 
 class Tiled:
     """A tensor that TMA moves in blocks, each swizzled by `swizzle` bytes in shared memory.
@@ -63,7 +65,9 @@ def _record(compiled: Any, device: int, grid: tuple[int, ...], arguments: tuple[
     forms, expanded = iter(getattr(compiled.metadata, "tensordesc_meta", None) or ()), list[Any]()
     for x in arguments:
         if type(x) is Tiled:
-            expanded += Derived(x.base, tensor_map_maker(next(forms), x.shape, x.strides)), *x.shape, *x.strides
+            # A cache stays where it is, and the allocator hands out the same few addresses for the rest.
+            make = functools.lru_cache(_MAPS_KEPT)(tensor_map_maker(next(forms), x.shape, x.strides))
+            expanded += Derived(x.base, make), *x.shape, *x.strides
         else:
             expanded.append(x)
     note_launch(functools.partial(_start, compiled, _without_descriptors(compiled.run), device, grid), tuple(expanded))

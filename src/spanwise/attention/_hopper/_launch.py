@@ -20,6 +20,8 @@ from spanwise.platform._launcher import Launcher, Tiled
 from spanwise.platform._recording import allocate
 from spanwise.platform._unstable import gl
 
+_MOST_IN_A_PART = 4
+
 _forward, _backward, _wide_backward, _dq, _unpack = map(
     Launcher, (forward_kernel, backward_kernel, wide_backward_kernel, dq_kernel, unpack_kernel)
 )
@@ -82,14 +84,19 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: boo
 
 
 def heads_per_item(problem: Problem) -> int:
-    """A whole group of query heads sums its dK and dV in registers, unless that leaves too few items to balance."""
+    """A whole group of query heads sums its dK and dV in registers, unless that leaves too few items to balance.
+
+    Its parts are then kept small, so that their rows stay in L2.
+    """
     assert problem.target is not None
     sizes = sizes_of(problem)
     group = sizes.heads // sizes.kv_heads
     if sizes.mask_heads > sizes.kv_heads:
         return 1
     most = _key_items(problem) // (4 * problem.target.processors)
-    return max(count for count in range(1, group + 1) if group % count == 0 and count <= max(most, 1))
+    if group <= most:
+        return group
+    return max(count for count in range(1, _MOST_IN_A_PART + 1) if group % count == 0 and count <= max(most, 1))
 
 
 def key_pass(
