@@ -2,6 +2,7 @@
 
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -113,6 +114,22 @@ def test_a_mask_built_or_moved_in_inference_mode_serves_training(setup):
         mask = sw.masks.documents([20, 30]).to(setup.device)
         sw.attention(*setup.inputs(50), mask, backend=setup.backend)
     check(setup, *setup.inputs(50), mask)
+
+
+def test_inference_mode_overrules_enabled_gradients():
+    tensors = leaves(TORCH, 9)
+    with torch.inference_mode(), torch.enable_grad():
+        assert not sw.attention(*tensors).requires_grad
+
+
+@on_a_gpu
+@pytest.mark.hardware
+def test_a_call_can_be_a_threads_first_work(setup):
+    call = functools.partial(sw.attention, *setup.inputs(200), causal=True, backend=setup.backend)
+    for _ in range(4):
+        expected = call().cpu()
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.equal(pool.submit(call).result().cpu(), expected)
 
 
 def test_forward_mode_is_refused_not_answered_with_zeros():

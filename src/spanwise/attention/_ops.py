@@ -190,7 +190,7 @@ def attend(*inputs: Any) -> tuple[Tensor, Tensor]:
     if not is_unobserved(q, k, v, plan, sinks, seed):
         return attention_op(*inputs)
     has_leaf = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
-    if has_leaf and torch.is_grad_enabled():
+    if has_leaf and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return _apply(*inputs)
     return _replayed_forward(inputs[:6], inputs[6:])
 

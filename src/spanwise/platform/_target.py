@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -63,7 +64,11 @@ def find_target(device: torch.device) -> Target | str:
     return assembler_fault(arch) or Target("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-_AS_IT_IS = contextlib.nullcontext()
+class _Thread(threading.local):
+    has_context = False
+
+
+_AS_IT_IS, _thread = contextlib.nullcontext(), _Thread()
 
 
 @functools.cache
@@ -74,4 +79,12 @@ def _switcher(device: torch.device) -> Any:
 def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Triton launches on the current device, wherever its arguments live."""
     module = _switcher(device)
-    return _AS_IT_IS if module is None or device.index == module.current_device() else module.device(device)
+    if module is None:
+        return _AS_IT_IS
+    if device.index != module.current_device():
+        return module.device(device)
+    if not _thread.has_context:
+        # A new thread has no context before its first launch, and the driver needs one to make a tensor map.
+        module.set_device(device)
+        _thread.has_context = True
+    return _AS_IT_IS
