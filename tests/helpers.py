@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import spanwise as sw
 from spanwise.attention._dropout import survivors
+from spanwise.platform._direct import EMPTY
 from spanwise.testing._reference import dense_attention
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -81,13 +82,16 @@ every_kernel = over(TORCH, TRITON, HOPPER, HOPPER_64, *HOPPER_OTHERS)
 @contextlib.contextmanager
 def poisoned_allocations():
     """Fresh buffers hold NaN, so an element that no kernel wrote cannot pass by luck."""
-    new_empty = torch.Tensor.new_empty
 
-    def poisoned(*args, **kwargs):
-        x = new_empty(*args, **kwargs)
-        return x.fill_(torch.nan) if x.is_floating_point() else x
+    def poisoned(empty):
+        def allocate(*args, **kwargs):
+            x = empty(*args, **kwargs)
+            return x.fill_(torch.nan) if x.is_floating_point() else x
 
-    with mock.patch.object(torch.Tensor, "new_empty", poisoned):
+        return allocate
+
+    in_replays = mock.patch.dict(EMPTY, {kind: poisoned(empty) for kind, empty in EMPTY.items()})
+    with mock.patch.object(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty)), in_replays:
         yield
 
 

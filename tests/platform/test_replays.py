@@ -32,6 +32,17 @@ def test_a_replay_launches_on_its_own_tensors_and_buffers():
     assert given == [x.data_ptr(), (y.data_ptr(), 3), out.data_ptr()] and scratch not in (0, out.data_ptr())
 
 
+def test_a_replay_gives_an_inference_tensor_only_in_inference_mode():
+    def work(x):
+        note_launch(lambda *arguments: None, (out := allocate(x, 1, dtype=x.dtype),))
+        return out
+
+    replayed, x = Replayed(work), torch.zeros(1)
+    for is_on in (True, True, True, False, True):
+        with torch.inference_mode(is_on):
+            assert replayed((x,), ()).is_inference() == is_on
+
+
 @pytest.mark.parametrize("fault", ["a view", "a result of its own", "an unbuilt kernel", "a mutable option"])
 def test_a_call_that_does_more_than_launch_is_not_replayed(fault):
     def work(x, option):

@@ -10,6 +10,8 @@ from torch.autograd import forward_ad
 _keys_of = torch._C._dispatch_keys
 _thread_keys = torch._C._dispatch_tls_local_include_set
 _frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+EMPTY = {kind: getattr(torch._C._dynamo.guards, f"_empty_strided_{kind}") for kind in ("cpu", "cuda")}
+"""From (shape, strides, dtype) to a tensor on the current device, past the dispatcher, as Inductor's code does it."""
 _is_profiling = torch._C._autograd._profiler_enabled
 
 

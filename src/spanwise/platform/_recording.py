@@ -13,6 +13,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from spanwise.platform._direct import EMPTY
 from spanwise.platform._target import made_current
 
 _Result = TypeVar("_Result")
@@ -33,6 +34,7 @@ class Derived(NamedTuple):
 
 class _Buffer(NamedTuple):
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     dtype: torch.dtype
     is_cleared: bool
 
@@ -55,7 +57,7 @@ def allocate(like: Tensor, *shape: int, dtype: torch.dtype, is_cleared: bool = F
     """A new tensor on the device of `like`, which a replay will allocate too."""
     x = like.new_zeros(shape, dtype=dtype) if is_cleared else like.new_empty(shape, dtype=dtype)
     if recording := _thread.recording:
-        recording.allocated.append((x, _Buffer(shape, dtype, is_cleared)))
+        recording.allocated.append((x, _Buffer(shape, x.stride(), dtype, is_cleared)))
     return x
 
 
@@ -116,19 +118,20 @@ class _Replay:
                 scratch.append(x)
                 self._offsets.append(self._scratch_bytes)
                 self._scratch_bytes += -(-x.nbytes // _ALIGNMENT) * _ALIGNMENT
-        self._device = tensors[0].device
+        self._device, self._kind = tensors[0].device, tensors[0].device.type
         self._launches = [(start, _required(each, tensors + scratch)) for start, each in recording.launches]
         self._results = _required(results, tensors)
 
     def run(self, tensors: list[Tensor]) -> Any:
-        like = tensors[0]
-        for shape, dtype, is_cleared in self._buffers:
-            tensors.append(like.new_zeros(shape, dtype=dtype) if is_cleared else like.new_empty(shape, dtype=dtype))
-        addresses = list(map(Tensor.data_ptr, tensors))
-        if self._offsets:
-            scratch = like.new_empty(self._scratch_bytes, dtype=torch.uint8)
-            addresses += map(scratch.data_ptr().__add__, self._offsets)
+        empty = EMPTY[self._kind]
         with made_current(self._device):
+            for shape, strides, dtype, is_cleared in self._buffers:
+                x = empty(shape, strides, dtype)
+                tensors.append(x.zero_() if is_cleared else x)
+            addresses = list(map(Tensor.data_ptr, tensors))
+            if self._offsets:
+                scratch = empty((self._scratch_bytes // 4,), (1,), torch.float32)
+                addresses += map(scratch.data_ptr().__add__, self._offsets)
             for start, fetch in self._launches:
                 start(*fetch(addresses))
         return self._results(tensors)
@@ -141,7 +144,7 @@ def _required(value: Any, tensors: list[Tensor]) -> _Fetch:
 
 
 class Replayed(Generic[_Result]):
-    """Runs `call(*tensors, *options, *others)`, which returns a tensor or a plain tuple of them.
+    """Runs `call(*tensors, *options, *others)`, which returns a tensor or a plain tuple. The tensors are unobserved.
 
     Its work depends on no tensor's contents, and on nothing in `others` that the rest does not settle. Where it
     launches kernels it gets new tensors from `allocate`, and no op of PyTorch's writes to those or to its inputs. If it
@@ -159,7 +162,7 @@ class Replayed(Generic[_Result]):
         for x in tensors:
             if x is not None:
                 given.append(x)
-            facts.append(x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
+            facts.append(x if x is None else (x.shape, x.stride(), x.dtype, x.get_device(), x.data_ptr() % 16))
         try:
             known = self._known.get(key := tuple(facts), 0)
         except TypeError:
