@@ -99,7 +99,10 @@ def replayable(inputs, mask):
     yield sw.attention(q, wide[..., 8:72], q, mask, backend="hopper")
     yield sw.attention(q, q, q, mask, scale=0.5, sinks=sinks, backend="hopper")
     yield from sw.attention(q, q, q, mask, return_lse=True, backend="hopper")
-    yield sw.attention(q.detach().requires_grad_(), q, q, mask, backend="hopper")
+    leaf = q.detach().requires_grad_()
+    for options in ({"backend": "hopper"}, {"backend": "hopper", "deterministic": True}, {"backend": "triton"}):
+        yield (out := sw.attention(leaf, q, q, mask, **options))
+        yield from torch.autograd.grad(out, leaf, wide[..., :64])
     for page_size in (64, 16):
         yield from sw.mla_decode(rows, cache[:, :page_size], table, lengths, scale=1.0, backend="hopper")
 
@@ -113,6 +116,7 @@ def others(inputs, mask):
     for x in (q, odd, wide[..., 8:72]):
         yield sw.attention(x, x, x, dropout=0.5, seed=table[0, 0], backend="triton")
     yield sw.attention(odd, q, q, mask, backend="hopper")
+    yield from torch.autograd.grad(sw.attention(leaf, q, q, causal=True, backend="hopper"), leaf, q)
     yield from sw.mla_decode(cache[:2, :3].transpose(1, 2), cache, table, table[:, 0], scale=1.0, backend="hopper")
 
 

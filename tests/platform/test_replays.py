@@ -1,5 +1,6 @@
 """A repeated call is replayed, and nothing but its time shows it."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -12,7 +13,7 @@ import spanwise as sw
 from spanwise.platform._direct import is_plain, is_unobserved
 from spanwise.platform._launcher import Launcher
 from spanwise.platform._recording import Replayed, allocate, note_launch
-from tests.helpers import HOPPER, TRITON, check, over, with_gradients
+from tests.helpers import HOPPER, TRITON, check, over, pooled, with_gradients
 
 
 def test_a_replay_launches_on_its_own_tensors_and_buffers():
@@ -126,6 +127,25 @@ def test_replayed_attention_is_right_on_new_tensors_masks_and_streams(setup, q_l
             captured = call(*tensors, mask)
         graph.replay()
         assert torch.equal(captured, expected)
+
+
+@over(TRITON._replace(on="cuda"), HOPPER)
+@pytest.mark.hardware
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "has_sinks"), [(2, 2, False), (16, 16, False), (4, 1, False), (2, 2, True)]
+)
+def test_a_repeated_backward_is_right_on_new_tensors_and_masks(setup, heads, kv_heads, has_sinks):
+    """Those that end with ops of PyTorch's, to sum a group's gradients or the sinks', must not be replayed."""
+    for cut in (100, 300, 500, 700, 900):
+        mask, tensors = (
+            sw.masks.documents([cut, 1200 - cut], device="cuda"),
+            setup.inputs(1200, heads=heads, kv_heads=kv_heads),
+        )
+        is_replayed = cut == 900 and heads == kv_heads and not has_sinks
+        refusing = mock.patch.object(Launcher, "__call__", side_effect=AssertionError("not replayed"))
+        with refusing if is_replayed else contextlib.nullcontext():
+            for pool in pooled(setup) if has_sinks else [None]:
+                check(setup, *tensors, mask, sinks=setup.randn(heads).float() if has_sinks else None, pool=pool)
 
 
 @over(TRITON._replace(on="cuda"), HOPPER)

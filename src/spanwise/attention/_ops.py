@@ -66,7 +66,7 @@ def run_backward(
     if dout.dtype != q.dtype:
         # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
         dout = dout.masked_fill((lse == -torch.inf).mT[..., None], 0).to(q.dtype)
-    grads = Gradients(q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape))
+    grads = Gradients(*(allocate(x, *x.shape, dtype=x.dtype) for x in (q, k, v)))
     if q.numel() and k.numel():
         with made_current(q.device):
             delta = passes.backward(problem, Partial(out.contiguous(), lse.contiguous()), dout, dlse, grads)
@@ -75,7 +75,7 @@ def run_backward(
             grad.zero_()
         delta = torch.zeros_like(lse) if dlse is None else -dlse
     if sinks is None:
-        return *grads, lse.new_empty(0)
+        return *grads, allocate(lse, 0, dtype=lse.dtype)
     weights = torch.where(lse == -torch.inf, 0, (sinks[:, None] - lse).exp())
     return *grads, -(weights * delta).sum((0, 2))
 
@@ -147,6 +147,7 @@ def _backward(
     return run_backward(kernels, problem, sinks, out, lse, dout, dlse)
 
 
+_replayed_forward, _replayed_backward = Replayed(_forward), Replayed(_backward)
 attention_op = torch.library.custom_op("spanwise::attention", _forward, mutates_args=())
 attention_backward_op = torch.library.custom_op("spanwise::attention_backward", _backward, mutates_args=())
 
@@ -162,12 +163,11 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     q, k, v, plan, sinks, seed, out, lse = ctx.saved_tensors
     tensors = (q, k, v, plan, sinks, seed, out, lse, torch.zeros_like(out) if dout is None else dout, dlse)
     # With gradients on, the op is needed to refuse a second derivative.
-    backward = _backward if not torch.is_grad_enabled() and is_unobserved(*tensors) else attention_backward_op
-    dq, dk, dv, dsinks = backward(*tensors, *ctx.options)
+    if not torch.is_grad_enabled() and is_unobserved(*tensors):
+        dq, dk, dv, dsinks = _replayed_backward(tensors, ctx.options)
+    else:
+        dq, dk, dv, dsinks = attention_backward_op(*tensors, *ctx.options)
     return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 9
-
-
-_replayed_forward = Replayed(_forward)
 
 
 class _Attention(torch.autograd.Function):

@@ -8,6 +8,7 @@ from spanwise.attention._kernel_parts import INF, LOG2E, Strided, load_tokens, s
 from spanwise.attention._problem import Partial
 from spanwise.masks._plan import TILE, tile_count
 from spanwise.platform._launcher import Launcher
+from spanwise.platform._recording import allocate
 
 _ROWS = 32
 
@@ -61,7 +62,7 @@ def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tens
     """
     batch, q_len, heads, dim = result.out.shape
     padded = tile_count(q_len) * TILE
-    stats = result.lse.new_empty(batch, heads, 2, padded)
+    stats = allocate(result.lse, batch, heads, 2, padded, dtype=result.lse.dtype)
     blocks = padded // _ROWS
     dlse = None if dlse is None else dlse.contiguous()
     cleared = 0 if to_clear is None else _ROWS * to_clear.shape[2]

@@ -13,6 +13,7 @@ from spanwise.attention._kernel_parts import has_aligned_rows
 from spanwise.attention._problem import Gradients, Partial, Problem, Stage, allocate_keys, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.masks._plan import TILE, tile_count
+from spanwise.platform._recording import allocate
 
 _SHORT_SUM_ELEMENTS = 2**27
 
@@ -54,7 +55,7 @@ def _start(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None)
     if _takes_two_passes(problem):
         return row_stats(result, dout, dlse), None
     batch, q_len, heads, _ = problem.q.shape
-    dq_sum = result.lse.new_empty(batch * heads, tile_count(q_len) * TILE, launch.widths_of(problem)[0])
+    dq_sum = allocate(dout, batch * heads, tile_count(q_len) * TILE, launch.widths_of(problem)[0], dtype=torch.float32)
     return row_stats(result, dout, dlse, to_clear=dq_sum), dq_sum
 
 

@@ -116,11 +116,12 @@ def key_pass(
     rows = 128 if widths_of(problem)[0] == 64 else 64
     launch, for_dq = (_wide_backward, ()) if is_wide(problem) else (_backward, (dq_sum,))
     grid, schedule = _schedule(problem, _key_items(problem) // together)
+    outlets = (x if x.dtype == dout.dtype else x.view(dout.dtype) for x in (dk, dv))
     launch(
         grid,
         *_describe_inputs(problem, rows, dout),
         Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
-        *(*for_dq, dk.view(dout.dtype), dv.view(dout.dtype), mode.value, *schedule, together),
+        *(*for_dq, *outlets, mode.value, *schedule, together),
         *(problem.scale, scoring_of(problem), dk.shape[3], dv.shape[3]),
         maxnreg=LAUNCH_REGISTERS,
     )
