@@ -238,6 +238,9 @@ class Warp:
     def _setmaxnreg(self, opcode, count):
         return lambda lanes: None
 
+    def _griddepcontrol(self, opcode):
+        return lambda lanes: None
+
     def _bar(self, opcode, name, threads=None):
         return lambda lanes: None if "warp" in opcode else self.block.meet(self, name, threads)
 

@@ -1,16 +1,36 @@
 """For sm_90 kernels with `launch_pdl`, which may start before the one ahead of them in the stream has ended."""
 
-from spanwise.platform._unstable import gl, gluon
+import ctypes
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+
+_PREFERRED_CARVEOUT, _ALL_OF_IT = 9, 100
 
 
-@gluon.jit
+@triton.jit
 def await_earlier_kernel() -> None:
     """It must come before any access to global memory."""
-    gl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+    tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
-@gluon.jit
+@triton.jit
 def allow_next_kernel() -> None:
     """Without this, the next may start as this one's last program ends."""
-    ALLOW: gl.constexpr = "griddepcontrol.launch_dependents; mov.b32 $0, 0;"
-    gl.inline_asm_elementwise(ALLOW, "=r", [], gl.int32, is_pure=False, pack=1)
+    ALLOW: tl.constexpr = "griddepcontrol.launch_dependents; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(ALLOW, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@functools.cache
+def leave_shared_memory(compiled: Any) -> None:
+    """Lets a small kernel's later launches share a processor with one that needs nearly all its shared memory.
+
+    Else the driver turns that memory into L1, and cannot turn it back until the processor is idle. Triton has no
+    option for this. `compiled` is what a launch returns, which is None in a process that only compiles.
+    """
+    if compiled is not None:
+        # It is only a preference, so a refusal costs time and nothing else.
+        handle = ctypes.c_void_p(compiled.function)
+        ctypes.CDLL("libcuda.so.1").cuFuncSetAttribute(handle, _PREFERRED_CARVEOUT, _ALL_OF_IT)

@@ -59,15 +59,16 @@ def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _B
     splits = 1 if only_build else max(min(programs * target.processors // streams, sizes.k_len // _LEAST_SHARE), 1)
     out_rows = sizes.batch * sizes.q_len * sizes.heads
     pieces = result.lse if splits == 1 else allocate(q, out_rows, splits, v_dim + 4, dtype=torch.float32)
-    outputs = (*result, sinks, pieces, splits)
+    outputs, early = (*result, sinks, pieces, splits), {"launch_pdl": True} if target.is_hopper else {}
     (_attend.build if only_build else _attend)(
         (streams * splits,),
         *(q, k, v, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], problem.plan.data, *sizes, problem.lead),
-        *(problem.scale, problem.softcap, *outputs, rows, keys, dim, v_dim),
+        *(problem.scale, problem.softcap, *outputs, rows, keys, dim, v_dim, bool(early)),
         num_stages=stages,
+        **early,
     )
     if only_build or splits > 1:
-        (_join.build if only_build else _join)((out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim)
+        (_join.build if only_build else _join)((out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim, bool(early), **early)
 
 
 def forward_by(general: General, problem: Problem, result: Partial, sinks: Tensor | None) -> None:

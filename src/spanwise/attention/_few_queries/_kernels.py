@@ -19,6 +19,7 @@ from spanwise.attention._kernel_parts import (
 )
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, next_run
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, keys_seen, read_line, spans_at
+from spanwise.platform._early import allow_next_kernel, await_earlier_kernel
 
 _MERGED = tl.constexpr(8192)
 """The elements that a program of the merge reads at once."""
@@ -112,8 +113,11 @@ def few_queries_kernel(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    IS_EARLY: tl.constexpr,
 ) -> None:
     """With several `splits` it fills `pieces`, [rows of out, splits, V_DIM + 4]: the sums, the top and the total."""
+    if IS_EARLY:
+        await_earlier_kernel()
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     rule, group = Rule(span_count == 0, lead, k_len), heads // kv_heads
     # Neighbouring programs read the same keys, or the heads beside them in memory.
@@ -180,8 +184,12 @@ def join_kernel(
     q_len: tl.int32,
     heads: tl.int32,
     V_DIM: tl.constexpr,
+    IS_EARLY: tl.constexpr,
 ) -> None:
     """Merges the pieces of one row, in a fixed order."""
+    if IS_EARLY:
+        await_earlier_kernel()
+        allow_next_kernel()
     AT_ONCE: tl.constexpr = _MERGED // max(padded_dim(V_DIM), 128)
     index, dims = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, padded_dim(V_DIM))[None, :]
     top, total = tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32)
