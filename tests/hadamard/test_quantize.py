@@ -34,7 +34,10 @@ def assert_same_bits(got, expected):
 @both_roundings
 @pytest.mark.parametrize(
     ("width", "block"),
-    [(128, 128), (1024, 32), (2880, 64), (4096, 1024), (8192, 256), (11008, 128), (80, 80), (20, 1), (32768, 32768)],
+    [
+        *((128, 128), (1024, 32), (2880, 64), (4096, 1024), (8192, 256), (11008, 128), (80, 80), (20, 1)),
+        *((32768, 32768), (2560, 256), (3072, 4), (3584, 56), (5120, 128)),
+    ],
 )
 def test_one_pass_gives_the_bits_of_two(width, block, power_of_two, dtype, on):
     x = (torch.randn(2, 5, width) * torch.logspace(-7, 3, 5)[:, None]).to(on.device, dtype)

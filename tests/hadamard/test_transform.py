@@ -76,7 +76,7 @@ def test_large_float16_values_do_not_overflow_on_the_way(width, on):
 
 @every_backend
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-@pytest.mark.parametrize("width", [256, 160])
+@pytest.mark.parametrize("width", [256, 160, 2560])
 def test_a_value_that_is_not_finite_fills_its_row_and_no_other(width, bad, on):
     x = integers(3, width, device=on.device)
     expected = reference.product(x)
@@ -100,6 +100,14 @@ def test_any_shape_and_strides_give_a_fresh_contiguous_result(width, layout, on)
     assert torch.equal(x, before)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("width", [2560, 4096])
+def test_a_row_that_fills_a_program_takes_any_strides(width, layout):
+    x = LAYOUTS[layout](integers(3, 2, width, device=KERNEL.device))
+    with poisoned_allocations():
+        assert torch.equal(KERNEL.hadamard(x, 1), reference.product(x))
+
+
 @pytest.mark.parametrize("width", [2, 512, 1280, 65536])
 def test_rows_are_right_across_chunks(width):
     x = integers(2 * (_torch._CPU_CHUNK // width) + 1, width)
@@ -109,7 +117,8 @@ def test_rows_are_right_across_chunks(width):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
-    "width", sorted({*(2**m for m in range(17)), 12, 24, 20, 320, 28, 896, 44, 104, 924, 1020 * 64})
+    "width",
+    sorted({*(2**m for m in range(17)), 12, 24, 20, 320, 28, 896, 44, 104, 924, 1020 * 64, 2560, 6144, 20480, 24576}),
 )
 def test_the_kernel_is_exact_on_integers_in_every_kind_of_tile(width, dtype):
     from spanwise.hadamard._triton._tiles import choose_tile

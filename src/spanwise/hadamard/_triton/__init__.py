@@ -11,6 +11,7 @@ from spanwise.hadamard import _torch
 from spanwise.hadamard._matrices import doubled_factor
 from spanwise.hadamard._problem import Rotation
 from spanwise.hadamard._triton._kernel import hadamard_kernel
+from spanwise.hadamard._triton._signs import signs_of
 from spanwise.hadamard._triton._tiles import Tile, choose_tile
 from spanwise.masks._checks import is_capturing
 from spanwise.platform._target import Target
@@ -50,9 +51,11 @@ def _launch(
     count, width = rows.shape
     tile = choose_tile(target, width, rotation.order, rows.dtype)
     matrix = _resident_factor(target, rows, rotation, tile) if tile.depth else None
+    lines = width // (tile.size * tile.spread)
+    signs = None if tile.depth or rotation.order == 1 else signs_of(rotation.order, lines, rotation.transposed)
     hadamard_kernel[(triton.cdiv(count, tile.rows) * triton.cdiv(width // tile.size, tile.height),)](
         *(rows, matrix, out, scales, count, *rows.stride(), rotation.scale),
-        *(width, tile.height, tile.rows, tile.size, tile.depth, tile.spread, block, power_of_two),
+        *(width, tile.height, tile.rows, tile.size, tile.depth, tile.spread, signs, tile.ahead, block, power_of_two),
         # For sm_89 Triton converts by way of float16, and so rounds twice.
         HAS_E4M3=target.kind == "cuda" and int(target.arch) >= 90,
         num_warps=tile.warps,

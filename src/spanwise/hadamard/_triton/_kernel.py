@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from spanwise.hadamard import _problem
+from spanwise.hadamard._triton._signs import add_by_signs
 from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._float_bits import as_bits, as_float, to_e4m3
 
+_PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 _FP8_LARGEST, _LEAST_AMAX = tl.constexpr(_problem.FP8_LARGEST), tl.constexpr(_problem.LEAST_AMAX)
 _INFINITY, _FRACTION = tl.constexpr(0x7F800000), tl.constexpr(2**23 - 1)
 _ROUND_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
@@ -108,6 +110,14 @@ def _quantized(
 
 
 @triton.jit
+def _prefetch(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> None:
+    """Starts to bring a row into L2, a line of 128 bytes at a time."""
+    STEP: tl.constexpr = 1024 // row.dtype.element_ty.primitive_bitwidth
+    channels = tl.minimum(tl.arange(0, 2 << _log2((WIDTH - 1) // STEP)) * STEP, WIDTH - 1).to(tl.int64)
+    tl.inline_asm_elementwise(_PREFETCH, "=r,l", [row + channels * stride], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def _places(HEIGHT: tl.constexpr, ROWS: tl.constexpr, BY_LINE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The line and the row of each run of a tile whose first two axes are joined, in either order.
 
@@ -157,19 +167,31 @@ def hadamard_kernel(
     SIZE: tl.constexpr,
     DEPTH: tl.constexpr,
     SPREAD: tl.constexpr,
+    SIGNS: tl.constexpr,
+    AHEAD: tl.constexpr,
     BLOCK: tl.constexpr,
     POWER_OF_TWO: tl.constexpr,
     HAS_E4M3: tl.constexpr,
 ) -> None:
-    """`factor` is square, and padded with zeros to a multiple of HEIGHT. With `scales`, `out` gets FP8 codes."""
+    """`factor` is square, and padded with zeros to a multiple of HEIGHT. With `scales`, `out` gets FP8 codes.
+
+    A small factor comes as SIGNS instead, and then a tile is one row, padded.
+    """
     ORDER: tl.constexpr = WIDTH // SIZE
     BANDS: tl.constexpr = (ORDER + HEIGHT - 1) // HEIGHT
     band, first = tl.program_id(0) % BANDS, (tl.program_id(0) // BANDS).to(tl.int64) * ROWS
     if factor is None:
         lines, rows = _places(HEIGHT, ROWS, True)
         channels = lines * SIZE + tl.arange(0, SIZE)[None, :]
-        tile = tl.load(x + (first + rows) * row_stride + channels.to(tl.int64) * stride, first + rows < count)
-        sums = _butterflies(tile.to(tl.float32), HEIGHT // SPREAD, SPREAD * ROWS * SIZE)
+        at = x + (first + rows) * row_stride + channels.to(tl.int64) * stride
+        if SIGNS is None:
+            tile = tl.load(at, first + rows < count).to(tl.float32)
+            sums = _butterflies(tile, HEIGHT // SPREAD, SPREAD * ROWS * SIZE)
+        else:
+            tile = tl.load(at, lines < ORDER).reshape(HEIGHT // SPREAD, SPREAD * SIZE)
+            sums = add_by_signs(tile, SIGNS, ORDER // SPREAD).reshape(at.shape)
+        if AHEAD > 0:
+            _prefetch(x + tl.minimum(first + AHEAD, count - 1) * row_stride, stride, WIDTH)
     else:
         columns, depths = tl.arange(0, ROWS * SIZE)[None, :], tl.arange(0, DEPTH)
         rows, lines = first + columns // SIZE, band * HEIGHT + tl.arange(0, HEIGHT)[:, None]
