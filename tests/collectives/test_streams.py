@@ -10,7 +10,7 @@ from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import check_health
 from spanwise.platform._choice import target_for
-from spanwise.testing._streams import StreamRanks
+from spanwise.testing._streams import StreamRanks, local_workspaces
 from tests.collectives import problems
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("size", [2, 3, 8])]
@@ -82,3 +82,18 @@ def test_gathers_and_scatters_share_their_slots(size, dtype, m, is_scaled):
         (cases[turn].check_gather if turn < 3 else cases[turn].check_scatter)(rank, got)
 
     check_rounds(StreamRanks(size, staging.row_words(2**23)), work, check)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.bfloat16], ids=str)
+def test_waves_of_tiles_wait_for_their_shards(size, dtype):
+    """These ranks do not fit the GPU at once. So the others publish and give up, and then the last one runs."""
+    from spanwise.collectives._staging import _gather
+
+    for _ in range(3):
+        case = problems.Product(size, "cuda", dtype, 1000, 2048, 2304, True, dtype == torch.int8)
+        for workspace in local_workspaces(size, staging.row_words(2**23), torch.device("cuda"), 1e-3):
+            given = case.gather_inputs(workspace.rank)
+            weights, target = Weights(given["w"], given["w_scale"], given["bias"]), target_for("triton", case.x.device)
+            got = _gather.launch(target, workspace, given["x"], given["x_scale"], weights, given["out_dtype"])
+        case.check_gather(size - 1, got)
+        check_health(workspace)

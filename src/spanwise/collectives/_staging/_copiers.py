@@ -23,12 +23,15 @@ from spanwise.collectives._staging._rounds import (
 )
 from spanwise.collectives._workspace import Workspace
 from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._early import allow_next_kernel, leave_shared_memory
 from spanwise.platform._target import Target
 
 WARP_WORDS = 32 * 64
 """The 32-bit words that each warp of a copier has in flight."""
-NUMBERS = ("quads", "rank", "parts", "slot_bytes", "digest", "timeout")
-TENSORS = ("x_data", "gathered_data", "own", "offsets", "failures")
+NUMBERS = ("m", "quads", "rank", "size", "parts", "slot_bytes", "digest", "timeout")
+TENSORS = ("x_data", "gathered_data", "x_scale", "gathered_scale", "own", "offsets", "failures")
+_BESIDE_WARPS, _BESIDE_REGISTERS, TILE_REGISTERS = 4, 96, 208
+"""These warps and a tile's eight fill a processor's 65,536 registers."""
 _LEAST_PART_BYTES, _WARPS = 2**15, 8
 _SPOILT = tl.constexpr(2**16)
 """Added to a shard's count for a part that never came."""
@@ -135,13 +138,16 @@ def await_shards(
     return tl.max(tl.where(is_needed, counts, 0)) < _SPOILT
 
 
-@triton.jit(do_not_specialize=[*NUMBERS, "size"], do_not_specialize_on_alignment=["failures"])
+@triton.jit(do_not_specialize=NUMBERS, do_not_specialize_on_alignment=["x_scale", "failures"])
 def gather_kernel(
     x_data: tl.tensor,
     gathered_data: tl.tensor,
+    x_scale: tl.tensor | None,
+    gathered_scale: tl.tensor | None,
     own: tl.tensor,
     offsets: tl.tensor,
     failures: tl.tensor,
+    m: tl.int32,
     quads: tl.int32,
     rank: tl.int32,
     size: tl.int32,
@@ -151,9 +157,12 @@ def gather_kernel(
     timeout: tl.int64,
     STRIP: tl.constexpr,
     POLL: tl.constexpr,
+    IS_BESIDE: tl.constexpr,
 ) -> None:
+    if IS_BESIDE:
+        allow_next_kernel()
     copy_shards(
-        take_ticket(own), size * parts, x_data, gathered_data, None, None, 0, own, offsets, failures,
+        take_ticket(own), tl.num_programs(0), x_data, gathered_data, x_scale, gathered_scale, m, own, offsets, failures,
         quads, rank, size, parts, slot_bytes, digest, timeout, STRIP, POLL,
     )  # fmt: skip
 
@@ -161,7 +170,7 @@ def gather_kernel(
 keep_keys_steady(gather_kernel)
 
 
-def begin(workspace: Workspace, x: Tensor, call: int, least_rows: int = 0) -> dict[str, Any]:
+def begin(workspace: Workspace, x: Tensor, x_scale: Tensor | None, call: int, least_rows: int = 0) -> dict[str, Any]:
     """Starts a round, and gives its NUMBERS and TENSORS. The gathered matrix has yet to be filled."""
     (m, k), pitch = x.shape, _tiles.aligned_pitch(x)
     # The copiers take the shard as one run of words, with whatever lies between its rows.
@@ -171,11 +180,15 @@ def begin(workspace: Workspace, x: Tensor, call: int, least_rows: int = 0) -> di
     return {
         "x_data": x,
         "gathered_data": x.new_empty(max(workspace.size * m, least_rows), pitch)[:, : x.shape[1]],
+        "x_scale": x_scale,
+        "gathered_scale": None if x_scale is None else x_scale.new_empty(workspace.size * m),
         "own": workspace.own,
         "offsets": workspace.offsets,
         "failures": workspace.failures,
+        "m": m,
         "quads": quads,
         "rank": workspace.rank,
+        "size": workspace.size,
         "parts": min(triton.cdiv(16 * quads, _LEAST_PART_BYTES), wire.MOST_PARTS),
         "slot_bytes": wire.slot_bytes_of(workspace),
         "digest": call,
@@ -185,8 +198,26 @@ def begin(workspace: Workspace, x: Tensor, call: int, least_rows: int = 0) -> di
 
 def gather(target: Target, workspace: Workspace, x: Tensor, call: int) -> Tensor:
     """One round with no product. It has no tiles to make room for, so every part of every shard gets a program."""
-    copying = begin(workspace, x, call)
+    copying = begin(workspace, x, None, call)
     gather_kernel[(workspace.size * copying["parts"],)](
-        **copying, size=workspace.size, STRIP=_WARPS * WARP_WORDS, POLL=poll_nanoseconds(target), num_warps=_WARPS
+        **copying, STRIP=_WARPS * WARP_WORDS, POLL=poll_nanoseconds(target), IS_BESIDE=False, num_warps=_WARPS
     )
     return copying["gathered_data"][:, : x.shape[1]]
+
+
+def start_beside(target: Target, copying: dict[str, Any]) -> None:
+    """On Hopper: starts copiers so small that each shares its processor with a tile of the next kernel.
+
+    That kernel takes `launch_pdl` and at most TILE_REGISTERS, and starts once every copier has. No other may come
+    between the two. One of its programs must end with `await_earlier_kernel`.
+    """
+    parts, size = copying["parts"], copying["size"]
+    kernel = gather_kernel[(parts * min(max(target.processors // parts, 1), size),)](
+        **copying,
+        STRIP=_BESIDE_WARPS * WARP_WORDS // 2,
+        POLL=poll_nanoseconds(target),
+        IS_BESIDE=True,
+        num_warps=_BESIDE_WARPS,
+        maxnreg=_BESIDE_REGISTERS,
+    )
+    leave_shared_memory(kernel)

@@ -1,5 +1,6 @@
-"""The all-gather matmul as one kernel. Its first programs copy shards, and each of the others multiplies a tile.
+"""The all-gather matmul. Some programs copy shards, and meanwhile each of the others multiplies a tile.
 
+On Hopper the copiers are a kernel of their own, beside the tiles. Elsewhere they are this kernel's first programs.
 A shard crosses its link once, into the gathered matrix: the tiles would read a peer's memory many times, past the L2.
 """
 
@@ -18,6 +19,7 @@ from spanwise.collectives._staging._copiers import await_shards, copy_shards, ta
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
 from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._target import Target
 
 _SHORT_ROWS = 512
@@ -25,7 +27,7 @@ _SHORT_ROWS = 512
 
 
 @triton.jit(
-    do_not_specialize=[*_copiers.NUMBERS, "m", "k", "size", "copiers"],
+    do_not_specialize=[*_copiers.NUMBERS, "k", "copiers"],
     do_not_specialize_on_alignment=["x_scale", "w_scale", "bias", "failures"],
 )
 def gather_matmul_kernel(
@@ -61,10 +63,11 @@ def gather_matmul_kernel(
     STRIP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     POLL: tl.constexpr,
+    IS_BESIDE: tl.constexpr,
 ) -> None:
-    """One rank by itself has no workspace and no copiers."""
+    """One rank by itself has no workspace and no copiers. With IS_BESIDE, the kernel before this one copies."""
     task = tl.program_id(0)
-    if own is not None:
+    if own is not None and not IS_BESIDE:
         task = take_ticket(own)
         if task < copiers:
             copy_shards(
@@ -87,6 +90,9 @@ def gather_matmul_kernel(
     result = tl.where(is_whole, finish_tile(sums, row_scales, w_scale, bias, columns, n, BIAS_FIRST), float("nan"))
     at = out + rows[:, None].to(tl.int64) * n + columns[None, :]
     tl.store(at, result, (rows < size * m)[:, None] & (columns < n)[None, :])
+    # What follows in the stream waits only for this kernel.
+    if IS_BESIDE and task == tl.num_programs(0) - 1:
+        await_earlier_kernel()
 
 
 keep_keys_steady(gather_matmul_kernel)
@@ -149,33 +155,37 @@ def fused_round(
 ) -> tuple[Tensor, Tensor]:
     (m, k), n, size = x.shape, weights.w.shape[1], 1 if workspace is None else workspace.size
     tile, out = _tiles.choose_tile(target, size * m, n, x.dtype), x.new_empty(size * m, n, dtype=out_dtype)
+    x_scale, bias = (None if each is None else each.contiguous() for each in (x_scale, weights.bias))
     copying: dict[str, Any] = dict.fromkeys(_copiers.TENSORS) | dict.fromkeys(_copiers.NUMBERS, 0)
-    gathered, copiers = None, 0
+    copying |= {"x_scale": x_scale, "m": m, "size": size}
+    gathered, copiers, is_beside = None, 0, workspace is not None and target.is_hopper
     if workspace is not None:
         # TMA is slow to fill in rows that are not there. Spare rows give results that are not stored.
-        copying = _copiers.begin(workspace, x, call, least_rows=tile.rows)
+        copying = _copiers.begin(workspace, x, x_scale, call, least_rows=tile.rows)
         x, gathered, parts = copying["x_data"], copying["gathered_data"], copying["parts"]
         # The processors that have no tile of the local shard to start on.
         idle = target.processors - tile.covering(m // tile.rows * tile.rows, n)
-        copiers = parts * min(max(idle // parts, 1), size)
+        copiers = 0 if is_beside else parts * min(max(idle // parts, 1), size)
     elif x.is_cuda:
         # A descriptor needs a current context, which autograd's thread lacks until its first launch.
         torch.cuda.set_device(x.device)
+    # These may copy, which must not happen between the two launches.
+    rows, options = _tiles.describe_rows(x, tile), _tiles.product_arguments(weights, tile)
+    if is_beside:
+        _copiers.start_beside(target, copying)
+        options |= {"launch_pdl": True, "maxnreg": _copiers.TILE_REGISTERS}
     gather_matmul_kernel[(copiers + tile.covering(size * m, n),)](
-        x=_tiles.describe_rows(x, tile),
+        x=rows,
         gathered=None if gathered is None else _tiles.describe_rows(gathered, tile),
-        x_scale=None if x_scale is None else x_scale.contiguous(),
-        gathered_scale=None if x_scale is None or gathered is None else x_scale.new_empty(size * m),
-        bias=None if weights.bias is None else weights.bias.contiguous(),
+        bias=bias,
         out=out,
-        m=m,
-        size=size,
         copiers=copiers,
         BIAS_FIRST=weights.bias_first,
         STRIP=tile.warps * _copiers.WARP_WORDS,
         HAS_TMA=target.kind == "cuda" and int(target.arch) >= 90,
         POLL=poll_nanoseconds(target),
+        IS_BESIDE=is_beside,
         **copying,
-        **_tiles.product_arguments(weights, tile),
+        **options,
     )
     return out, x if gathered is None else gathered[: size * m, :k].contiguous()
