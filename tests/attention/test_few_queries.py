@@ -44,8 +44,10 @@ def test_entries_that_see_some_pieces_or_none(setup):
     mask = sw.Mask.from_dense(visible)
     for options in ({}, {"out_dtype": torch.float32}):
         check(setup, *setup.inputs(3, 1100, batch=2, kv_heads=1), mask, **options)
+    # A row that sees one key has gradients with one degree of freedom. The output is held to the bound in each draw.
     for pool in pooled(setup):
         check(setup, *setup.inputs(3, 1100, batch=2, kv_heads=1), mask, sinks=sinks, pool=pool)
+    assert max(error / allowed for name, error, allowed in pool if name == "out") <= 1
 
 
 @on_both

@@ -68,7 +68,9 @@ def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _B
         **early,
     )
     if only_build or splits > 1:
-        (_join.build if only_build else _join)((out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim, bool(early), **early)
+        (_join.build if only_build else _join)(
+            (out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim, bool(early), **early
+        )
 
 
 def forward_by(general: General, problem: Problem, result: Partial, sinks: Tensor | None) -> None:

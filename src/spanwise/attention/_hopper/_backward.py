@@ -17,6 +17,7 @@ from spanwise.attention._hopper._tiles import PART, accumulator, as_operand, nar
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._unstable import (
     barrier,
     fence_async_shared,
@@ -210,6 +211,7 @@ def backward_kernel(
         for_dq, stored_heads = ForDq(dscores, barriers(2, WORKERS), dq_sum), kv_heads
     outlets = Outlet(dk, mode, stored_heads), Outlet(dv, mode, stored_heads)
     fence_async_shared()
+    await_earlier_kernel()
     gl.warp_specialize(
         [
             (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, 0, DIM, V_DIM)),

@@ -19,6 +19,7 @@ from spanwise.attention._hopper._tiles import (
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 
 
@@ -120,6 +121,7 @@ def dq_kernel(
     sources, rule = Sources(q, k, v, dout), Rule(span_count == 0, k_len, k_len)
     shared = allocate(sources)
     fence_async_shared()
+    await_earlier_kernel()
     gl.warp_specialize(
         [
             (_work, (shared, stats, dq, plan, sizes, scale, scoring, 0, DIM)),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from spanwise.attention._kernel_parts import Strided, store_tokens
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._unstable import gl, gluon
 
 PIECE = gl.constexpr(64 * 64)
@@ -78,8 +79,11 @@ def unpack_kernel(
     DIM: tl.constexpr,
 ) -> None:
     """Scales 64 rows of the sum, and writes them to dq."""
-    stream, block = tl.program_id(0) // blocks, tl.program_id(0) % blocks
-    pieces = tl.load(dq_sum + tl.program_id(0).to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH)) * scale
+    await_earlier_kernel()
+    # The last streams were summed last, and are still in L2.
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    stream, block = index // blocks, index % blocks
+    pieces = tl.load(dq_sum + index.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH)) * scale
     pieces = pieces.to(dq.data.dtype.element_ty)
     rows = pieces.reshape(WIDTH // 64, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(64, WIDTH)
     store_tokens(dq, stream // heads, stream % heads, block * 64, q_len, rows, DIM, ADD=False)

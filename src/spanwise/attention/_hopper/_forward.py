@@ -23,6 +23,7 @@ from spanwise.attention._hopper._tiles import (
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import INF, Sizes, close_rows, finite_or_zero, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._unstable import (
     barrier,
     fence_async_shared,
@@ -250,6 +251,7 @@ def forward_kernel(
     # Where no store passes through it, the compiler drops it.
     staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, v.block_shape[3]], shared.q.layout)
     fence_async_shared()
+    await_earlier_kernel()
     gl.warp_specialize(
         [
             (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),

@@ -21,6 +21,7 @@ from spanwise.platform._recording import allocate
 from spanwise.platform._unstable import gl
 
 _MOST_IN_A_PART = 4
+_OPTIONS = {"maxnreg": LAUNCH_REGISTERS, "launch_pdl": True}
 
 _forward, _backward, _wide_backward, _dq, _unpack = map(
     Launcher, (forward_kernel, backward_kernel, wide_backward_kernel, dq_kernel, unpack_kernel)
@@ -79,7 +80,7 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: boo
         result.out if is_float32 or v_width == 256 else describe(result.out, TILE // 2, v_width),
         *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_of(problem)),
         *(problem.v.shape[3], sinks is not None, is_float32, resume),
-        maxnreg=LAUNCH_REGISTERS,
+        **_OPTIONS,
     )
 
 
@@ -123,17 +124,17 @@ def key_pass(
         Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
         *(*for_dq, *outlets, mode.value, *schedule, together),
         *(problem.scale, scoring_of(problem), dk.shape[3], dv.shape[3]),
-        maxnreg=LAUNCH_REGISTERS,
+        **_OPTIONS,
     )
 
 
 def dq_pass(problem: Problem, dout: Tensor, stats: Tensor, dq: Tensor) -> None:
     grid, schedule = _schedule(problem, _row_items(problem))
     inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_of(problem)
-    _dq(grid, *inputs, stats, dq, *schedule, problem.scale, scoring, dq.shape[3], maxnreg=LAUNCH_REGISTERS)
+    _dq(grid, *inputs, stats, dq, *schedule, problem.scale, scoring, dq.shape[3], **_OPTIONS)
 
 
 def unpack(dq_sum: Tensor, dq: Tensor, scale: float) -> None:
     (streams, padded_len, width), (_, q_len, heads, dim) = dq_sum.shape, dq.shape
     blocks = padded_len // 64
-    _unpack((streams * blocks,), dq_sum, strided(dq), scale, heads, q_len, blocks, width, dim)
+    _unpack((streams * blocks,), dq_sum, strided(dq), scale, heads, q_len, blocks, width, dim, launch_pdl=True)

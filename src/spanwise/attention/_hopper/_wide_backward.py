@@ -15,6 +15,7 @@ from spanwise.attention._hopper._tiles import PART, accumulator, add_product, on
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._kernel_parts import Sizes, plane_of
 from spanwise.masks._plan_reader import Plane
+from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 
 
@@ -141,6 +142,7 @@ def wide_backward_kernel(
     handover = Handover(open_channel(2, READERS=1), slopes)
     stored_heads = gl.where(mode == ADD, kv_heads, heads // heads_per_item)
     fence_async_shared()
+    await_earlier_kernel()
     gl.warp_specialize(
         [
             (_work, (shared, handover, Outlet(dv, mode, stored_heads), plan, sizes, scale, scoring, True, V_DIM, DIM)),
