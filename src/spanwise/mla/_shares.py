@@ -1,7 +1,7 @@
 """Deals the keys of a batch to a fixed number of workers. Each works its share out by itself, from the lengths.
 
-A sequence takes one *step* for each tile of keys, at least one, and one more for its result. The steps of all the
-sequences are laid end to end, and cut into equal shares, unless whole sequences are nearly as even. For batch
+A sequence takes one *step* for each tile of keys, at least one, and a few more for its q and its result. The steps of
+all the sequences are laid end to end, and cut into equal shares, unless whole sequences are nearly as even. For batch
 invariance each sequence is cut by itself instead.
 """
 
@@ -17,6 +17,8 @@ SCAN = tl.constexpr(128)
 """Sequences that are summed at once, in 32 bits. Their lengths are limited to 2**24."""
 MOST_PIECES = tl.constexpr(256)
 _LEAST_SHARE = tl.constexpr(2)
+_EXTRA_STEPS = tl.constexpr(3)
+"""What starting and ending a sequence costs, in tiles, on an H200. They are counted after its tiles."""
 _SPLIT_STEPS, _SPLIT_PART = tl.constexpr(3), tl.constexpr(32)
 """Splitting must save more than these steps, and this part of a share, to pay for the pieces and their merge."""
 
@@ -64,7 +66,7 @@ def _scan_steps(
     pages: Pages, lengths: tl.tensor, each: tl.tensor, sequences: tl.tensor, KEYS: tl.constexpr
 ) -> tl.tensor:
     tiles = _tiles_for(_key_count(pages, lengths, tl.minimum(each, sequences - 1)), KEYS)
-    return tl.where(each < sequences, tiles + 1, 0)
+    return tl.where(each < sequences, tiles + _EXTRA_STEPS, 0)
 
 
 @triton.jit
@@ -96,11 +98,11 @@ def _even_share(
         for first in range(0, sequences, SCAN):
             steps = _scan_steps(pages, lengths, lanes + first, sequences, KEYS)
             reached = tl.minimum(tl.maximum(start - scanned, -1), 2**30).to(tl.int32)
-            is_before = (tl.associative_scan(steps, 0, _add) - 1 <= reached) & (steps > 0)
+            is_before = (tl.associative_scan(steps, 0, _add) - _EXTRA_STEPS <= reached) & (steps > 0)
             sequence += tl.sum(is_before.to(tl.int32), 0)
             step -= tl.sum(tl.where(is_before, steps, 0), 0)
             scanned += tl.sum(steps, 0)
-    # A share that starts on the step for a result has no work in that sequence.
+    # A share that starts on an extra step has no work in that sequence.
     left += tl.minimum(step, 0)
     step, size = tl.maximum(step, 0).to(tl.int32), tl.minimum(size, 2**30).to(tl.int32)
     return Share(sequence, step, left, size, (step + size - 1) // size)
@@ -138,7 +140,7 @@ def next_stretch(pages: Pages, lengths: tl.tensor, share: Share, KEYS: tl.conste
     start, end = share.step, share.step + taken
     stop = tl.minimum(end * KEYS, count)
     stretch = Stretch(share.sequence, count, start * KEYS, stop, share.pieces_before, tiles - end, taken == tiles)
-    return stretch, Share(share.sequence + 1, start * 0, share.left - taken - 1, share.size, start * 0)
+    return stretch, Share(share.sequence + 1, start * 0, share.left - taken - _EXTRA_STEPS, share.size, start * 0)
 
 
 @triton.jit
