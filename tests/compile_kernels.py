@@ -72,6 +72,7 @@ MLA_VARIANTS = {
     "small pages, few heads": (16, 3, False),
     "everything": (128, 64, True),
     "sparse": (16, 64, True),
+    "FP8, few heads": (16, 64, True),
 }
 
 

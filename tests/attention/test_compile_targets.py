@@ -152,7 +152,9 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
         assert "mma" in uses[name] and "mixed swizzles" not in uses[name]
         assert ("cp.async.bulk.tensor" in uses[name]) == has_tma
     assert ("fence.proxy" in uses["gather_matmul_kernel"]) == has_tma
-    for name in ("gather_kernel", "gather_matmul_kernel", "scatter_sum_kernel", "merge_across_kernel"):
+    # On Hopper the tiles have no copiers among them, and so trade no flags with peers.
+    copying = ["gather_kernel"] + ["gather_matmul_kernel"] * (target != "sm_90")
+    for name in (*copying, "scatter_sum_kernel", "merge_across_kernel"):
         assert {"sys.release", "sys.acquire"} <= uses[name]
 
 
@@ -163,6 +165,7 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
         *((target, "float32", 2880) for target in TARGETS),
         *((target, "float16", 28672) for target in ("sm_86", "sm_90")),
         *((target, "float32", 32768) for target in ("sm_86", "sm_90")),
+        *((target, "float32", 14336) for target in ("sm_86", "sm_90", "gfx942")),
         ("gfx942", "float32", 16384),
         ("sm_90", "bfloat16", 8192),
     ],

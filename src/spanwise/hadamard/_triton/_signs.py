@@ -48,7 +48,8 @@ def add_by_signs(x: tl.tensor, SIGNS: tl.constexpr, ORDER: tl.constexpr) -> tl.t
 
     Four rows have only eight signed sums, and the compiler finds each once.
     """
-    rows, results = _unstack(x), ()
+    rows = _unstack(x)
+    results: tl.tuple = ()
     for row in tl.static_range(ORDER):
         for i in tl.static_range(0, ORDER, 4):
             left = rows[i] + rows[i + 1] * _agreement(SIGNS, row, i, i + 1)

@@ -4,7 +4,7 @@ from spanwise.attention._hopper._tiles import scale_rows
 from spanwise.attention._kernel_parts import Strided
 from spanwise.mla import _format
 from spanwise.mla._hopper._gather import count_tokens, elements, mark_present, send_queries
-from spanwise.mla._hopper._shared import KEYS, ROPE, Job, Shared, end_of
+from spanwise.mla._hopper._shared import FEW_ROWS, KEYS, ROPE, Job, Shared, end_of
 from spanwise.mla._pages import locate_keys, look_up
 from spanwise.mla._shares import next_stretch
 from spanwise.platform._unstable import gl, gluon
@@ -36,57 +36,65 @@ def _read_words(starts: gl.tensor, exists: gl.tensor, COUNT: gl.constexpr) -> gl
     return gl.load(at, inside, 0)
 
 
+@gluon.constexpr_function
+def _by_token(count: int) -> gl.DistributedLinearLayout:
+    """Of [KEYS, count], with all of a token's in each of its lanes."""
+    in_lane = [*([0, 1 << bit] for bit in range(count.bit_length() - 1)), [8, 0]]
+    in_warp = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(in_lane, in_warp, [[16, 0], [32, 0]], [], [64, count])
+
+
 @gluon.jit
-def _read_groups(tokens: gl.tensor, exists: gl.tensor) -> gl.tuple:
-    """Each group's words and scales."""
-    WHOLE: gl.constexpr = gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [8, 0]], [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]], [], [64, 4]
-    )
-    at = gl.convert_layout((tokens + _SCALES_AT).to(gl.pointer_type(gl.float32)), gl.SliceLayout(1, WHOLE), True)
-    inside = gl.convert_layout(exists, gl.SliceLayout(1, WHOLE), True)[:, None]
-    even, odd = (
-        gl.load(at[:, None] + gl.arange(0, 4, gl.SliceLayout(0, WHOLE))[None, :], inside, 0.0)
-        .reshape(KEYS, 2, 2)
-        .split()
-    )
-    halves = even.split(), odd.split()
+def _read_groups(tokens: gl.tensor, exists: gl.tensor, FIRST: gl.constexpr, COUNT: gl.constexpr) -> gl.tuple:
+    """The words and the scales of two groups, or of all four."""
+    LAYOUT: gl.constexpr = _by_token(COUNT)
+    at = gl.convert_layout((tokens + _SCALES_AT).to(gl.pointer_type(gl.float32)), gl.SliceLayout(1, LAYOUT), True)
+    inside = gl.convert_layout(exists, gl.SliceLayout(1, LAYOUT), True)[:, None]
+    scales = gl.load(at[:, None] + gl.arange(FIRST, FIRST + COUNT, gl.SliceLayout(0, LAYOUT))[None, :], inside, 0.0)
+    even, odd = scales.reshape(KEYS, 2, 2).split() if COUNT == 4 else scales.split()
+    halves = (even.split(), odd.split()) if COUNT == 4 else ((even,), (odd,))
     groups: gl.tuple = ()
-    for index in gl.static_range(4):
-        groups += ((_read_words(tokens + index * _GROUP, exists, _GROUP // 4), halves[index % 2][index // 2]),)
+    for index in gl.static_range(COUNT):
+        words = _read_words(tokens + (FIRST + index) * _GROUP, exists, _GROUP // 4)
+        groups += ((words, halves[index % 2][index // 2]),)
     return groups
 
 
 @gluon.jit
-def _store_groups(to: gl.shared_memory_descriptor, groups: gl.tuple, FIRST: gl.constexpr) -> None:
-    """Fills `to` with the channels from FIRST on."""
-    for index in gl.static_range(to.shape[1] // _GROUP):
-        words, scales = groups[FIRST // _GROUP + index]
+def _store_groups(to: gl.shared_memory_descriptor, groups: gl.tuple, AT: gl.constexpr = 0) -> None:
+    """AT counts the groups that `to` has before these."""
+    for index in gl.static_range(len(groups)):
+        words, scales = groups[index]
         a, b, c, d = gl.inline_asm_elementwise(
             _FROM_E4M3, "=f,=f,=f,=f,r", [words], (gl.float32, gl.float32, gl.float32, gl.float32), is_pure=True, pack=1
         )
         values = scale_rows(gl.join(gl.join(a, c), gl.join(b, d)).reshape(KEYS, _GROUP), scales)
-        to.slice(index * _GROUP, _GROUP, 1).store(values.to(to.dtype))
+        to.slice((AT + index) * _GROUP, _GROUP, 1).store(values.to(to.dtype))
 
 
 @gluon.jit
-def _send_tile(
-    shared: Shared, step: gl.tensor, keys: gl.tensor, exists: gl.tensor, groups: gl.tuple, rope: gl.tensor
-) -> None:
-    slot = shared.near.reserve(step)
-    _store_groups(shared.k.near.index(slot), groups, 0)
-    rotated = gl.join(rope << 16, rope & -65536).reshape(KEYS, ROPE).to(gl.float32, bitcast=True)
-    shared.k.rope.index(slot).store(rotated.to(shared.k.rope.dtype))
-    mark_present(shared, slot, keys, exists)
-    shared.near.post(slot)
-    slot = shared.far.reserve(step)
-    for part in gl.static_range(len(shared.k.far)):
-        _store_groups(shared.k.far[part].index(slot), groups, shared.k.near.shape[2] + part * shared.k.far[0].shape[2])
-    shared.far.post(slot)
+def _store_rope(to: gl.shared_memory_descriptor, words: gl.tensor) -> None:
+    to.store(gl.join(words << 16, words & -65536).reshape(KEYS, ROPE).to(gl.float32, bitcast=True).to(to.dtype))
+
+
+@gluon.jit
+def _zero_after(groups: gl.tuple, keys: gl.tensor, job: Job) -> gl.tensor:
+    """0 for each key. It seems to depend on some groups, so a read at this offset starts only once they have come.
+
+    A warp waits for all its reads at once. If one started sooner, those groups would wait for it too.
+    """
+    scales = gl.convert_layout(groups[1][1].to(gl.int32, bitcast=True), keys.type.layout, assert_trivial=True)
+    return (scales & job.slots >> 31) * 16
 
 
 @gluon.jit
 def widen(shared: Shared, job: Job, lengths: gl.tensor, listings: gl.tensor, q: Strided, cache: Strided) -> None:
+    """With few rows this loader sets the pace, so it reads each half of a tile while it converts the one before.
+
+    With many rows that measures slower, so there it reads a whole tile and then converts it.
+    """
     SPARSE: gl.constexpr = lengths is None
+    BY_HALVES: gl.constexpr = shared.p.shape[0] == FEW_ROWS
     share, keys, turn, step = job.share, count_tokens(KEYS, 32), 0, 0
     while share.left > 0:
         stretch, share = next_stretch(job.pages, lengths, share, KEYS)
@@ -95,12 +103,35 @@ def widen(shared: Shared, job: Job, lengths: gl.tensor, listings: gl.tensor, q: 
         tokens, exists = locate_keys(cache, job.pages, entries, keys + stretch.start, SPARSE)
         entries = look_up(job.pages, listing, keys + (stretch.start + KEYS), stretch.stop, SPARSE)
         _prefetch(tokens, exists)
+        if BY_HALVES:
+            rope, groups = _read_words(tokens + _ROPE_AT, exists, ROPE // 2), _read_groups(tokens, exists, 0, 2)
         send_queries(shared, step, turn, job, q, stretch.sequence)
         for first in range(stretch.start, end_of(stretch), KEYS):
-            rope, groups = _read_words(tokens + _ROPE_AT, exists, ROPE // 2), _read_groups(tokens, exists)
+            if BY_HALVES:
+                slot, zero = shared.near.reserve(step), _zero_after(groups, keys, job)
+                back = _read_groups(tokens + zero, exists, 2, 2)
+            else:
+                zero = 0
+                rope, groups = _read_words(tokens + _ROPE_AT, exists, ROPE // 2), _read_groups(tokens, exists, 0, 4)
             next_tokens, next_exists = locate_keys(cache, job.pages, entries, keys + (first + KEYS), SPARSE)
-            entries = look_up(job.pages, listing, keys + (first + 2 * KEYS), stretch.stop, SPARSE)
+            entries = look_up(job.pages, listing, keys + (first + 2 * KEYS) + zero, stretch.stop, SPARSE)
             _prefetch(next_tokens, next_exists)
-            _send_tile(shared, step, keys, exists, groups, rope)
+            if not BY_HALVES:
+                slot = shared.near.reserve(step)
+            _store_groups(shared.k.near.index(slot), groups[: shared.k.near.shape[2] // _GROUP])
+            _store_rope(shared.k.rope.index(slot), rope)
+            mark_present(shared, slot, keys, exists)
+            shared.near.post(slot)
+            slot = shared.far.reserve(step)
+            if BY_HALVES:
+                _store_groups(shared.k.far[0].index(slot), groups[1:])
+                later = next_tokens + _zero_after(back, keys, job)
+                rope = _read_words(later + _ROPE_AT, next_exists, ROPE // 2)
+                groups = _read_groups(later, next_exists, 0, 2)
+                _store_groups(shared.k.far[0].index(slot), back[:1], 1)
+                _store_groups(shared.k.far[1].index(slot), back[1:])
+            else:
+                _store_groups(shared.k.far[0].index(slot), groups[2:])
+            shared.far.post(slot)
             tokens, exists, step = next_tokens, next_exists, step + 1
         turn += 1
