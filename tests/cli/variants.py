@@ -71,8 +71,8 @@ def exchange():
 
 
 def hadamard():
-    for width, rows in itertools.product(WIDTHS, (1, 48)):
-        x = zeros(rows, width, requires_grad=True)
+    for width, rows, dtype in itertools.product(WIDTHS, (1, 48), (DTYPE, torch.float32)):
+        x = zeros(rows, width, dtype=dtype, requires_grad=True)
         sw.hadamard(x, backend="triton").backward(torch.zeros_like(x))
         sw.hadamard_quantize(x.detach(), backend="triton")
 
@@ -122,7 +122,8 @@ def main(*names):
     report = {}
     for name in names:
         calls, part, chosen = CASES[name]
-        built = variants_of(*(each.run for each in workloads([part], [DTYPE], DIMS, chosen, WIDTHS)))
+        dtypes = [DTYPE] + [torch.float32] * (part == "hadamard")
+        built = variants_of(*(each.run for each in workloads([part], dtypes, DIMS, chosen, WIDTHS)))
         needed = variants_of(calls)
         report[name] = {"needed": len(needed), "missing": sorted(needed - built)}
     print(json.dumps(report))

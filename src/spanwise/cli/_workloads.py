@@ -122,6 +122,8 @@ def _decode(dtype: torch.dtype, kind: str, heads: int, chosen: tuple[str, ...]) 
 
 def _rotate(dtype: torch.dtype, width: int) -> None:
     x = torch.zeros(2, width, dtype=dtype)
-    sw.hadamard(x, backend="triton")
+    # The inverse has the backward's matrix, whose signs can be constants of the kernel.
+    for inverse in (False, True):
+        sw.hadamard(x, inverse=inverse, backend="triton")
     for power_of_two in (False, True) if width % 128 == 0 else ():
         sw.hadamard_quantize(x, power_of_two=power_of_two, backend="triton")

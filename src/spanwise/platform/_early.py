@@ -12,7 +12,7 @@ _PREFERRED_CARVEOUT, _ALL_OF_IT = 9, 100
 
 @triton.jit
 def await_earlier_kernel() -> None:
-    """It must come before any access to global memory."""
+    """It must come before any access to global memory that the earlier kernel may use, unless flags order the two."""
     tl.inline_asm_elementwise("griddepcontrol.wait; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
