@@ -53,8 +53,18 @@ def serialises(kernel):
     return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")
 
 
+def awaits_first(kernel):
+    """Whether it waits for the kernel ahead of it before it touches global memory or starts warps that do."""
+    before, wait, _ = kernel.asm["ttgir"].partition("griddepcontrol.wait")
+    accesses = r"\btt\.(load|store|atomic|descriptor|call)|async_(tma|copy)|ttg\.warp_specialize|\.global"
+    return bool(wait) and not re.search(accesses, before)
+
+
 def report(kernel):
     assert kernel.src.fn.cache_key.startswith("spanwise-") == triton_is_older("3.8"), "see keep_keys_steady"
+    # The all-gather's tiles run beside its copiers, and flags order the two.
+    if getattr(kernel.metadata, "launch_pdl", False) and kernel.name != "gather_matmul_kernel":
+        assert awaits_first(kernel), f"{kernel.name} starts early, and may race with the kernel ahead of it"
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     words = ("mma", "mfma", "wgmma", "cp.async.bulk.tensor", "setmaxnreg", "sys.release", "sys.acquire")
     uses = [word for word in words if word in assembly]
