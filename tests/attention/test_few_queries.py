@@ -1,5 +1,6 @@
 """Calls with a few queries on many keys, which the GPU back ends split over the device."""
 
+import dataclasses
 from unittest import mock
 
 import pytest
@@ -7,10 +8,20 @@ import torch
 
 import spanwise as sw
 from spanwise.attention import _few_queries
+from spanwise.platform._target import find_target, pretend
 from spanwise.testing._families import sample
 from tests.helpers import HOPPER, HOPPER_OTHERS, TRITON, check, over, pooled, run
 
 on_both = over(TRITON, HOPPER)
+
+
+@pytest.fixture(autouse=True)
+def has_idle_processors(request):
+    """The emulator has so few that no call would split its keys. Here it has an H100's."""
+    if request.config.option.emulate:
+        usual = find_target(torch.device("cpu"))
+        pretend(dataclasses.replace(usual, processors=132))
+        request.addfinalizer(lambda: pretend(usual))
 
 
 @pytest.fixture(autouse=True)
