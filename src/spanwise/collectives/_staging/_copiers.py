@@ -205,14 +205,20 @@ def gather(target: Target, workspace: Workspace, x: Tensor, call: int) -> Tensor
     return copying["gathered_data"][:, : x.shape[1]]
 
 
+def count_for(copying: dict[str, Any], processors: int) -> int:
+    """How many copiers a round gets on these processors: one for each part of as many shards as fit, or of one."""
+    parts: int = copying["parts"]
+    size: int = copying["size"]
+    return parts * min(max(processors // parts, 1), size)
+
+
 def start_beside(target: Target, copying: dict[str, Any]) -> None:
     """On Hopper: starts copiers so small that each shares its processor with a tile of the next kernel.
 
     That kernel takes `launch_pdl` and at most TILE_REGISTERS, and starts once every copier has. No other may come
     between the two. One of its programs must end with `await_earlier_kernel`.
     """
-    parts, size = copying["parts"], copying["size"]
-    kernel = gather_kernel[(parts * min(max(target.processors // parts, 1), size),)](
+    kernel = gather_kernel[(count_for(copying, target.processors),)](
         **copying,
         STRIP=_BESIDE_WARPS * WARP_WORDS // 2,
         POLL=poll_nanoseconds(target),

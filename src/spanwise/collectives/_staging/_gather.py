@@ -162,10 +162,11 @@ def fused_round(
     if workspace is not None:
         # TMA is slow to fill in rows that are not there. Spare rows give results that are not stored.
         copying = _copiers.begin(workspace, x, x_scale, call, least_rows=tile.rows)
-        x, gathered, parts = copying["x_data"], copying["gathered_data"], copying["parts"]
-        # The processors that have no tile of the local shard to start on.
-        idle = target.processors - tile.covering(m // tile.rows * tile.rows, n)
-        copiers = 0 if is_beside else parts * min(max(idle // parts, 1), size)
+        x, gathered = copying["x_data"], copying["gathered_data"]
+        if not is_beside:
+            # The processors that have no tile of the local shard to start on.
+            idle = target.processors - tile.covering(m // tile.rows * tile.rows, n)
+            copiers = _copiers.count_for(copying, idle)
     elif x.is_cuda:
         # A descriptor needs a current context, which autograd's thread lacks until its first launch.
         torch.cuda.set_device(x.device)
