@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 from spanwise.platform._toolchain import triton_version
+from spanwise.platform._warn import warn_once
 from tests import interpreter
 
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -67,6 +68,7 @@ def pytest_runtest_setup(item):
 def seeded_and_tidy():
     torch.manual_seed(0)
     random.seed(0)
+    warn_once.cache_clear()
     yield
     # Workers share one GPU, and the float64 references are large.
     torch.cuda.empty_cache()

@@ -24,7 +24,7 @@ NEEDS = Needs(torch.device("cuda", 0), torch.bfloat16, 128, 128)
 @pytest.fixture(autouse=True)
 def forgetful():
     def forget():
-        for cached in (find_target, _choice.choose, _choice._warn_once):
+        for cached in (find_target, _choice.choose, _choice.warn_once):
             cached.cache_clear()
         _choice._failures.clear()
 

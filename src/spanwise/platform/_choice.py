@@ -1,7 +1,6 @@
 """Which back end serves a call, and why. It depends on the device, the arguments, and what has failed to build."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Literal, NamedTuple, TypeVar, cast
 
@@ -10,6 +9,7 @@ import torch
 from spanwise.platform._devices import platform_of
 from spanwise.platform._failures import BuildFailure, as_build_failure
 from spanwise.platform._target import Target, find_target
+from spanwise.platform._warn import warn_once
 
 _Result = TypeVar("_Result")
 
@@ -108,7 +108,7 @@ def choose(needs: Needs, requested: str | None = None) -> BackendName:
             raise ValueError(f"backend={requested!r} cannot serve this call: {reason}")
         return cast(BackendName, requested)
     if platform_of(needs.device.type).kernels and isinstance(fault := find_target(needs.device), str):
-        _warn_once(f"spanwise is using its slower 'torch' back end, as its GPU kernels cannot run: {fault}")
+        warn_once(f"spanwise is using its slower 'torch' back end, as its GPU kernels cannot run: {fault}")
     return decide(needs)[0]
 
 
@@ -135,9 +135,4 @@ def _give_up(backend: BackendName, needs: Needs, failure: BuildFailure) -> None:
     _failures[None if failure.stops_every_kernel else (backend, needs)] = failure.reason
     choose.cache_clear()
     what = "its GPU kernels" if failure.stops_every_kernel else f"a {backend!r} kernel for {needs.operation}"
-    _warn_once(f"spanwise is using a slower back end, as {what} cannot be built: {failure.reason}")
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+    warn_once(f"spanwise is using a slower back end, as {what} cannot be built: {failure.reason}")
