@@ -99,6 +99,52 @@ def test_ragged_prefill(device, pairs, causal):
     assert_follows(mask, rule, q_len, k_len)
 
 
+windows = st.sampled_from([0, 2, 10**12, (0, 0), (1, 3), (10**12, 1), (2, 10**12)])
+
+
+def window_rule(row_ids, key_ids, window, causal):
+    """Counts a document's own tokens, back from its last query and its last key."""
+    left, right = window if isinstance(window, tuple) else (window, 10**12)
+
+    def rule(b, i, j):
+        ahead = row_ids[b][i:].count(row_ids[b][i]) - key_ids[b][j:].count(key_ids[b][j])
+        return row_ids[b][i] == key_ids[b][j] >= 0 and -left <= ahead <= (0 if causal else right)
+
+    return rule
+
+
+@on_each_device
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 8)), max_size=4), windows, st.booleans())
+def test_a_window_is_aligned_in_each_document(device, pairs, window, causal):
+    options = {"window": window, "causal": causal, "device": device}
+    q_cuts, k_cuts = torch.tensor([(0, 0), *pairs]).cumsum(0).T.tolist()
+    q_len, k_len, lengths = q_cuts[-1], k_cuts[-1] + 2, [n for n, _ in pairs]
+    rows, keys = [labels(lengths, q_len)], [labels([n for _, n in pairs], k_len)]
+    mask = sw.masks.documents(cu_seqlens=q_cuts, cu_seqlens_k=k_cuts, k_len=k_len, **options)
+    assert_follows(mask, window_rule(rows, keys, window, causal), q_len, k_len)
+    positions = [position for length in lengths for position in range(length)]
+    for description in ({"lengths": lengths}, {"cu_seqlens": q_cuts}, {"position_ids": positions}, {"ids": rows}):
+        assert_follows(sw.masks.documents(**description, **options), window_rule(rows, rows, window, causal), q_len)
+
+
+@on_each_device
+@given(st.lists(st.tuples(st.integers(-1, 2), st.integers(0, 1)), min_size=1, max_size=20), windows, st.booleans())
+def test_a_window_skips_the_tokens_between_a_documents_runs(device, columns, window, causal):
+    ids = torch.tensor(columns).T
+    mask = sw.masks.documents(ids=ids.to(device), window=window, causal=causal)
+    assert_follows(mask, window_rule(ids.tolist(), ids.tolist(), window, causal), len(columns))
+
+
+def test_a_window_needs_spans_only_for_the_runs_that_it_reaches():
+    assert sw.masks.documents(ids=[0, 1] * 300, window=2)._plan.span_count == 3
+
+
+def test_each_request_of_a_prefill_sees_its_own_last_keys():
+    mask = sw.masks.documents(cu_seqlens=[0, 100, 200], cu_seqlens_k=[0, 300, 700], window=63)
+    last = torch.cat((torch.arange(200, 300), torch.arange(600, 700)))[:, None]
+    assert torch.equal(mask.to_dense()[0, 0], (last - 63 <= torch.arange(700)) & (torch.arange(700) <= last))
+
+
 @on_each_device
 @given(sizes)
 def test_blockwise(device, lengths):

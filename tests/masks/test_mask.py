@@ -65,7 +65,7 @@ def test_each_answer_continues_from_its_prompt():
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("shape", [(9, 13), (2, 3, 40, 7), (0, 4), (4, 0)])
+@pytest.mark.parametrize("shape", [(9, 13), (2, 3, 40, 7), (2, 3, 40, 9000), (0, 4), (4, 0)])
 def test_from_dense(device, shape):
     dense = torch.rand(shape) < 0.5
     assert_is(sw.Mask.from_dense(dense.to(device)), dense if dense.ndim == 4 else dense[None, None])
@@ -171,6 +171,12 @@ def spans(*edges):
         (ValueError, "cannot combine", lambda: sw.masks.causal(3) & sw.masks.causal(4)),
         (ValueError, "cannot combine", lambda: sw.masks.padding(dense(2, 3)) | sw.masks.padding(dense(3, 3))),
         (TypeError, "unsupported operand", lambda: sw.masks.causal(3) & 1),
+        (TypeError, "combine masks with `&`", lambda: sw.masks.causal(3) and sw.masks.window(3, 1)),
+        (TypeError, r"combine masks with `&` and `\|`", lambda: sw.masks.causal(3) or sw.masks.window(3, 1)),
+        (TypeError, "mask is not None", lambda: not sw.masks.causal(3)),
+        (ValueError, "window is -1", lambda: sw.masks.documents([3], window=(2, -1))),
+        (ValueError, r"window is \(1, 2, 3\), and must be", lambda: sw.masks.documents([3], window=(1, 2, 3))),
+        (TypeError, "window must be an int", lambda: sw.masks.documents([3], window=1.5)),
         (ValueError, r"rows\(1, 4\) needs", lambda: sw.masks.causal(3).rows(1, 4)),
         (TypeError, "device must be", lambda: sw.masks.causal(3).to(torch.float16)),
         (ValueError, "built with padding", lambda: sw.masks.causal(2).copy_(sw.masks.padding([True, False]))),

@@ -71,6 +71,14 @@ def test_the_kernels_build_the_same_plan_over_several_scans():
     assert_builders_agree(plan.spans, None, 33_000, 33_000, False)
 
 
+def test_the_kernels_plan_spans_where_they_lie():
+    expected = sw.masks.documents(ids=torch.arange(300) // 50 % 2, window=70)._plan
+    got = expected.with_data(torch.full_like(expected.data, -7, device=KERNEL_DEVICE))
+    got.spans.copy_(expected.spans)
+    fill_with_kernels(got, got.spans, None, 300)
+    assert torch.equal(got.data.cpu(), expected.data)
+
+
 @pytest.mark.parametrize("length", [2**12, 2**20])
 def test_a_plan_takes_under_nine_bytes_a_token(length):
     assert sw.masks.documents([length // 4] * 4)._plan.data.nbytes < 9 * length

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise.masks._forms import is_row, to_tensor
+
 MAX_TOKENS = 2**24
 MAX_SPANS = 256
 
@@ -34,6 +36,14 @@ def token_count(name: str, value: Any) -> int:
     return number
 
 
+def window_sides(name: str, value: Any) -> tuple[int, int | None]:
+    """(left, right) from a pair, or (left, None) from one number. A side is cut to the longest row."""
+    sides = [min(count(name, side), MAX_TOKENS) for side in (value if is_row(value) else [value])]
+    if is_row(value) and len(sides) != 2:
+        raise ValueError(f"{name} is {value}, and must be one number or (left, right)")
+    return sides[0], sides[1] if len(sides) == 2 else None
+
+
 def check_span_count(name: str, span_count: int) -> None:
     if span_count > MAX_SPANS:
         raise ValueError(f"{name} needs {span_count} spans for one key, over the limit of {MAX_SPANS}")
@@ -43,7 +53,7 @@ def as_tensor(name: str, value: Any, ranks: tuple[int, ...], shape: str) -> Tens
     """`shape` describes, for the error message, the shapes that have one of the allowed `ranks`."""
     if not isinstance(value, Tensor):
         try:
-            value = torch.as_tensor(value, device="cpu")
+            value = to_tensor(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor or a list of shape {shape} ({error})") from None
     if value.ndim not in ranks:
@@ -53,12 +63,27 @@ def as_tensor(name: str, value: Any, ranks: tuple[int, ...], shape: str) -> Tens
 
 def integers(name: str, value: Any, ranks: tuple[int, ...], shape: str) -> Tensor:
     """An int32 or int64 tensor."""
-    tensor = as_tensor(name, value, ranks, shape)
+    return as_integers(name, as_tensor(name, value, ranks, shape))
+
+
+def as_integers(name: str, tensor: Tensor) -> Tensor:
     if tensor.dtype in (torch.int32, torch.int64):
         return tensor
     if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
         raise TypeError(f"{name} must hold integers, not {tensor.dtype}")
     return tensor.long()
+
+
+def spans(name: str, value: Any, q_len: int) -> Tensor:
+    """Integers [B|1, Hm, Sk, n, 2]: each key's (start, end) pairs of rows."""
+    edges = integers(name, value, (5,), "[batch, heads, keys, n, 2]")
+    if edges.shape[4] != 2 or edges.shape[3] == 0:
+        raise ValueError(f"{name} has shape {list(edges.shape)}, and must be [batch, heads, keys, n >= 1, 2]")
+    check_range(name, edges, q_len, "q_len")
+    if is_readable(edges):
+        refuse(name, edges, edges[..., 0] > edges[..., 1], "a span's start cannot be after its end")
+    check_span_count(name, edges.shape[3])
+    return edges
 
 
 def is_readable(tensor: Tensor) -> bool:

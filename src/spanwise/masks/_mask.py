@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from spanwise.masks import _checks, _drawing, _spans
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, pack_flags, unpack_flags
 from spanwise.masks._plan_op import build_plan
+from spanwise.masks._stored import read_state
 from spanwise.platform import _tickets
 
 
@@ -32,8 +33,10 @@ class Mask:
     _plan: Plan
     _drops_rows: bool
     """False if `_plan.kept` keeps every row, and always will."""
-    _ticket: Tensor | None = None
-    """Set by a placement's `bind`: it names these contents, on any device."""
+    _lengths: Tensor | None = None
+    """A pytree leaf, made when it is first asked for."""
+    _bound_ticket: Tensor | None = None
+    _bound_version: int | None = None
 
     def __init__(self) -> None:
         raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, Mask.from_flashmask or Mask.from_dense")
@@ -41,15 +44,8 @@ class Mask:
     @staticmethod
     def from_spans(spans: Tensor, q_len: int) -> Mask:
         """Key j is seen by the rows `start <= i < end` of its spans, [B|1, Hm, Sk, n, 2], which may overlap."""
-        spans = _checks.integers("spans", spans, (5,), "[batch, heads, keys, n, 2]")
         q_len = _checks.token_count("q_len", q_len)
-        if spans.shape[4] != 2 or spans.shape[3] == 0:
-            raise ValueError(f"spans has shape {list(spans.shape)}, and must be [batch, heads, keys, n >= 1, 2]")
-        _checks.check_range("spans", spans, q_len, "q_len")
-        if _checks.is_readable(spans):
-            _checks.refuse("spans", spans, spans[..., 0] > spans[..., 1], "a span's start cannot be after its end")
-        _checks.check_span_count("spans", spans.shape[3])
-        return assemble("spans", _spans.merged(spans, q_len), q_len)
+        return assemble("spans", _spans.merged(_checks.spans("spans", spans, q_len), q_len), q_len)
 
     @staticmethod
     def from_flashmask(startend_row_indices: Tensor, *, causal: bool, q_len: int | None = None) -> Mask:
@@ -87,18 +83,21 @@ class Mask:
     def to_dense(self) -> Tensor:
         """bool [B|1, Hm, Sq, Sk], where True is visible."""
         rows = torch.arange(self._plan.q_len, device=self.device)
-        return _spans.rows_inside(self._plan.spans, rows) & self._keep()[..., None]
+        return _spans.rows_inside(self._plan.read_spans(), rows) & self._keep()[..., None]
 
     def depth(self) -> Tensor:
-        """How many earlier tokens each token sees: its RoPE position. int64 [B|1, Sq], or [B|1, Hm, Sq] if Hm > 1."""
+        """How many earlier tokens each token sees: its RoPE position. int64 [B|1, Sq], or [B|1, Hm, Sq] if Hm > 1.
+
+        Rows align bottom-right with the keys, as a whole. That does not hold for several documents with `cu_seqlens_k`.
+        """
         q_len = self._plan.q_len
-        depth = _spans.count_covering(*_spans.later_rows(self._plan.spans, q_len), q_len)
+        depth = _spans.count_covering(*_spans.later_rows(self._plan.read_spans(), q_len), q_len)
         return torch.where(self._keep(), depth, 0).squeeze(1)
 
     def previous(self) -> Tensor:
         """The last earlier token that each token sees, whose logits predict it, or -1. Shaped like `depth()`."""
         q_len = self._plan.q_len
-        previous = _spans.last_covering(*_spans.later_rows(self._plan.spans, q_len), q_len)
+        previous = _spans.last_covering(*_spans.later_rows(self._plan.read_spans(), q_len), q_len)
         return torch.where(self._keep(), previous, -1).squeeze(1)
 
     def rows(self, start: int, stop: int) -> Mask:
@@ -107,7 +106,7 @@ class Mask:
         if not start <= stop <= self._plan.q_len:
             raise ValueError(f"rows({start}, {stop}) needs start <= stop <= the mask's {self._plan.q_len} rows")
         kept = pack_flags(self._keep()[..., start:stop]) if self._drops_rows else None
-        return assemble("mask", self._plan.spans - start, stop - start, kept=kept)
+        return assemble("mask", self._plan.read_spans() - start, stop - start, kept=kept)
 
     def to(self, device: torch.device | str | int) -> Mask:
         """This mask on a device; itself if it is there already."""
@@ -143,7 +142,7 @@ class Mask:
             )
         other = other.to(self.device)
         if spare:
-            spans = torch.nn.functional.pad(other._plan.spans, (0, 0, 0, spare))
+            spans = torch.nn.functional.pad(other._plan.read_spans(), (0, 0, 0, spare))
             other = assemble("other", spans, other._plan.q_len, kept=other._kept())
         self._plan.data.copy_(other._plan.data)
         self._ticket = None
@@ -153,8 +152,8 @@ class Mask:
         if not isinstance(other, Mask):
             return NotImplemented
         a, b = _aligned(self, other)
-        spans = _spans.intersection(a._plan.spans, b._plan.spans, a._plan.q_len)
-        kept = a._plan.kept & b._plan.kept if a._drops_rows or b._drops_rows else None
+        spans = _spans.intersection(a._plan.read_spans(), b._plan.read_spans(), a._plan.q_len)
+        kept = a._plan.read_kept() & b._plan.read_kept() if a._drops_rows or b._drops_rows else None
         return assemble("mask", spans, a._plan.q_len, kept=kept)
 
     def __or__(self, other: Mask) -> Mask:
@@ -162,14 +161,22 @@ class Mask:
             return NotImplemented
         a, b = _aligned(self, other)
         spans = _spans.union(a._spans_beside(b), b._spans_beside(a), a._plan.q_len)
-        kept = a._plan.kept | b._plan.kept if a._drops_rows and b._drops_rows else None
+        kept = a._plan.read_kept() | b._plan.read_kept() if a._drops_rows and b._drops_rows else None
         return assemble("mask", spans, a._plan.q_len, kept=kept)
 
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a Mask has no truth value: combine masks with `&` and `|`, not `and` and `or`, "
+            "and test for one with `mask is not None`"
+        )
+
     def __repr__(self) -> str:
+        if not isinstance(self._plan, Plan):
+            return f"Mask({self._plan!r})"
         return f"Mask(shape={list(self.shape)}, spans={self._plan.span_count}, device='{self.device}')"
 
     def __str__(self) -> str:
-        if not self.shape.numel() or self.device.type == "meta":
+        if not isinstance(self._plan, Plan) or not self.shape.numel() or self.device.type == "meta":
             return repr(self)
         share = _drawing.visible_pairs(self._plan) / self.shape.numel()
         which = "; batch 0, head 0 is drawn" if self.shape[:2].numel() > 1 else ""
@@ -181,29 +188,49 @@ class Mask:
         return {"spans": self._plan.spans.contiguous().clone(), "keep": keep, "q_len": self._plan.q_len}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        kept = None if state["keep"] is None else pack_flags(state["keep"])
-        self.__dict__.update(assemble("mask", state["spans"], state["q_len"], kept=kept).__dict__)
+        spans, keep, q_len = read_state(state)
+        kept = None if keep is None else pack_flags(keep)
+        self.__dict__ = assemble("a stored mask", spans, q_len, kept=kept).__dict__
+
+    @property
+    def _ticket(self) -> Tensor | None:
+        """Set by a placement's `bind`: it names these contents, on any device, until they are overwritten."""
+        if self._bound_ticket is None or torch.compiler.is_compiling():
+            return self._bound_ticket
+        # The plan is a pytree leaf, so it can be overwritten without `copy_`.
+        return self._bound_ticket if self._bound_version in (None, self._version()) else None
+
+    @_ticket.setter
+    def _ticket(self, ticket: Tensor | None) -> None:
+        self._bound_ticket, self._bound_version = ticket, None if ticket is None else self._version()
+
+    def _version(self) -> int | None:
+        data = self._plan.data
+        return None if torch.compiler.is_compiling() or data.is_inference() else data._version
 
     def _with_data(self, data: Tensor) -> Mask:
-        return _wrap(self._plan.with_data(data), self._drops_rows)
+        return wrap(self._plan.with_data(data), self._drops_rows)
 
     def _keep(self) -> Tensor:
-        return unpack_flags(self._plan.kept, self._plan.q_len)
+        return unpack_flags(self._plan.read_kept(), self._plan.q_len)
 
     def _kept(self) -> Tensor | None:
-        return self._plan.kept if self._drops_rows else None
+        return self._plan.read_kept() if self._drops_rows else None
 
     def _spans_beside(self, other: Mask) -> Tensor:
         """This mask's spans, less the rows that it drops and `other` keeps: a union has one flag for each row."""
         if not self._drops_rows:
-            return self._plan.spans
+            return self._plan.read_spans()
         allowed = _spans.from_runs(
             (self._keep() | ~other._keep())[:, :, None], "`padded | other` (apply padding last instead)"
         )
-        return _spans.intersection(self._plan.spans, allowed.int(), self._plan.q_len)
+        return _spans.intersection(self._plan.read_spans(), allowed, self._plan.q_len)
 
 
-def _wrap(plan: Plan, drops_rows: bool) -> Mask:
+torch.serialization.add_safe_globals([Mask])
+
+
+def wrap(plan: Plan, drops_rows: bool) -> Mask:
     mask = object.__new__(Mask)
     mask._plan, mask._drops_rows = plan, drops_rows
     return mask
@@ -224,15 +251,15 @@ def assemble(
     spans = _checks.send(spans, device)
     if kept is not None:
         kept = _checks.send(kept, device).expand(batch, heads, -1)
-    return _wrap(build_plan(spans, kept, q_len, k_len, causal, spans.device), kept is not None)
+    return wrap(build_plan(spans, kept, q_len, k_len, causal, spans.device), kept is not None)
 
 
 def complete(mask: Mask | None, causal: bool, q_len: int, k_len: int, device: torch.device) -> Mask:
     """What a call's `mask` and `causal` come to, on its device."""
     if mask is None:
-        return _wrap(build_plan(None, None, q_len, k_len, causal, device), False)
+        return wrap(build_plan(None, None, q_len, k_len, causal, device), False)
     mask = mask if mask.device == device else mask.to(device)
-    return assemble("mask", mask._plan.spans, q_len, kept=mask._kept(), causal=True) if causal else mask
+    return assemble("mask", mask._plan.read_spans(), q_len, kept=mask._kept(), causal=True) if causal else mask
 
 
 def _aligned(a: Mask, b: Mask) -> tuple[Mask, Mask]:

@@ -25,7 +25,10 @@ def _window_spans(length: int, left: int, right: int, k_len: int, device: Device
 
 
 def window(length: int, left: int, right: int = 0, *, k_len: int | None = None, device: Device = None) -> Mask:
-    """Query i sees keys `i - left` to `i + right`, both included. With `k_len`, the last query is at the last key."""
+    """Query i sees keys `i - left` to `i + right`, both included. With `k_len`, the last query is at the last key.
+
+    That aligns the whole row. `documents(window=)` aligns a window in each document.
+    """
     length = _checks.token_count("length", length)
     k_len = length if k_len is None else _checks.token_count("k_len", k_len)
     return assemble("length", _window_spans(length, left, right, k_len, device)[None, None, :, None], length)
@@ -73,10 +76,11 @@ def bidirectional_spans(length: int, spans: Integers, *, device: Device = None) 
     `spans` is [n, 2] or [B, n, 2]; fill a batch with (0, 0).
     """
     length = _checks.token_count("length", length)
-    if isinstance(spans, (list, tuple)) and not spans:
-        return causal(length, device=device)
-    edges = _checks.integers("spans", spans, (2, 3), "[n, 2] or [batch, n, 2]")
-    if edges.shape[-1] != 2:
+    edges = _checks.integers("spans", spans, (1, 2, 3), "[n, 2] or [batch, n, 2]")
+    if edges.shape[-1] == 0 and edges.ndim < 3:
+        # An empty list has no pairs to show its last axis.
+        edges = edges.new_empty(*edges.shape, 2)
+    if edges.ndim == 1 or edges.shape[-1] != 2:
         raise ValueError(f"spans has shape {list(edges.shape)}, and must be [n, 2] or [batch, n, 2]")
     _checks.check_range("spans", edges, length)
     if _checks.is_readable(edges):

@@ -58,18 +58,35 @@ class Plan:
     @property
     def padded_spans(self) -> Tensor:
         """[B|1, Hm, n, 128 * key tiles, 2]: (start, end), inside [0, q_len]. A key's are disjoint; (0, 0) is empty."""
-        keys = tile_count(self.k_len)
-        offset = 8 * tile_count(self.q_len) + 4 * keys * (1 + self.span_count)
-        return self._section(offset, self.span_count, keys * TILE, 2)
+        return self._section(self._spans_offset, self.span_count, tile_count(self.k_len) * TILE, 2)
 
     @property
     def spans(self) -> Tensor:
         """[B|1, Hm, Sk, n, 2]: the spans as `Mask.from_spans` takes them."""
         return self.padded_spans[:, :, :, : self.k_len].transpose(2, 3)
 
+    def read_spans(self) -> Tensor:
+        """`spans`, for code that `torch.export` may trace. There it is a copy: see `_take`."""
+        if not torch.compiler.is_exporting():
+            return self.spans
+        keys = tile_count(self.k_len)
+        key, slot, edge = (torch.arange(n, device=self.data.device) for n in (self.k_len, self.span_count, 2))
+        pairs = key[:, None] + slot * (keys * TILE)
+        return _take(self.data, self._spans_offset + 2 * pairs[:, :, None] + edge)
+
+    def read_kept(self) -> Tensor:
+        """`kept`, likewise."""
+        if not torch.compiler.is_exporting():
+            return self.kept
+        return _take(self.data, torch.arange(4 * tile_count(self.q_len), device=self.data.device))
+
     def with_data(self, data: Tensor) -> "Plan":
         """The same layout, over other planes or on another device."""
         return Plan(data, self.q_len, self.k_len, self.span_count)
+
+    @property
+    def _spans_offset(self) -> int:
+        return 8 * tile_count(self.q_len) + 4 * tile_count(self.k_len) * (1 + self.span_count)
 
     def _section(self, offset: int, *shape: int) -> Tensor:
         size = 1
@@ -78,14 +95,26 @@ class Plan:
         return self.data[:, :, offset : offset + size].view(*self.data.shape[:2], *shape)
 
 
+def _take(values: Tensor, index: Tensor) -> Tensor:
+    """`torch.export` cannot prove that a dynamic length fits in its tiles, which a slice or a view would ask of it."""
+    return values[..., index]
+
+
 def pack_flags(flags: Tensor) -> Tensor:
     """bool [..., Sq] -> the words of `Plan.kept`. Rows past the end count as kept."""
     length = flags.shape[-1]
-    padded = torch.nn.functional.pad(flags, (0, tile_count(length) * TILE - length), value=True)
-    bits = padded.unflatten(-1, (padded.shape[-1] // WORD, WORD)).int()
-    return (bits << torch.arange(WORD, dtype=torch.int32, device=flags.device)).sum(-1, dtype=torch.int32)
+    words, shifts = 4 * tile_count(length), torch.arange(WORD, dtype=torch.int32, device=flags.device)
+    if torch.compiler.is_exporting():
+        rows = WORD * torch.arange(words, device=flags.device)[:, None] + shifts
+        bits = _take(torch.nn.functional.pad(flags, (0, TILE), value=True), rows)
+    else:
+        bits = torch.nn.functional.pad(flags, (0, words * WORD - length), value=True).unflatten(-1, (words, WORD))
+    return (bits.int() << shifts).sum(-1, dtype=torch.int32)
 
 
 def unpack_flags(words: Tensor, length: int) -> Tensor:
+    if torch.compiler.is_exporting():
+        rows = torch.arange(length, device=words.device)
+        return ((_take(words, rows // WORD) >> (rows % WORD)) & 1).bool()
     shifts = torch.arange(WORD, dtype=torch.int32, device=words.device)
     return ((words[..., None] >> shifts) & 1).flatten(-2)[..., :length].bool()

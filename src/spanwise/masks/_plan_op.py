@@ -52,6 +52,13 @@ def _plan(
     # A backward saves the plan, which it could not do with an inference tensor.
     with torch.inference_mode(False):
         plan = allocate(source, q_len, k_len, causal, device)
+    fill(plan, source, kept, causal)
+    return plan.data
+
+
+def fill(plan: Plan, source: Tensor | None, kept: Tensor | None, causal: bool) -> None:
+    """`build_plan`, into a plan's memory. `source` may be `plan.spans` itself, if no span would change."""
+    q_len, k_len, device = plan.q_len, plan.k_len, plan.data.device
     # Key j is hidden from the rows before j - lead.
     lead = k_len - q_len if causal else k_len
     if not (q_len and k_len and plan.data.numel()):
@@ -62,7 +69,6 @@ def _plan(
         _fill("torch", plan, source, kept, lead)
     else:
         serve(Needs(device, operation="masks"), None, lambda backend: _fill(backend, plan, source, kept, lead))
-    return plan.data
 
 
 def _fill(backend: BackendName, plan: Plan, source: Tensor | None, kept: Tensor | None, lead: int) -> None:
@@ -87,15 +93,19 @@ def _(source: Tensor | None, kept: Tensor | None, q_len: int, k_len: int, causal
 
 def fill_with_torch(plan: Plan, spans: Tensor | None, kept: Tensor | None, lead: int) -> None:
     q_len, k_len = plan.q_len, plan.k_len
-    earliest = (torch.arange(k_len, dtype=torch.int32, device=plan.data.device) - lead).clamp(min=0)[:, None]
-    start = earliest if spans is None else torch.maximum(spans[..., 0], earliest)
-    end = torch.full_like(start, q_len) if spans is None else spans[..., 1].clamp(max=q_len)
-    plan.padded_spans[:, :, :, k_len:] = 0
-    plan.spans[:] = torch.stack((start, end), -1) * (start < end)[..., None]
     plan.kept[:] = -1 if kept is None else kept
-
+    plan.padded_spans[:, :, :, k_len:] = 0
+    # The spans are nearly all of a plan, so they are worked on where they lie.
+    if spans is None:
+        plan.spans[..., 0], plan.spans[..., 1] = 0, q_len
+    else:
+        plan.spans[:] = spans
+    earliest = (torch.arange(k_len, dtype=torch.int32, device=plan.data.device) - lead).clamp(min=0)
+    plan.spans[..., 0].clamp_(min=earliest[:, None])
     start, end = plan.padded_spans.unflatten(3, (-1, TILE)).unbind(-1)
-    some_start, some_end = torch.where(start < end, start, q_len).amin(-1), end.amax(-1)
+    is_empty = start >= end.clamp_(max=q_len)
+    some_start, some_end = start.masked_fill_(is_empty, q_len).amin(-1), end.masked_fill_(is_empty, 0).amax(-1)
+    start.masked_fill_(is_empty, 0)
     plan.bounds[:] = torch.stack((some_start, some_end, start.amax(-1), end.amin(-1)), -1)
 
     # Each of a key tile's spans meets the row tiles in [enters, leaves).

@@ -1,13 +1,24 @@
 """Arithmetic on spans: tensors [..., Sk, n, 2] of (start, end), in which start >= end is empty."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from spanwise.masks._checks import check_can_wait, check_span_count
 
+_FEWEST_PAIRS, _MOST_PAIRS = 2**20, 2**26
+"""The bounds on a block of a dense mask."""
+
 
 def pair(start: Tensor, end: Tensor) -> Tensor:
     return torch.stack(torch.broadcast_tensors(start, end), -1)
+
+
+def run_edges(is_new: Tensor) -> Tensor:
+    """[B, S] flags, set where a run starts -> [B, S, 2]: the (start, end) of each token's run."""
+    run = is_new.cumsum(1)
+    return pair(torch.searchsorted(run, run), torch.searchsorted(run, run, right=True))
 
 
 def merged(spans: Tensor, q_len: int) -> Tensor:
@@ -44,17 +55,34 @@ def intersection(a: Tensor, b: Tensor, q_len: int) -> Tensor:
 
 
 def from_runs(visible: Tensor, name: str) -> Tensor:
-    """bool [..., Sk, Sq] -> the spans of its runs of True. Reads back the largest number of runs."""
+    """bool [..., Sk, Sq] -> the int32 spans of its runs of True. Reads back the largest number of runs."""
+    pairs_a_key = visible.shape[:-2].numel() * visible.shape[-1]
+    return from_blocks(lambda start, stop: visible[..., start:stop, :], visible.shape[-2], pairs_a_key, name)
+
+
+def from_blocks(visible: Callable[[int, int], Tensor], k_len: int, pairs_a_key: int, name: str) -> Tensor:
+    """`from_runs` in bounded memory, of a mask whose keys `start <= j < stop` are `visible(start, stop)`."""
     check_can_wait(f"the mask of {name}")
-    padded = torch.nn.functional.pad(visible, (1, 1)).flatten(0, -2)
-    changes = padded[:, 1:] != padded[:, :-1]
-    counts = changes.sum(1)
+    # Finding the runs takes five bytes a pair, so an eighth at a time needs less than the dense mask itself.
+    pairs = min(max(k_len * pairs_a_key // 8, _FEWEST_PAIRS), _MOST_PAIRS)
+    step = max(pairs // max(pairs_a_key, 1), 1)
+    blocks = [_runs_of_block(visible(at, min(at + step, k_len)), name) for at in range(0, max(k_len, 1), step)]
+    spans = blocks[0].new_zeros(*blocks[0].shape[:-3], k_len, max(block.shape[-2] for block in blocks), 2)
+    for target, block in zip(spans.split(step, -3), blocks, strict=True):
+        target[..., : block.shape[-2], :] = block
+    return spans
+
+
+def _runs_of_block(visible: Tensor, name: str) -> Tensor:
+    changes = torch.nn.functional.pad(visible, (1, 1)).flatten(0, -2)
+    changes = changes[:, 1:] != changes[:, :-1]
+    counts = changes.sum(1, dtype=torch.int32)
     span_count = max(int(counts.max()) // 2 if counts.numel() else 0, 1)
     check_span_count(name, span_count)
     key, row = changes.nonzero().unbind(1)
     place = torch.arange(len(key), device=visible.device) - (counts.cumsum(0) - counts)[key]
-    edges = row.new_zeros(len(changes), 2 * span_count)
-    edges[key, place] = row
+    edges = counts.new_zeros(len(changes), 2 * span_count)
+    edges[key, place] = row.int()
     return edges.view(*visible.shape[:-1], span_count, 2)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device, Integers
+from spanwise.masks._forms import as_lists
 from spanwise.masks._mask import Mask, assemble
 from spanwise.masks._spans import pair
 
@@ -29,10 +30,11 @@ def shared_prompt(
         length: the number of tokens. Shorter rows end in padding.
         device: where to put the mask.
     """
-    if not isinstance(groups, Sequence):
+    groups = as_lists(groups)
+    if not isinstance(groups, list):
         raise TypeError(f"groups must be a list of (prompt_len, [answer_len, ...]), not {groups!r}")
     window = None if window is None else min(_checks.count("window", window), _checks.MAX_TOKENS)
-    is_batch = bool(groups) and all(isinstance(row, Sequence) and not _is_group(row) for row in groups)
+    is_batch = bool(groups) and all(isinstance(row, list) and not _is_group(row) for row in groups)
     batch: Sequence[Any] = groups if is_batch else [groups]
     rows = [[_checked_group(group) for group in row] for row in batch]
     needed = max(sum(prompt + sum(answers) for prompt, answers in row) for row in rows)
@@ -44,7 +46,7 @@ def shared_prompt(
     span_count = 1 if window is None else max([1, *(len(answers) for row in rows for _, answers in row)])
     _checks.check_span_count("groups, with a window,", span_count)
 
-    spans = torch.zeros(len(rows), 1, length, span_count, 2, dtype=torch.int64, device="cpu")
+    spans = torch.zeros(len(rows), 1, length, span_count, 2, dtype=torch.int32, device="cpu")
     for row, row_spans in zip(rows, spans[:, 0], strict=True):
         at = 0
         for prompt, answers in row:
@@ -56,11 +58,11 @@ def shared_prompt(
 
 
 def _is_group(value: Any) -> bool:
-    return isinstance(value, Sequence) and len(value) == 2 and not isinstance(value[0], Sequence)
+    return isinstance(value, list) and len(value) == 2 and not isinstance(value[0], list)
 
 
 def _checked_group(group: Any) -> Group:
-    if not (_is_group(group) and isinstance(group[1], Sequence)):
+    if not (_is_group(group) and isinstance(group[1], list)):
         raise TypeError(f"each of groups must be (prompt_len, [answer_len, ...]), not {group!r}")
     answers = [_checks.count("an answer's length in groups", answer) for answer in group[1]]
     return _checks.count("a prompt's length in groups", group[0]), answers
