@@ -1,11 +1,15 @@
 import io
+import os
 import re
+import subprocess
+import sys
 from itertools import islice
 
 import pytest
 import torch
 from PIL import Image
 
+from spanwise.cli import _demo
 from spanwise.cli._corpus import pack
 from spanwise.cli._main import main
 
@@ -35,15 +39,54 @@ def test_demo_on_ranks_trains_as_on_one(capsys):
 
 @pytest.mark.parametrize("command", ["demo", "show"])
 @pytest.mark.parametrize(
-    ("name", "cause"),
-    [("missing", "No such file"), ("empty", "is empty"), ("byte", "one byte"), (".", "Is a directory")],
+    ("names", "cause"),
+    [
+        (["missing", "good"], "No such file"),
+        ([".", "good"], "Is a directory"),
+        (["empty"], "is empty"),
+        (["byte", "empty"], "one byte, and no other file"),
+    ],
 )
-def test_a_bad_file_gets_one_line(command, name, cause, tmp_path, capsys):
+def test_a_bad_file_gets_one_line(command, names, cause, tmp_path, capsys):
     for file, content in (("good", b"some text"), ("empty", b""), ("byte", b"x")):
         (tmp_path / file).write_bytes(content)
-    assert main([command, str(tmp_path / "good"), str(tmp_path / name)]) == 1
+    assert main([command, *(str(tmp_path / name) for name in names)]) == 1
     output, error = capsys.readouterr()
-    assert not output and error.count("\n") == 1 and cause in error and str(tmp_path / name) in error
+    assert not output and error.count("\n") == 1 and cause in error and str(tmp_path / names[0]) in error
+
+
+@pytest.mark.parametrize("command", [["demo", "--steps", "1"], ["show"]])
+def test_an_empty_file_is_skipped_with_a_note(command, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_demo, "_CPU_SETUP", _demo._CPU_SETUP._replace(length=256))
+    for file, content in (("a.txt", b"some text"), ("__init__.py", b""), ("byte", b"x")):
+        (tmp_path / file).write_bytes(content)
+    results = []
+    for files in (["a.txt"], ["a.txt", "__init__.py", "byte"]):
+        assert main([*command, *files]) == 0
+        output, error = capsys.readouterr()
+        results.append((output.partition("back end")[0], re.findall(".*skipped", error)))
+    notes = ["__init__.py is empty, and is skipped", "byte has only one byte, and is skipped"]
+    assert results[0][1] == [] and results[1] == (results[0][0], notes)
+
+
+@pytest.mark.parametrize("command", ["show", "demo", "--help"])
+def test_a_pipe_with_no_reader_ends_a_command_in_silence(command, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUNBUFFERED": ""}
+    with open(writer, "wb") as pipe:
+        options = {"stdout": pipe, "stderr": subprocess.PIPE, "cwd": tmp_path, "env": environment, "timeout": 300}
+        done = subprocess.run([sys.executable, "-m", "spanwise", command], **options)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_disk_gets_one_line(tmp_path, monkeypatch, capsys):
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", full)
+        assert main(["show", "-o", str(tmp_path / "a.png")]) == 1
+    assert capsys.readouterr().err == "spanwise: [Errno 28] No space left on device\n"
 
 
 def test_packing_fills_every_row_and_loses_no_byte():

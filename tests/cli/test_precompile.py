@@ -1,5 +1,12 @@
+import contextlib
 import json
+import os
+import signal
+import subprocess
+import sys
+import time
 
+import psutil
 import pytest
 import torch
 
@@ -25,7 +32,7 @@ def test_cuda_12_6_skips_sm_100_and_builds_the_rest(tmp_path):
     done = precompile(tmp_path, "--arch", "80,90,100", "--only", "exchange", **dict.fromkeys(PTXAS, old_ptxas()))
     assert done.returncode == 0, done.stderr[-3000:]
     assert [line.startswith(SKIPPED) for line in done.stdout.splitlines() if "sm_100:" in line] == [True]
-    assert "2/2" in done.stderr
+    assert "2/2" in done.stderr and f"The kernels are in {tmp_path}" in done.stdout
     built = {json.loads(path.read_text())["target"]["arch"] for path in tmp_path.glob("*/exchange_kernel.json")}
     assert built == {80, 90}
 
@@ -63,6 +70,40 @@ def test_a_kernel_that_fails_to_build_fails_the_command(tmp_path):
     done = precompile(tmp_path, "--arch", "80", "--only", "exchange", **broken)
     assert done.returncode == 1 and "sm_80: FAILED exchange: PTXASError: ptxas fatal: no" in done.stdout
     assert len(done.stdout.splitlines()) < 6
+    assert done.stdout.endswith("sm_80: nothing was built, and 1 calls failed\n")
+
+
+def press_ctrl_c(process):
+    os.killpg(process.pid, signal.SIGINT)
+
+
+@pytest.mark.parametrize(
+    ("stop", "is_compiling", "status"),
+    [(press_ctrl_c, False, 130), (press_ctrl_c, True, 130), (subprocess.Popen.kill, True, -signal.SIGKILL)],
+)
+def test_a_stopped_command_ends_at_once_with_its_workers(tmp_path, stop, is_compiling, status):
+    """The whole build would take minutes."""
+    process = subprocess.Popen(
+        [sys.executable, "-m", "spanwise", "precompile", "--arch", "90", "--jobs", "1"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        # A test run in the background would hand down an ignored SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        # The first child is multiprocessing's resource tracker.
+        while len(psutil.Process(process.pid).children()) < 2 or (is_compiling and not any(tmp_path.iterdir())):
+            assert process.poll() is None, process.stdout.read()
+            time.sleep(0.05)
+        stop(process)
+        # The pipe stays open for as long as any worker lives.
+        output = process.communicate(timeout=20)[0].decode()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert process.returncode == status and "Traceback" not in output and "kernels are" not in output, output
 
 
 @pytest.mark.parametrize("arch", ["90", pytest.param("here", marks=pytest.mark.gpu)])

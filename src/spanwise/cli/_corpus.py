@@ -1,6 +1,7 @@
 """Reads files as bytes, and packs them into rows of a fixed length."""
 
 import random
+import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,22 +14,34 @@ class InputError(Exception):
 def _read(path: Path, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(most)
+            return file.read(most)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) < 2:
-        raise InputError(f"{path} is empty" if not data else f"{path} has one byte, which leaves nothing to predict")
-    return data
 
 
 def read_documents(files: Sequence[Path], most: int) -> list[bytes]:
-    """Up to `most` bytes of each file. With no files, the sources at the top of Python's standard library."""
+    """Up to `most` bytes of each file. With no files, the sources at the top of Python's standard library.
+
+    A file with nothing to predict is skipped, with a note.
+    """
     if not files:
         sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         files = [path for path in sources if path.stat().st_size >= 2]
         if not files:
             raise InputError("this Python has no standard library sources; name some text files")
-    return [_read(path, most) for path in files]
+    documents = [_read(path, most) for path in files]
+    skipped = [
+        f"{path} has only one byte" if document else f"{path} is empty"
+        for path, document in zip(files, documents, strict=True)
+        if len(document) < 2
+    ]
+    if len(skipped) == len(files):
+        raise InputError(
+            f"{skipped[0]}{', and no other file has two bytes' * (len(files) > 1)}; name a file with some text"
+        )
+    for reason in skipped:
+        print(f"{reason}, and is skipped", file=sys.stderr)
+    return [document for document in documents if len(document) >= 2]
 
 
 def _cut(document: bytes, most: int, rng: random.Random) -> Iterator[bytes]:

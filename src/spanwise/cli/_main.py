@@ -114,7 +114,32 @@ def _in_ascii(error: UnicodeError) -> tuple[str, int]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    try:
+        try:
+            return _run(_parser().parse_args(argv))
+        finally:
+            # Left to Python's exit, a failure to write could not be caught.
+            print(end="", flush=True)
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        # A reader that has seen enough, such as `head`, is no fault.
+        if not (has_no_reader := isinstance(error, BrokenPipeError)):
+            print(f"spanwise: {error}", file=sys.stderr)
+        _drop_unwritten_output()
+        return 141 if has_no_reader else 1
+
+
+def _drop_unwritten_output() -> None:
+    """Python would try again as it exits, and complain."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _run(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A mask is drawn with block characters, which not every terminal's encoding has.
         codecs.register_error("spanwise", _in_ascii)
@@ -133,6 +158,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"spanwise {args.command}: {error}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0

@@ -2,18 +2,19 @@
 
 import contextlib
 import io
-import multiprocessing
 import os
 import re
 import sys
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from concurrent.futures.process import BrokenProcessPool
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
+from spanwise.cli import _workers
 from spanwise.cli._corpus import InputError
 from spanwise.cli._workloads import Workload
 from spanwise.platform import _devices, _toolchain
@@ -78,18 +79,18 @@ def precompile(arch: str | None, work: Sequence[Workload], jobs: int, *, strict:
     if dry_run or not to_build:
         return status
     with tqdm(total=len(to_build) * len(work), unit="call", leave=False, file=sys.stderr) as bar:
-        for each in to_build:
-            status |= not _build(each, work, jobs, bar)
-    print(f"The kernels are in {_toolchain.cache_folder()}")
-    return status
+        kernels, faults = zip(*(_build(each, work, jobs, bar) for each in to_build), strict=True)
+    if any(kernels):
+        print(f"The kernels are in {_toolchain.cache_folder()}")
+    return status | any(faults)
 
 
-def _build(arch: Arch, work: Sequence[Workload], jobs: int, bar: Any) -> bool:
+def _build(arch: Arch, work: Sequence[Workload], jobs: int, bar: Any) -> tuple[int, int]:
+    """(the kernels that are ready, the calls that failed)."""
     bar.set_description(arch_name(arch))
     kernels, faults = set[str](), 0
-    pool = ProcessPoolExecutor(min(jobs, len(work)), multiprocessing.get_context("spawn"), _start_worker, (arch,))
-    try:
-        labels = {pool.submit(_run, workload): workload.label for workload in work}
+    with _workers.started([partial(_run, each) for each in work], jobs, partial(_start_worker, arch)) as futures:
+        labels = {future: workload.label for future, workload in zip(futures, work, strict=True)}
         for future in as_completed(labels):
             try:
                 outcome = future.result()
@@ -100,12 +101,9 @@ def _build(arch: Arch, work: Sequence[Workload], jobs: int, bar: Any) -> bool:
                 faults += 1
                 bar.write(f"{arch_name(arch)}: FAILED {labels[future]}: {outcome.fault}")
             bar.update()
-    finally:
-        pool.shutdown(cancel_futures=True)
-    bar.write(
-        f"{arch_name(arch)}: {len(kernels)} kernels are ready" + (f", and {faults} calls failed" if faults else "")
-    )
-    return not faults
+    built = f"{len(kernels)} kernels are ready" if kernels else "nothing was built"
+    bar.write(f"{arch_name(arch)}: {built}" + (f", and {faults} calls failed" if faults else ""))
+    return len(kernels), faults
 
 
 _compiled: set[str] = set()
