@@ -40,8 +40,9 @@ def test_merged_parts_equal_one_call(setup):
 
 
 @pytest.mark.parametrize("sinks", [None, torch.tensor([1.0]), torch.tensor([-math.inf])])
-def test_two_empty_parts_stay_empty(sinks):
-    assert merge_with_gradients(part(0.0, -math.inf), part(0.0, -math.inf), sinks=sinks) == (0, -math.inf, [0] * 4)
+@pytest.mark.parametrize("empty", [-math.inf, math.inf])
+def test_two_empty_parts_stay_empty(sinks, empty):
+    assert merge_with_gradients(part(0.0, empty), part(0.0, empty), sinks=sinks) == (0, -math.inf, [0] * 4)
 
 
 def test_distant_lses_do_not_overflow():
@@ -49,8 +50,13 @@ def test_distant_lses_do_not_overflow():
     assert (out, lse, grads) == (2, 100, pytest.approx([0, 1, 0, 1]))
 
 
-def test_nan_in_an_empty_part_is_ignored():
-    assert merge_with_gradients(part(math.nan, -math.inf), part(3.0, 1.0)) == (3, 1, [0, 1, 0, 1])
+@pytest.mark.parametrize("empty", [-math.inf, math.inf])
+def test_nan_in_an_empty_part_is_ignored(empty):
+    assert merge_with_gradients(part(math.nan, empty), part(3.0, 1.0)) == (3, 1, [0, 1, 0, 1])
+
+
+def test_an_infinite_sink_takes_all_the_weight():
+    assert merge_with_gradients(part(3.0, 1.0), sinks=torch.tensor([math.inf])) == (0, 1, [0, 1])
 
 
 @pytest.mark.parametrize("bad", [(math.nan, 0.0), (1.0, math.nan)])

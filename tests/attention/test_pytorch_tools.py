@@ -132,7 +132,7 @@ def test_a_call_can_be_a_threads_first_work(setup):
             assert torch.equal(pool.submit(call).result().cpu(), expected)
 
 
-def test_forward_mode_is_refused_not_answered_with_zeros():
+def test_forward_mode_is_refused_by_name():
     q, k, v = TORCH.inputs(9)
     with pytest.raises(TypeError, match="k has a forward-mode tangent"):
         torch.func.jvp(lambda k: sw.attention(q, k, v), (k,), (k,))

@@ -3,6 +3,7 @@ import gc
 import pickle
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -77,6 +78,12 @@ def test_shard_pads_and_routes_its_gradient():
     assert local.tolist() == [0, 1, 10, -100]
     assert torch.autograd.grad(local.sum(), x)[0].tolist() == [1, 1] + [0] * 8 + [1]
     assert placement.shard(torch.full((1, 11), 2**60 + 1), fill=-100).tolist() == [[2**60 + 1] * 3 + [-100]]
+
+
+@pytest.mark.parametrize("fill", [np.int64(-100), np.float32(-100), np.array(-100), torch.tensor(-100)], ids=repr)
+def test_numpy_and_tensor_numbers_serve_as_ints(fill):
+    placement = sw.Placement.contiguous(np.int64(3), replay_links(2, "cpu")[1], spare_sms=np.int32(4))
+    assert placement.shard(torch.tensor([[5, 6, 7]]), np.int64(-1), fill).tolist() == [[7, -100]]
 
 
 def test_a_change_to_positions_reaches_no_shard():

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import spanwise as sw
 from tests import strategies
-from tests.helpers import HOPPER, TORCH, TRITON, check, over, pooled
+from tests.helpers import HOPPER, TORCH, TRITON, check, differentiate, over, pooled
 from tests.helpers import run as run_call
 from tests.sharding import STRATEGIES, on_world, run_on_placement
 
@@ -121,8 +121,34 @@ def _a_callers_own_chunks_need_no_padding(rank, setup):
     check(setup, *whole, causal=True, lse_loss=True, runner=on_chunks)
 
 
+def _only_one_rank_wants_the_lse(rank, setup, strategy):
+    """With sinks, that rank adds them after the op, to a float32 output. The ranks must still send the same."""
+    setup = setup._replace(dtype=torch.bfloat16)
+    mask = sw.masks.documents([200, 101])
+    placement = sw.place(mask, dist.group.WORLD, strategy=strategy)
+
+    def attend(q, k, v, sinks):
+        result = sw.attention(
+            q, k, v, mask, sinks=sinks, return_lse=rank == 0, placement=placement, backend=setup.backend
+        )
+        return result[0] if rank == 0 else result
+
+    def runner(call, setup, *inputs, dout, dlse, sinks):
+        q, k, v, dout = map(placement.shard, (*inputs[:3], dout))
+        got = differentiate(lambda **x: (call(**x), None), {"q": q, "k": k, "v": v, "sinks": sinks}, dout)
+        dist.all_reduce(got["dsinks"])
+        return {name: x if name == "dsinks" else placement.unshard(x) for name, x in got.items()}
+
+    compiled = [torch.compile(attend, fullgraph=True, backend="aot_eager")] * (strategy == "heads")
+    with mock.patch.dict(os.environ, SPANWISE_CHECK="1"):
+        for call in (attend, *compiled):
+            inputs, sinks = setup.inputs(301, heads=16), setup.randn(16).float() + 3
+            check(setup, *inputs, mask, sinks=sinks, runner=functools.partial(runner, call))
+
+
 def _as_a_model_uses_it(rank, setup):
     for strategy in STRATEGIES:
+        _only_one_rank_wants_the_lse(rank, setup, strategy)
         _documents_are_isolated(setup, strategy)
         _one_placement_serves_all_layers(setup, strategy)
     _unshard_undoes_shard(setup)

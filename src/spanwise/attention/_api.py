@@ -17,6 +17,8 @@ from spanwise.platform._choice import BackendName
 from spanwise.platform._direct import is_plain
 from spanwise.platform._recording import Replayed
 
+_LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
+
 
 @overload
 def attention(
@@ -165,7 +167,7 @@ def _attention(
     )
     options = (
         scale,
-        None if softcap is None else float(softcap),
+        _cap_in_range(softcap, q.dtype),
         float(dropout),
         wide_dtype(q.dtype) if sinks_later else out_dtype,
         bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
@@ -181,7 +183,7 @@ def _attention(
             raise unbound()
         tickets = (placement._ticket, None if mask is None else mask._ticket)
         out, lse = sharded_attention_op(
-            q, k, v, *tickets, *tensors, bool(causal), torch.compiler.is_compiling(), *options
+            q, k, v, *tickets, *tensors, bool(causal), torch.compiler.is_compiling(), *options, sinks_later
         )
     if sinks_later:
         out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
@@ -193,9 +195,16 @@ def _attention(
 def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     """The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only."""
     scale = 1 / math.sqrt(q.shape[3]) if scale is None else float(scale)
-    if scale > 0:
-        return q, scale
-    return (-q, -scale) if scale else (q * 0, 1.0)
+    if abs(scale) < _LEAST_FLOAT32:
+        return q * scale, 1.0
+    return (q, scale) if scale > 0 else (-q, -scale)
+
+
+def _cap_in_range(softcap: float | None, dtype: torch.dtype) -> float | None:
+    """One that float32 can divide by. In float32 no larger cap changes a score, and no smaller one a weight."""
+    if softcap is None or dtype == torch.float64:
+        return softcap and float(softcap)
+    return None if softcap > _WIDEST_CAP else max(float(softcap), 1 / _WIDEST_CAP)
 
 
 def _compare_calls(placement: Placement, mask: Any, **arguments: Any) -> None:

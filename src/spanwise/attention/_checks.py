@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from spanwise.attention._transforms import has_tangent
 from spanwise.masks._checks import MAX_TOKENS, token_count
 from spanwise.masks._mask import Mask
 from spanwise.platform._choice import MAX_DIM, OPERATIONS
@@ -32,8 +32,15 @@ def check_are_tensors(**tensors: Any) -> None:
         if not isinstance(x, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
         # PyTorch would give a registered op's output a tangent of 0, with no error.
-        if forward_ad.unpack_dual(x).tangent is not None:
+        if has_tangent(x):
             raise TypeError(f"{name} has a forward-mode tangent, but only reverse-mode derivatives are supported")
+
+
+def check_no_tangent(*gradients: Tensor | None) -> None:
+    """For a backward that calls a registered op. Its gradients have tangents if the loss had one."""
+    for gradient in gradients:
+        if gradient is not None:
+            check_are_tensors(**{"the output's gradient": gradient})
 
 
 def check_on_one_device(**tensors: Any) -> None:

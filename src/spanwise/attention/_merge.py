@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise.attention import _checks
+from spanwise.attention._transforms import fold, is_differentiating, transformable, unfold
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -14,12 +15,13 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, sinks: Tensor | Non
 
     Args:
         outs: each [batch, queries, heads, dim], made without sinks. The result has their dtype.
-        lses: each [batch, heads, queries]. Where one is -inf, that output row is ignored, whatever it holds.
+        lses: each [batch, heads, queries]. Where one is -inf, or +inf as FlashMLA and FlashAttention 2 mark a row
+            that saw no key, that output row is ignored, whatever it holds.
         sinks: [heads]. Give them to the last merge only; they scale the output and are left out of the LSE.
     """
     _check(outs, lses)
     _checks.check_sinks(sinks, outs[0])
-    out, lse = merge_op(list(outs), list(lses), sinks)
+    out, lse = _transformable(sinks, *outs, *lses) if is_differentiating() else merge_op(list(outs), list(lses), sinks)
     return out, lse
 
 
@@ -60,10 +62,13 @@ def _weigh(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None)
     """(each part's weight in the output, then the sink's if any; each part's weight in the LSE; the LSE)."""
     dtype = torch.float64 if torch.float64 in (outs[0].dtype, lses[0].dtype) else torch.float32
     logits = torch.stack([lse.to(dtype) for lse in lses])
+    logits = logits.masked_fill(logits == torch.inf, -torch.inf)
     shares, lse = _softmax(logits)
     if sinks is None:
         return shares, shares, lse
-    return _softmax(torch.cat((logits, sinks.to(dtype)[:, None].expand_as(lse)[None])))[0], shares, lse
+    # An infinite sink takes all the weight, as in MLA on one device.
+    sinks = sinks.to(dtype).clamp(max=torch.finfo(dtype).max)
+    return _softmax(torch.cat((logits, sinks[:, None].expand_as(lse)[None])))[0], shares, lse
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -71,7 +76,7 @@ def _by_token(x: Tensor) -> Tensor:
 
 
 def _unless_empty(out: Tensor, lse: Tensor) -> Tensor:
-    return torch.where(_by_token(lse == -torch.inf), 0, out)
+    return torch.where(_by_token(lse.isinf()), 0, out)
 
 
 @torch.library.custom_op("spanwise::merge", mutates_args=())
@@ -108,3 +113,27 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], 
 
 
 merge_op.register_autograd(_differentiate, setup_context=_save)
+
+
+@merge_op.register_vmap
+def _(info: Any, mapped: Any, outs: list[Tensor], lses: list[Tensor], sinks: Tensor | None) -> Any:
+    size = info.batch_size
+    outs = [fold(out, axis, 2, size) for out, axis in zip(outs, mapped[0], strict=True)]
+    lses = [fold(lse, axis, 1, size) for lse, axis in zip(lses, mapped[1], strict=True)]
+    return unfold(merge_op(outs, lses, fold(sinks, mapped[2], 0, size)), (2, 1), size)
+
+
+def _listed(sinks: Tensor | None, *parts: Tensor) -> tuple[list[Tensor], list[Tensor], Tensor | None]:
+    return list(parts[: len(parts) // 2]), list(parts[len(parts) // 2 :]), sinks
+
+
+def _differentiate_unlisted(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[Tensor | None, ...]:
+    douts, dlses, dsinks = _differentiate(ctx, dout, dlse)
+    return dsinks, *douts, *dlses
+
+
+_transformable = transformable(
+    lambda *inputs: merge_op(*_listed(*inputs)),
+    lambda ctx, inputs, output: _save(ctx, _listed(*inputs), output),
+    _differentiate_unlisted,
+)

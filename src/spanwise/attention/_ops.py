@@ -1,12 +1,15 @@
 """The registered ops `spanwise::attention` and `spanwise::attention_backward`, and the autograd rule between them."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spanwise.attention._backends import Kernels
+from spanwise.attention._checks import check_no_tangent
 from spanwise.attention._problem import NO_PLAN, Backend, Gradients, Partial, Passes, Problem
+from spanwise.attention._transforms import fold, is_differentiating, sample_by_sample, transformable, unfold
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import Needs, choose, target_for
 from spanwise.platform._direct import is_unobserved
@@ -161,12 +164,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     q, k, v, plan, sinks, seed, out, lse = ctx.saved_tensors
+    check_no_tangent(dout, dlse)
     tensors = (q, k, v, plan, sinks, seed, out, lse, torch.zeros_like(out) if dout is None else dout, dlse)
     # With gradients on, the op is needed to refuse a second derivative.
     if not torch.is_grad_enabled() and is_unobserved(*tensors):
         dq, dk, dv, dsinks = _replayed_backward(tensors, ctx.options)
     else:
-        dq, dk, dv, dsinks = attention_backward_op(*tensors, *ctx.options)
+        backward = _transformable_backward if is_differentiating() else attention_backward_op
+        dq, dk, dv, dsinks = backward(*tensors, *ctx.options)
     return dq, dk, dv, None, None if sinks is None else dsinks, *(None,) * 9
 
 
@@ -188,7 +193,7 @@ def attend(*inputs: Any) -> tuple[Tensor, Tensor]:
     """`attention_op`, past the dispatcher where nothing could tell."""
     q, k, v, plan, sinks, seed = inputs[:6]
     if not is_unobserved(q, k, v, plan, sinks, seed):
-        return attention_op(*inputs)
+        return (_transformable_forward if is_differentiating() else attention_op)(*inputs)
     has_leaf = q.requires_grad or k.requires_grad or v.requires_grad or (sinks is not None and sinks.requires_grad)
     if has_leaf and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         return _apply(*inputs)
@@ -199,6 +204,25 @@ def refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
     raise NotImplementedError("spanwise.attention has first derivatives only; its gradient cannot be differentiated")
 
 
+def _vmap(op: Any, axes: tuple[int, ...], result_axes: tuple[int, ...], info: Any, mapped: Any, *inputs: Any) -> Any:
+    """`axes` are those of the heads of the tensors that follow the seed."""
+    (q, k, v, plan, sinks, seed, *rest), size = inputs, info.batch_size
+    if seed is not None:
+        # Which weights drop depends on the index of their head.
+        return sample_by_sample(op, size, mapped, inputs)
+    q, k, v = (fold(x, axis, 2, size) for x, axis in zip((q, k, v), mapped, strict=False))
+    if plan is not None and (mapped[3] is not None or plan.shape[1] > 1):
+        plan = fold(plan, mapped[3], 1, size)
+        plan = plan.repeat_interleave(max(k.shape[2] // plan.shape[1], 1), 1)
+    rest[: len(axes)] = (fold(*each, size) for each in zip(rest, mapped[6:], axes, strict=False))
+    return unfold(op(q, k, v, plan, fold(sinks, mapped[4], 0, size), None, *rest), result_axes, size)
+
+
+_transformable_forward = transformable(attention_op, _save, _differentiate)
+_transformable_backward = transformable(attention_backward_op, lambda *_: None, refuse_second_derivative)
+
+attention_op.register_vmap(functools.partial(_vmap, attention_op, (), (2, 1)))
+attention_backward_op.register_vmap(functools.partial(_vmap, attention_backward_op, (2, 1, 2, 1), (2, 2, 2, 0)))
 attention_op.register_fake(fake_forward)
 attention_op.register_autograd(_differentiate, setup_context=_save)
 attention_backward_op.register_fake(fake_backward)

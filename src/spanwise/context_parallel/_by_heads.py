@@ -71,6 +71,8 @@ class ByHeads(NamedTuple):
     kernels: Backend
     link: Link
     shard: Shard
+    has_sinks: bool = False
+    """Whether the public call has them, though it may keep them from the op."""
 
     def _sizes(self, dealt: Dealt) -> tuple[list[int], list[int]]:
         """The elements of one shard in each rank's heads, and W times those in this rank's."""
@@ -117,13 +119,19 @@ class ByHeads(NamedTuple):
     def forward(self, problem: Problem, result: Partial, sinks: Tensor | None) -> None:
         deal = _deal(problem, self.link)
         q, k, v = self._to_heads((problem.q, deal.heads), (problem.k, deal.kv_heads), (problem.v, deal.kv_heads))
-        out = result.out.new_empty(*q.shape[:3], v.shape[3])
+        # Each rank adds the sinks to its own tokens, here or in a later merge. What it is sent cannot depend on which.
+        dtype = result.lse.dtype if self.has_sinks else result.out.dtype
+        out = result.out.new_empty(*q.shape[:3], v.shape[3], dtype=dtype)
         lse = result.lse.new_empty(q.shape[0], q.shape[2], q.shape[1])
-        if heads := deal.heads[self.link.rank]:
-            own_sinks = None if sinks is None else sinks[heads.start : heads.stop]
-            self.kernels.forward(self._share(problem, deal, q, k, v), Partial(out, lse), own_sinks)
-        self._to_tokens([out], (result.out, deal.heads))
+        if deal.heads[self.link.rank]:
+            self.kernels.forward(self._share(problem, deal, q, k, v), Partial(out, lse), None)
+        own = result.out if sinks is None else result.out.new_empty(result.out.shape, dtype=dtype)
+        self._to_tokens([out], (own, deal.heads))
         self._to_tokens([_by_token(lse)], (_by_token(result.lse), deal.heads))
+        if sinks is not None:
+            kept = (result.lse - sinks[:, None]).sigmoid_().masked_fill_(result.lse == -torch.inf, 0)
+            torch.mul(own, _by_token(kept), out=result.out)
+            torch.logaddexp(result.lse, sinks[:, None], out=result.lse)
         result.out[:, len(self.shard.tokens) :] = 0
         result.lse[:, :, len(self.shard.tokens) :] = -torch.inf
 

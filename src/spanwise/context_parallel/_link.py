@@ -1,8 +1,9 @@
 """All that Spanwise's calls ask of `torch.distributed`."""
 
+import datetime
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spanwise.masks._checks import is_capturing
 
-_CLAIM_BYTES = 600
+_TEXT_BYTES = 608
 
 
 class Transfer(NamedTuple):
@@ -41,6 +42,8 @@ class Link:
     world_size = 1
     device = torch.device("cpu")
     """Where the group would rather have its tensors."""
+    backends: Mapping[str, str] = {}
+    """The group's, by type of device."""
 
     def carries(self, device: torch.device) -> bool:
         return True
@@ -76,18 +79,22 @@ class Link:
             ]
             self.agree(call, ", ".join([*facts, *claims]))
 
+    def share(self, text: str) -> list[str]:
+        """Every rank's text, cut to a few lines."""
+        own = torch.frombuffer(bytearray(text.encode()[:_TEXT_BYTES].ljust(_TEXT_BYTES)), dtype=torch.uint8)
+        return [
+            row.tobytes().decode(errors="replace").rstrip() for row in self.gather(own.to(self.device)).cpu().numpy()
+        ]
+
     def agree(self, what: str, claim: str) -> None:
         """Raises on every rank unless all make the same claim."""
         if self.world_size == 1:
             return
-        text = claim.encode()
-        message = zlib.crc32(text).to_bytes(4, "big") + text[:_CLAIM_BYTES].ljust(_CLAIM_BYTES)
-        own = torch.frombuffer(bytearray(message), dtype=torch.uint8)
-        ranks: dict[bytes, list[int]] = {}
-        for rank, row in enumerate(self.gather(own.to(self.device)).cpu().numpy()):
-            ranks.setdefault(row.tobytes(), []).append(rank)
+        ranks: dict[str, list[int]] = {}
+        for rank, said in enumerate(self.share(f"{zlib.crc32(claim.encode()):08x}{claim}")):
+            ranks.setdefault(said, []).append(rank)
         if len(ranks) > 1:
-            sides = (f"\n  rank(s) {who}: {said[4:].decode(errors='replace').rstrip()}" for said, who in ranks.items())
+            sides = (f"\n  rank(s) {who}: {said[8:]}" for said, who in ranks.items())
             raise ValueError(f"the ranks disagree in {what}; all of them must pass the same:{''.join(sides)}")
 
 
@@ -113,7 +120,7 @@ class _GroupLink(Link):
             operations = [
                 dist.P2POp(operation, part, group=self.group, group_peer=peer)
                 for operation, buffer, sizes in ((dist.irecv, incoming, receives), (dist.isend, outgoing, sends))
-                for peer, part in _parts(buffer, sizes)
+                for peer, part in rows_by_peer(buffer, sizes)
             ]
             works = dist.batch_isend_irecv(operations) if operations else []
         else:
@@ -140,10 +147,15 @@ def as_bytes(x: Tensor) -> Tensor:
     return x.as_strided([x.numel()], [1]).view(torch.uint8).view(*x.shape[:-1], -1)
 
 
-def _parts(buffer: Tensor, sizes: list[int]) -> list[tuple[int, Tensor]]:
+def rows_by_peer(buffer: Tensor, sizes: list[int]) -> list[tuple[int, Tensor]]:
     """(rank, its rows), for the ranks that have any."""
     peers = [peer for peer, size in enumerate(sizes) if size]
     return list(zip(peers, buffer.split_with_sizes([sizes[peer] for peer in peers]), strict=True))
+
+
+def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
+    """As it stands now. PyTorch has no public name for it."""
+    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", dist.default_pg_timeout)
 
 
 def as_process_group(group: Any) -> "dist.ProcessGroup | None":

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise.attention import _ops as local
+from spanwise.attention._checks import check_no_tangent
 from spanwise.attention._problem import Passes, Problem
 from spanwise.context_parallel._by_heads import ByHeads
 from spanwise.context_parallel._by_keys import ByKeys
@@ -25,7 +26,14 @@ def compare_calls(placement: Tensor, call: str, mask: Tensor | None = None, **ar
 
 
 def _prepare(
-    q: Tensor, k: Tensor, v: Tensor, placement: Tensor, mask: Tensor | None, causal: bool, *options: Any
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    placement: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    *options: Any,
+    has_sinks: bool = False,
 ) -> tuple[Passes, Problem]:
     state: State = _tickets.redeem(placement)
     link = state.link
@@ -34,8 +42,8 @@ def _prepare(
     planned = state.planned(mask, causal, q.device)
     kernels, problem = local.prepare(q, k, v, planned.mask._plan, *options)
     if planned.schedule is None or (planned.is_lopsided and q.shape[2] % link.world_size == 0):
-        return ByHeads(kernels, link, state.shard(q.device)), problem
-    return ByKeys(kernels, link, planned.schedule, state.spare_sms), problem
+        return ByHeads(kernels, link, state.shard(q.device), has_sinks), problem
+    return ByKeys(kernels, state.key_link, planned.schedule, state.spare_sms), problem
 
 
 @torch.library.custom_op("spanwise::sharded_attention", mutates_args=(), tags=_TAGS)
@@ -55,12 +63,18 @@ def sharded_attention_op(
     out_dtype: torch.dtype,
     deterministic: bool,
     backend: str | None,
+    sinks_later: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`spanwise::attention` on one rank's tokens. `placement` and `mask` are tickets."""
+    """`spanwise::attention` on one rank's tokens. `placement` and `mask` are tickets.
+
+    With `sinks_later` the caller merges its sinks into a wide output, where other ranks may be passing theirs.
+    """
+    has_sinks = sinks_later or sinks is not None
     if is_compiled:
-        facts = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout, "out_dtype": out_dtype}
-        compare_calls(placement, "attention", mask, q=q, k=k, v=v, sinks=sinks, **facts)
-    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, scale, softcap, dropout, deterministic, backend)
+        facts = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout, "sinks": has_sinks}
+        compare_calls(placement, "attention", mask, q=q, k=k, v=v, **facts, out_dtype=None if has_sinks else out_dtype)
+    options = (seed, scale, softcap, dropout, deterministic, backend)
+    passes, problem = _prepare(q, k, v, placement, mask, causal, *options, has_sinks=has_sinks)
     return local.run_forward(passes, problem, sinks, out_dtype)
 
 
@@ -89,7 +103,7 @@ def sharded_attention_backward_op(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, placement, mask, sinks, seed, causal, _, scale, softcap, dropout, _, deterministic, backend = inputs
+    q, k, v, placement, mask, sinks, seed, causal, _, scale, softcap, dropout, _, deterministic, backend, _ = inputs
     ctx.save_for_backward(q, k, v, sinks, seed, *output)
     # Not among the saved tensors, as a hook may swap those for copies, which keep nothing alive.
     ctx.tickets = (placement, mask)
@@ -99,10 +113,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
     (q, k, v, sinks, seed, out, lse), (placement, mask) = ctx.saved_tensors, ctx.tickets
+    check_no_tangent(dout, dlse)
     dout = torch.zeros_like(out) if dout is None else dout
     tensors = (q, k, v, placement, sinks, mask, seed, out, lse, dout, dlse)
     dq, dk, dv, dsinks = sharded_attention_backward_op(*tensors, *ctx.options)
-    return dq, dk, dv, None, None, None if sinks is None else dsinks, *(None,) * 9
+    return dq, dk, dv, None, None, None if sinks is None else dsinks, *(None,) * 10
 
 
 sharded_attention_op.register_fake(local.fake_forward)

@@ -6,13 +6,16 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from spanwise.attention._checks import check_are_tensors
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._layout import padded_layout
 from spanwise.context_parallel._link import Link, open_link
 from spanwise.context_parallel._ops import take_shard, unshard_op
+from spanwise.context_parallel._overlap import overlapping
 from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
 from spanwise.masks._checks import Device, check_can_wait, count, send, token_count
@@ -48,7 +51,7 @@ def place(
         group: a process group, a 1-D `DeviceMesh`, or None for one rank.
         strategy: "ring", "gather" or "heads". "auto" picks one for each mask.
         device: where q, k and v will be; by default the masks' GPU, or else the group's.
-        spare_sms: how many of a GPU's processors the persistent kernels leave to transfers that are under way.
+        spare_sms: how many SMs NCCL may use for `ring` and `gather`. The persistent kernels leave it that many.
     """
     link = open_link(group)
     with _agreement(link, "place") as claims:
@@ -118,11 +121,11 @@ class Placement:
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
         """This rank's tokens of a global tensor, in global order, padded with `fill` to `ceil(S / W)`."""
         dim = _check_axis(x, dim, self.length, "the placement's length")
-        _check_fill(fill, x.dtype)
-        return take_shard(x, self._positions_on(x.device), dim, fill)
+        return take_shard(x, self._positions_on(x.device), dim, _checked_fill(fill, x.dtype))
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The global tensor, from every rank's shard. Collective. Its gradient is this rank's slice, with no sum."""
+        check_are_tensors(x=x)
         x = self._padded(x, dim)
         dim = _check_axis(x, dim, len(self._positions), "a padded shard")
         return unshard_op(x, self._ticket, self._positions_on(x.device), dim, self.length)
@@ -130,11 +133,11 @@ class Placement:
     def _padded(self, x: Any, dim: Any) -> Any:
         """Pads a shard that its caller cut without padding. Anything else is left to the checks."""
         size = len(self._positions)
-        if not (isinstance(x, Tensor) and isinstance(dim, int) and -x.ndim <= dim < x.ndim):
+        if not (isinstance(x, Tensor) and isinstance(dim, (int, np.integer)) and -x.ndim <= dim < x.ndim):
             return x
         if x.shape[dim] == size or x.shape[dim] != self._count:
             return x
-        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - dim % x.ndim) + (0, size - x.shape[dim]))
+        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - int(dim) % x.ndim) + (0, size - x.shape[dim]))
 
     def _positions_on(self, device: torch.device) -> Tensor:
         return self._positions if device == self._positions.device else send(self._host_positions, device)
@@ -156,6 +159,9 @@ class Placement:
 
 
 def _wrap(state: State) -> Placement:
+    """Collective, once the ranks have agreed."""
+    if state.strategy != "heads":
+        state.key_link = overlapping(state.link, state.spare_sms)
     placement = object.__new__(Placement)
     shard = state.shard(state.device)
     placement._count, placement._positions = len(shard.tokens), shard.positions
@@ -222,20 +228,23 @@ def _check_mask(name: str, mask: Any, length: int | None) -> None:
         raise ValueError(f"{name} is for {q_len} tokens, and needs the placement's {length}")
 
 
-def _check_fill(fill: Any, dtype: torch.dtype) -> None:
+def _checked_fill(fill: Any, dtype: torch.dtype) -> float:
+    if isinstance(fill, (np.generic, np.ndarray, Tensor)) and fill.ndim == 0:
+        fill = fill.item()
     if not isinstance(fill, (int, float)):
         raise TypeError(f"fill must be a number, not {type(fill).__name__}")
     if not (dtype.is_floating_point or dtype.is_complex):
         least, most = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
         if not least <= fill <= most or fill != int(fill):
             raise ValueError(f"fill is {fill}, which x's {dtype} cannot hold")
+    return fill
 
 
 def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if not isinstance(dim, int) or not -x.ndim <= dim < x.ndim:
+    if not isinstance(dim, (int, np.integer)) or not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim is {dim!r}, which is no axis of x's shape {list(x.shape)}")
     if x.shape[dim] != size:
         raise ValueError(f"x has shape {list(x.shape)}, and needs {size} tokens along dim {dim}: {meaning}")
-    return dim % x.ndim
+    return int(dim) % x.ndim

@@ -68,6 +68,8 @@ def _is_causal(mask: Mask) -> bool:
 class State:
     def __init__(self, link: Link, layout: Layout, strategy: Strategy, device: torch.device, spare_sms: int) -> None:
         self.link, self.layout, self.strategy, self.device, self.spare_sms = link, layout, strategy, device, spare_sms
+        self.key_link = link
+        """What `ring` and `gather` send on."""
         digest = zlib.crc32(layout.edges.tobytes() + layout.ranks.tobytes())
         self.description = f"{layout.length} tokens in layout {digest:08x}, strategy {strategy!r}"
         self._shards: dict[torch.device, Shard] = {}

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise.attention._checks import check_no_tangent
 from spanwise.hadamard import _torch
 from spanwise.hadamard._problem import Rotation
 from spanwise.platform._choice import BackendName, Needs, serve, target_for
@@ -51,6 +52,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
     """The op is linear and is its own gradient, so derivatives of every order follow."""
+    check_no_tangent(dout)
     order, scale, transposed = ctx.rotation
     return hadamard_op(dout, order, scale, not transposed, ctx.backend), None, None, None, None
 
