@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # noqa: F401
 
 from spanwise.collectives import _peers
+from spanwise.collectives._setup import Kind
 from spanwise.collectives._workspace import Workspace
 
 
 @contextlib.contextmanager
-def local_groups(size: int, kind: _peers.Kind) -> Iterator[Callable[[Workspace], dist.ProcessGroup]]:
+def local_groups(size: int, kind: Kind) -> Iterator[Callable[[Workspace], dist.ProcessGroup]]:
     """Gives the group of a workspace's rank, with that workspace mapped. Only kernels can move its data."""
     # This process is in the middle of a longer row of ranks, so each window of the row gives it another place.
     dist.init_process_group("fake", store=dist.HashStore(), rank=size - 1, world_size=2 * size - 1)
@@ -23,6 +25,8 @@ def local_groups(size: int, kind: _peers.Kind) -> Iterator[Callable[[Workspace],
         return group
 
     try:
-        yield group_of
+        # Each workspace keeps its own time-out, which is short where a rank is meant to give up.
+        with mock.patch.object(_peers, "_follow_timeout", lambda *_: None):
+            yield group_of
     finally:
         dist.destroy_process_group()

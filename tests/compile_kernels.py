@@ -109,7 +109,8 @@ def launch_collectives(target, dtype, rows, variant):
         x_scale, weights = torch.empty(len(x), 1), Weights(w, torch.empty(1, 3584), bias, True)
     _copiers.gather(target, workspace, x[:rows], 0)
     _gather.fused_round(target, workspace, x[:rows], x_scale, weights, torch.bfloat16, 0)
-    _scatter.launch(target, workspace, x, x_scale, weights, torch.bfloat16)
+    addend = torch.empty(len(x), 3584, dtype=torch.bfloat16) if variant == "everything" else None
+    _scatter.launch(target, workspace, x, x_scale, weights, torch.bfloat16, addend)
     _merge.launch(target, workspace, torch.zeros(2, 1, 16, 512), torch.zeros(2, 16, 1), x_scale)
 
 

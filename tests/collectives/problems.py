@@ -26,7 +26,10 @@ class Exchange:
 
 
 class Merge:
-    """The first row sees no key anywhere, and the second only on rank 0. What the others hold there is NaN."""
+    """The first row sees no key anywhere, and the second only on rank 0. What the others hold there is NaN.
+
+    Every other rank marks such a row with an LSE of +inf.
+    """
 
     def __init__(self, size, device, dtype, batch, tokens, heads, dim, has_sinks):
         self.outs = torch.randn(size, batch, size * heads, tokens, dim).to(device, dtype).transpose(2, 3)
@@ -37,7 +40,8 @@ class Merge:
         self.heads = heads
 
     def inputs(self, rank):
-        return self.outs[rank], self.lses[rank], self.sinks[rank]
+        lse = self.lses[rank]
+        return self.outs[rank], lse.where(lse.isfinite(), -lse) if rank % 2 else lse, self.sinks[rank]
 
     def check(self, rank, results):
         own = slice(rank * self.heads, (rank + 1) * self.heads)

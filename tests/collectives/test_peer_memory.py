@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import spanwise as sw
 from spanwise.collectives import _group, _peers
@@ -21,7 +22,7 @@ from spanwise.collectives._workspace import ROUNDS
 from spanwise.compat.torch_npu import npu_all_gather_base_mm
 from tests import interpreter
 from tests.collectives import problems
-from tests.collectives.test_ranks import check_decode
+from tests.collectives.test_ranks import check_decode, check_results_that_only_some_ranks_use
 from tests.decoding import HOPPER
 from tests.helpers import KERNEL_DEVICE as DEVICE
 
@@ -44,7 +45,7 @@ def prepare(folder):
         paths[own.data_ptr()] = path
         return own
 
-    def share(own, group):
+    def share(own, group, seconds):
         everyone = [None] * group.size()
         dist.all_gather_object(everyone, paths[own.data_ptr()], group)
         return [torch.from_file(path, shared=True, size=len(own), dtype=torch.int64) for path in everyone]
@@ -121,6 +122,7 @@ def check_gradients(rank, size, group):
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(run(compiled, "triton"), run(step, "torch"), atol=0, rtol=0)
     torch.manual_seed(0)
+    check_results_that_only_some_ranks_use(rank, size, group, DEVICE, torch.float16, "triton")
 
 
 def check_graph(rank, size, group):
@@ -201,7 +203,7 @@ def check_failures(rank, folder):
             (opened,) = _peers._opened[group].values()
             assert opened.workspace.timeout == 200
             if "nothing" in cause:
-                opened.workspace = opened.workspace._replace(timeout=0.05)
+                _set_pg_timeout(datetime.timedelta(seconds=0.05), group)
             if rank == 0 or "shapes" in cause:
                 # Rank 1 has more lanes or parts. A gather's is two rounds, each of the size of rank 0's.
                 call = calls(group, ((1, 600), (1, 600), (900, 1800), (900, 1800), (1, 2))[index][rank])[index]
@@ -212,23 +214,12 @@ def check_failures(rank, folder):
                 with mock.patch.object(_peers, "check_health"):
                     assert call().isnan().all()
                 del call
-            dist.barrier(group)
+            dist.barrier()
             memory = weakref.ref(opened.workspace.own)
             dist.destroy_process_group(group)
             del group, opened
             gc.collect()
             assert memory() is None
-
-    # One rank's fault takes both off the kernels, and they go on together.
-    x = torch.full((2, 4), rank, device=DEVICE)
-    for name, cause in (("socket.gethostname", "one host"), (f"{_group.__name__}.allocate_shared", "no memory")):
-        group = dist.new_group(backend="gloo")
-        fault = {"return_value": "elsewhere"} if "host" in name else {"side_effect": RuntimeError("no memory")}
-        with mock.patch(name, **fault) if rank else mock.patch.dict({}):
-            for _ in range(2):
-                with pytest.raises(ValueError, match=rf"(?s)backend='triton' cannot serve this call.*{cause}"):
-                    sw.exchange(x, group=group, **KERNELS)
-        assert sw.exchange(x, group=group)[0][:, 0].tolist() == [0, 1]
     return rank
 
 

@@ -47,7 +47,9 @@ def check_merge(rank, size, group, device):
     leaves[1][1:, 0] = -torch.inf
     outs, lses, sinks = (x.requires_grad_() for x in leaves)
     expected, own = sw.merge(outs.unbind(), lses.unbind(), sinks=sinks), slice(2 * rank, 2 * rank + 2)
-    got = sw.merge_across(outs[rank], lses[rank], group, sinks=sinks[own])
+    # FlashMLA marks an empty row with +inf.
+    lse = lses[rank].where(lses[rank].isfinite(), torch.inf) if rank % 2 else lses[rank]
+    got = sw.merge_across(outs[rank], lse, group, sinks=sinks[own])
     torch.testing.assert_close(got, (expected[0][:, :, own], expected[1][:, own]))
     weights = [draw(device, *x.shape) for x in expected]
     ours, true = (
@@ -99,6 +101,21 @@ def check_mlp(rank, size, group, device, is_compiled):
         torch.testing.assert_close(a[part], b[part])
 
 
+def check_results_that_only_some_ranks_use(rank, size, group, device, dtype=torch.float64, backend=None):
+    """Rank 0 uses both, rank 1 the gathered x alone, and the others the product alone. All sums are exact."""
+    x, w, dout, dgathered = (
+        torch.randint(-2, 3, shape).to(device, dtype)
+        for shape in ((2 * size, 24), (size, 24, 5), (size, 2 * size, 5), (size, 2 * size, 24))
+    )
+    dout[1] = dgathered[2:] = 0
+    rows, used = slice(2 * rank, 2 * rank + 2), [slice(2), slice(1, 2), slice(1)][min(rank, 2)]
+    leaves = x[rows].requires_grad_(), w[rank].requires_grad_()
+    results = sw.all_gather_matmul(*leaves, group, return_gathered=True, backend=backend)
+    dx, dw = torch.autograd.grad(results[used], leaves, (dout[rank], dgathered[rank])[used], allow_unused=True)
+    assert torch.equal(dx, (dout @ w.mT + dgathered).sum(0)[rows])
+    assert dw is None if rank == 1 else torch.equal(dw, x.T @ dout[rank])
+
+
 def check_quantized(rank, size, group, device, dtype):
     """torch_npu's case: each rank has its own weights and scales, which may be negative."""
     x, w = (torch.randint(-10, 10, shape).to(device).double() for shape in ((size * 16, 512), (size, 512, 256)))
@@ -125,11 +142,28 @@ def check_errors(rank, size, group, device):
         sw.matmul_reduce_scatter(x, x.T, group)
     with pytest.raises(ValueError, match="ranks do not divide"):
         sw.merge_across(x[None, None], x[None, :, :1], group)
+    is_odd, square, cache = rank == 1, x[:size, :1].expand(-1, size), x[None, :, None]
+    odd_leaf, table = square.clone().requires_grad_(is_odd), torch.zeros(1, 1, dtype=torch.int32, device=device)
+
+    def decode(length=1, **options):
+        options = {"scale": 1, "v_dim": 4, "group": group} | options
+        return sw.mla_decode(x[None, :2, None], cache, table, table[0] + length, **options)
+
     with mock.patch.dict(os.environ, SPANWISE_CHECK="1"):
         for call, cause in (
             (lambda: sw.exchange(x[:size, : 1 + (rank == 1)], group=group), r"tensors\[0\] \[\d, 2\]"),
             (lambda: sw.all_gather_matmul(x[: 1 + (rank == 1)], x.T, group), r"x \[2, 4\]"),
             (lambda: sw.matmul_reduce_scatter(x[:size], x.T[:, : 1 + (rank == 1)], group), "n=2"),
+            (lambda: sw.exchange(odd_leaf, group=group), "backward=True"),
+            (lambda: sw.merge_across(odd_leaf[None, None], square[None, :, :1], group), "backward=True"),
+            (lambda: sw.all_gather_matmul(square, odd_leaf, group), "dw=True"),
+            (lambda: sw.all_gather_matmul(odd_leaf, square, group), "dx=True"),
+            (lambda: sw.matmul_reduce_scatter(odd_leaf, square, group), "backward=True"),
+            (lambda: decode(scale=1 + is_odd), "scale=2"),
+            (lambda: decode(interleave=1 + is_odd), "interleave=2"),
+            (lambda: decode(causal=not is_odd), "causal=False"),
+            (lambda: decode(1 + is_odd), "lengths='digest"),
+            (lambda: decode(draft_mask=torch.full((1, 2, 2), is_odd, device=device)), "draft_mask='digest"),
         ):
             with pytest.raises(ValueError, match=rf"(?s)the ranks disagree.*rank\(s\) \[1\]: .*{cause}"):
                 call()
@@ -145,6 +179,7 @@ def check_all(rank, size, device, setup):
         check_decode(*arguments, setup, interleave)
     for is_compiled in (False, True)[: 1 + (size <= 3)]:
         check_mlp(*arguments, is_compiled)
+    check_results_that_only_some_ranks_use(*arguments)
     for dtype in (torch.int8, torch.float8_e4m3fn):
         check_quantized(*arguments, dtype)
     return rank

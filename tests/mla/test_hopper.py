@@ -129,7 +129,9 @@ def test_an_unaligned_q_is_copied_and_an_unaligned_cache_goes_to_triton(setup):
     pages = pages._replace(cache=lay(pages.cache))
     with pytest.raises(ValueError, match="multiple of 16 bytes"):
         decode(setup, q, pages)
-    chosen, portable = (check_decode(setup._replace(backend=name), q, pages)[0] for name in (None, "triton"))
+    portable, _ = check_decode(setup._replace(backend="triton"), q, pages)
+    with pytest.warns(RuntimeWarning, match="far slower 'triton'.*a tensor of its own"):
+        chosen, _ = check_decode(setup._replace(backend=None), q, pages)
     assert torch.equal(chosen, portable)
 
 

@@ -22,15 +22,23 @@ def gather(
     return out, gathered
 
 
-def scatter(link: Link, x: Tensor, x_scale: Tensor | None, weights: Weights, out_dtype: torch.dtype) -> Tensor:
+def scatter(
+    link: Link, x: Tensor, x_scale: Tensor | None, weights: Weights, out_dtype: torch.dtype, addend: Tensor | None
+) -> Tensor:
     rows, bias, weights = len(x) // link.world_size, weights.bias, weights._replace(bias=None)
     partials = x.new_empty(len(x), weights.w.shape[1], dtype=wide_dtype(x.dtype))
     start, stop = link.rank * rows, (link.rank + 1) * rows
     outgoing, own = partials.split([len(x) - rows, rows])
-    for block, out in ((slice(start), outgoing[:start]), (slice(stop, None), outgoing[start:])):
+
+    def fill(block: slice, out: Tensor) -> None:
         multiply(x[block], None if x_scale is None else x_scale[block], weights, out)
+        if addend is not None:
+            out.add_(addend[block])
+
+    fill(slice(start), outgoing[:start])
+    fill(slice(stop, None), outgoing[start:])
     counts = [rows * (peer != link.rank) for peer in range(link.world_size)]
     transfer = link.start(outgoing, torch.empty_like(outgoing), counts, counts)
-    multiply(x[start:stop], None if x_scale is None else x_scale[start:stop], weights, own)
+    fill(slice(start, stop), own)
     total = transfer.finish().view(link.world_size - 1, *own.shape).sum(0).add_(own)
     return (total if bias is None else total.add_(bias)).to(out_dtype)

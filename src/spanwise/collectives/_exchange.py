@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_backend, check_layout, check_on_one_device
+from spanwise.attention._checks import FLOATS, check_backend, check_layout, check_no_tangent, check_on_one_device
 from spanwise.attention._merge import merge
 from spanwise.collectives._fifo._protocol import WIDEST
-from spanwise.collectives._group import Ranks, link_for, ranks_of
+from spanwise.collectives._group import Ranks, compare_calls, link_for, needs_gradient, ranks_of
 from spanwise.collectives._peers import take_path
 from spanwise.collectives._workspace import Workspace
 from spanwise.context_parallel._link import Link, as_bytes
@@ -34,6 +34,7 @@ def exchange(*tensors: Tensor, group: Any, backend: BackendName | None = None) -
             raise ValueError(
                 f"{name} has shape {list(x.shape)}, and must be [..., {ranks.size}, n]: a row for each rank"
             )
+    compare_calls(ranks, "exchange", "tensors[0]", tensors[0], lambda: {"backward": needs_gradient(*tensors)})
     return tuple(exchange_op(list(tensors), ranks.name, backend))
 
 
@@ -44,7 +45,7 @@ def merge_across(
 
     Args:
         out: [batch, tokens, all heads, dim], made without sinks. The result has its dtype.
-        lse: [batch, all heads, tokens].
+        lse: [batch, all heads, tokens]. Where it is -inf or +inf, this rank saw no key.
         sinks: [this rank's heads].
         backend: as in `exchange`.
     """
@@ -58,6 +59,7 @@ def merge_across(
         raise ValueError(f"out has {heads} heads, which the group's {ranks.size} ranks do not divide")
     if sinks is not None:
         check_layout("sinks", sinks, FLOATS, own_heads=heads // ranks.size)
+    compare_calls(ranks, "merge_across", "out", out, lambda: {"backward": needs_gradient(out, lse)})
     return merge_heads(out, lse, ranks, sinks, backend)
 
 
@@ -65,7 +67,7 @@ def merge_heads(
     out: Tensor, lse: Tensor, ranks: Ranks, sinks: Tensor | None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     # The fused kernel keeps none of the partial results, which a backward needs.
-    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (out, lse, sinks)):
+    if needs_gradient(out, lse, sinks):
         return _exchange_then_merge(out, lse, sinks, ranks.name, ranks.size, backend)
     return merge_across_op(out, lse, sinks, ranks.name, ranks.size, backend)
 
@@ -128,6 +130,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, grads: list[Tensor | None]) -> tuple[list[Tensor | None], None, None]:
     """An exchange undoes itself. Which gradients travel depends on the dtypes alone, so all ranks agree."""
+    check_no_tangent(*grads)
     travels = [grad is not None and (grad.is_floating_point() or grad.is_complex()) for grad in grads]
     returned = iter(exchange_op([grad for grad, goes in zip(grads, travels, strict=True) if goes], *ctx.route))
     return [next(returned) if goes else None for goes in travels], None, None

@@ -3,14 +3,16 @@
 A registered op takes no Python object, so a group reaches it by name.
 """
 
+import datetime
 import importlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanwise.context_parallel._link import Link, as_process_group, open_link
+from spanwise.context_parallel._link import Link, as_process_group, is_checking, open_link
 
 
 class Ranks(NamedTuple):
@@ -61,10 +63,14 @@ def link_for(name: str, label: str, x: Tensor) -> Link:
     return link
 
 
-def timeout_of(group: Any, device: torch.device) -> float:
-    """In seconds."""
-    options = getattr(group._get_backend(device), "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout).total_seconds()
+def compare_calls(ranks: Ranks, call: str, label: str, x: Tensor, describe: Callable[[], dict[str, Any]]) -> None:
+    """Under `SPANWISE_CHECK=1`, compares what an op cannot see of an eager call. `label` and `x` are `link_for`'s."""
+    if ranks.size > 1 and not torch.compiler.is_compiling() and is_checking():
+        link_for(ranks.name, label, x).compare(call, **describe())
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _symmetric_memory() -> Any:
@@ -73,10 +79,19 @@ def _symmetric_memory() -> Any:
 
 def allocate_shared(words: int, device: torch.device) -> Tensor:
     """int64 memory that peers can map. It is in no pool, which could hand it on while a peer still reads it."""
+    # There every allocation waits for all the ranks of the job.
+    if _symmetric_memory().get_backend(device) == "NVSHMEM":
+        raise ValueError("PyTorch's symmetric memory is on its NVSHMEM back end. Leave it on its default, 'CUDA'")
     return _symmetric_memory()._SymmetricMemory.empty_strided_p2p((words,), (1,), torch.int64, device)
 
 
-def map_shared(own: Tensor, group: Any) -> list[Tensor]:
+def map_shared(own: Tensor, group: Any, seconds: float) -> list[Tensor]:
     """Collective: every rank's `allocate_shared`. The mappings last as long as `own`."""
-    handle = _symmetric_memory().rendezvous(own, group)
+    store = group.get_group_store()
+    usual = store.timeout
+    store.set_timeout(datetime.timedelta(seconds=seconds))
+    try:
+        handle = _symmetric_memory().rendezvous(own, group)
+    finally:
+        store.set_timeout(usual)
     return [own if r == group.rank() else handle.get_buffer(r, own.shape, own.dtype) for r in range(group.size())]

@@ -13,7 +13,7 @@ from spanwise.attention._checks import (
     check_layout,
     check_on_one_device,
 )
-from spanwise.collectives._group import ranks_of
+from spanwise.collectives._group import compare_calls, needs_gradient, ranks_of
 from spanwise.collectives._matmul_ops import all_gather_matmul_op, matmul_reduce_scatter_op
 from spanwise.collectives._product import FP8, MOST_INT8_TERMS, QUANTIZED
 from spanwise.platform._choice import BackendName
@@ -75,6 +75,8 @@ def gather_and_multiply(
     check_backend(backend, "collectives")
     ranks = ranks_of(group)
     x, arguments = _prepare(x, w, bias, x_scale, w_scale, out_dtype, bias_first)
+    # Each of these gradients has a transfer of its own.
+    compare_calls(ranks, "all_gather_matmul", "x", x, lambda: {"dx": needs_gradient(x), "dw": needs_gradient(w)})
     out, gathered = all_gather_matmul_op(*arguments, ranks.name, ranks.size, backend, bias_first)
     leading = (ranks.size * x.shape[0], *x.shape[1:-1])
     return out.view(*leading, w.shape[1]), gathered.view(*leading, x.shape[-1])
@@ -100,6 +102,7 @@ def matmul_reduce_scatter(
     x, arguments = _prepare(x, w, bias, x_scale, w_scale, out_dtype)
     if x.shape[0] % ranks.size:
         raise ValueError(f"x has shape {list(x.shape)}, and the group's {ranks.size} ranks must divide its axis 0")
+    compare_calls(ranks, "matmul_reduce_scatter", "x", x, lambda: {"backward": needs_gradient(x, w, bias)})
     out: Tensor = matmul_reduce_scatter_op(*arguments, ranks.name, ranks.size, backend)
     return out.view(x.shape[0] // ranks.size, *x.shape[1:-1], w.shape[1])
 

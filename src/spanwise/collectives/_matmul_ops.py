@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise.attention._checks import check_no_tangent
 from spanwise.attention._ops import wide_dtype
 from spanwise.collectives import _collective_matmuls
-from spanwise.collectives._exchange import exchange_op
 from spanwise.collectives._group import link_for
 from spanwise.collectives._peers import take_path
 from spanwise.collectives._product import Weights, is_bare
@@ -86,13 +86,17 @@ def matmul_reduce_scatter_op(
     group: str,
     world_size: int,
     backend: str | None,
+    addend: Tensor | None = None,
 ) -> Tensor:
+    """`addend` has the product's shape, and joins it before it is sent. Some ranks may have one and others not."""
     link = link_for(group, "x", x)
-    link.compare("matmul_reduce_scatter", backend=backend, rows=len(x), n=w.shape[1], sums=wide_dtype(x.dtype))
+    needs, objection = _needs(x, w), _objection(x, 4 * world_size * w.shape[1])
+    facts = {"rows": len(x), "n": w.shape[1], "sums": wide_dtype(x.dtype), "suits_kernels": objection is None}
+    link.compare("matmul_reduce_scatter", backend=backend, **facts)
     weights = Weights(w, w_scale, bias)
 
     def with_collectives() -> Tensor:
-        return _collective_matmuls.scatter(link, x, x_scale, weights, out_dtype)
+        return _collective_matmuls.scatter(link, x, x_scale, weights, out_dtype, addend)
 
     def with_kernels(target: Target, workspace: Workspace | None) -> Tensor:
         from spanwise.collectives._staging import _gather, _scatter
@@ -100,17 +104,17 @@ def matmul_reduce_scatter_op(
         if not len(x) or not w.shape[1]:
             return x.new_empty(len(x) // world_size, w.shape[1], dtype=out_dtype)
         if workspace is None:
-            return _gather.launch(target, None, x, x_scale, weights, out_dtype)[0]
-        return _scatter.launch(target, workspace, x, x_scale, weights, out_dtype)
+            out = _gather.launch(target, None, x, x_scale, weights, out_dtype)[0]
+            return out if addend is None else out.add_(addend)
+        return _scatter.launch(target, workspace, x, x_scale, weights, out_dtype, addend)
 
-    needs, objection = _needs(x, w), _objection(x, 4 * world_size * w.shape[1])
     backend = backend or _default(world_size, x, x_scale, weights, out_dtype)
     return take_path(link, "staging", needs, backend, objection, with_kernels, with_collectives)
 
 
 @matmul_reduce_scatter_op.register_fake
 def _(x: Tensor, w: Tensor, *arguments: Any) -> Tensor:
-    *_, out_dtype, _, world_size, _ = arguments
+    out_dtype, _, world_size = arguments[3:6]
     return x.new_empty(x.shape[0] // world_size, w.shape[1], dtype=out_dtype)
 
 
@@ -131,25 +135,28 @@ def _save_gather(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _differentiate_gather(ctx: Any, dout: Tensor | None, dgathered: Tensor | None) -> tuple[Tensor | None, ...]:
+    """What is sent cannot depend on which of the two results a rank has used."""
+    check_no_tangent(dout, dgathered)
     (x, w), ranks = ctx.saved_tensors, (ctx.group, ctx.world_size, ctx.backend)
     dx = dw = dbias = None
-    if dout is not None:
-        dbias, dout = _bias_gradient(ctx, dout), dout.to(x.dtype)
-        if ctx.needs_input_grad[0]:
-            dx = matmul_reduce_scatter_op(dout, w.T, None, None, None, x.dtype, *ranks)
-        if ctx.needs_input_grad[1]:
-            dw = all_gather_matmul_op(x, w[:, :0], None, None, None, x.dtype, *ranks, False)[1].T @ dout
-    if dgathered is not None and ctx.needs_input_grad[0]:
-        (parts,) = exchange_op([dgathered.reshape(ctx.world_size, x.numel())], ctx.group, ctx.backend)
-        dx = parts.sum(0).view(x.shape) + (0 if dx is None else dx)
+    if dout is None:
+        dproduct, w = x.new_empty(ctx.world_size * x.shape[0], 0), w[:, :0]
+    else:
+        dproduct, dbias = dout.to(x.dtype), _bias_gradient(ctx, dout)
+    if ctx.needs_input_grad[0]:
+        dx = matmul_reduce_scatter_op(dproduct, w.T, None, None, None, x.dtype, *ranks, dgathered)
+    if ctx.needs_input_grad[1]:
+        _, gathered = all_gather_matmul_op(x, w[:, :0], None, None, None, x.dtype, *ranks, False)
+        dw = None if dout is None else gathered.T @ dproduct
     return dx, dw, dbias, *(None,) * 7
 
 
 def _differentiate_scatter(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+    check_no_tangent(dout)
     (x, w), ranks = ctx.saved_tensors, (ctx.group, ctx.world_size, ctx.backend)
     dx, gathered = all_gather_matmul_op(dout.to(x.dtype), w.T, None, None, None, x.dtype, *ranks, False)
     dw = x.T @ gathered if ctx.needs_input_grad[1] else None
-    return dx, dw, _bias_gradient(ctx, dout), *(None,) * 6
+    return dx, dw, _bias_gradient(ctx, dout), *(None,) * 6, gathered if any(ctx.needs_input_grad[9:]) else None
 
 
 all_gather_matmul_op.register_autograd(_differentiate_gather, setup_context=_save_gather)

@@ -1,40 +1,44 @@
 """Which path a call takes, alike on every rank, and the workspaces of the path over peer memory."""
 
-import socket
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 
-from spanwise.collectives import _group
-from spanwise.collectives._fifo import _protocol as fifo
-from spanwise.collectives._staging import _protocol as staging
-from spanwise.collectives._workspace import MOST_RANKS, Workspace, check_health, open_rows
-from spanwise.context_parallel._link import Link
+from spanwise.collectives import _setup
+from spanwise.collectives._setup import Kind
+from spanwise.collectives._workspace import Workspace, check_health
+from spanwise.context_parallel._link import Link, timeout_of
 from spanwise.masks._checks import is_capturing
 from spanwise.platform._choice import BackendName, Needs, refusal, serve, target_for
-from spanwise.platform._failures import summary
 from spanwise.platform._target import Target, made_current
+from spanwise.platform._warn import warn_once
 
 _Result = TypeVar("_Result")
-Kind = Literal["fifo", "staging"]
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass
 class _Opened:
     workspace: Workspace
+    switch: str | None = None
+    """Why it serves only the calls that name the kernels."""
     stream: Any = None
     """That of the last call outside a graph."""
 
 
-_opened: weakref.WeakKeyDictionary[Any, dict[tuple[Kind, torch.device], _Opened | str]] = weakref.WeakKeyDictionary()
+class _Closed(NamedTuple):
+    reason: str
+    has_cure: bool = True
+    is_by_choice: bool = False
+    """Nothing was tried, as the user has turned off peer access. A call that names the kernels overrules that."""
+
+
+_opened: weakref.WeakKeyDictionary[Any, dict[tuple[Kind, torch.device], _Opened | _Closed]] = (
+    weakref.WeakKeyDictionary()
+)
 """For each group, its workspaces, or why it has none."""
-_mapped: list[Kind] = []
 
 
 def take_path(
@@ -57,19 +61,36 @@ def take_path(
         with made_current(needs.device):
             return with_kernels(target, workspace)
 
-    if requested == "torch" or (requested is None and needs.device.type != "cuda"):
+    if requested == "torch" or (requested is None and not _has_kernels_by_default(needs.device)):
         return with_collectives()
     if objection is None and link.world_size == 1:
         return serve(needs, requested, run)
-    opened = objection or _find(link, kind, needs.device)
-    # The ranks have one kind of GPU by now, and so the same answer.
-    if isinstance(opened, _Opened) and not (objection := refusal("triton", needs)):
-        check_health(opened.workspace)
-        _follow_last_call(opened, needs.device)
-        return run("triton", opened.workspace)
+    found = _Closed(objection, has_cure=False) if objection else _find(link, kind, needs.device, requested is not None)
+    if isinstance(found, _Opened):
+        # The ranks have one kind of GPU by now, and so the same answer.
+        if not (objection := refusal("triton", needs)):
+            check_health(found.workspace)
+            _follow_timeout(found, link, needs.device)
+            _follow_last_call(found, needs.device)
+            return run("triton", found.workspace)
+        found = _Closed(objection, has_cure=False)
     if requested is not None:
-        raise ValueError(f"backend={requested!r} cannot serve this call: {objection or opened}")
+        raise ValueError(f"backend={requested!r} cannot serve this call: {found.reason}")
+    if found.has_cure:
+        warn_once(
+            f"spanwise is using torch.distributed, not its faster kernels over peer memory, as {found.reason}. "
+            "A collective with backend='torch' takes this path without a warning"
+        )
     return with_collectives()
+
+
+def _has_kernels_by_default(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _follow_timeout(opened: _Opened, link: Link, device: torch.device) -> None:
+    if (timeout := timeout_of(link.group, device).total_seconds()) != opened.workspace.timeout:
+        opened.workspace = opened.workspace._replace(timeout=timeout)
 
 
 def _follow_last_call(opened: _Opened, device: torch.device) -> None:
@@ -80,50 +101,28 @@ def _follow_last_call(opened: _Opened, device: torch.device) -> None:
             opened.stream.wait_stream(last)
 
 
-def _find(link: Link, kind: Kind, device: torch.device) -> _Opened | str:
+def _find(link: Link, kind: Kind, device: torch.device, is_named: bool) -> _Opened | _Closed:
     known = _opened.setdefault(link.group, {})
-    if (kind, device) not in known:
+    found = known.get((kind, device))
+    if found is None or (is_named and isinstance(found, _Closed) and found.is_by_choice):
         if is_capturing():
             raise ValueError("a group's workspace cannot be set up in a CUDA graph; make this call once before capture")
-        try:
-            with torch.inference_mode(False), made_current(device):
-                known[kind, device] = _Opened(_open(link, kind, device))
-        except ValueError as error:
-            known[kind, device] = str(error)
-    return known[kind, device]
+        with torch.inference_mode(False), made_current(device):
+            found = known[kind, device] = _open(link, kind, device, is_named)
+        if isinstance(found, _Closed):
+            # The other kind would fail likewise, and might read what a failed rendezvous has left in the store.
+            for other in get_args(Kind):
+                known.setdefault((other, device), found)
+    if isinstance(found, _Opened) and found.switch and not is_named:
+        return _Closed(found.switch)
+    return found
 
 
-def _open(link: Link, kind: Kind, device: torch.device) -> Workspace:
-    """Collective. After each step that may fail the ranks confer, so all raise `ValueError` or none does."""
-
-    def together(what: str, step: Callable[[], _Result], claim: Callable[[_Result], str] = lambda _: "done") -> _Result:
-        try:
-            result = step()
-        except Exception as error:
-            link.agree(what, summary(error))
-            raise ValueError(f"{what} failed ({summary(error)})") from None
-        link.agree(what, claim(result))
-        return result
-
-    if link.world_size > MOST_RANKS:
-        raise ValueError(f"the group has {link.world_size} ranks, and peer memory serves at most {MOST_RANKS}")
-    words = MOST_RANKS + (fifo.row_words(link.world_size, fifo.GROUP_LANES) if kind == "fifo" else staging.row_words())
-    together("finding one host and one kind of GPU", lambda: _whereabouts(device), str)
-    own = together("allocating peer memory", lambda: _group.allocate_shared(words, device))
-    # PyTorch numbers its rendezvous by process, not by group, and ranks that are at different numbers would hang.
-    link.agree("the workspaces that they have mapped; call the largest group first", f"{len(_mapped)} so far")
-    _mapped.append(kind)
-    rows = together("mapping peer memory", lambda: _group.map_shared(own, link.group))
-    return together("clearing peer memory", lambda: open_rows(rows, link.rank, _group.timeout_of(link.group, device)))
-
-
-def _whereabouts(device: torch.device) -> str:
-    """It also shows that this rank can build a kernel."""
-    if reason := refusal("triton", Needs(device, operation="collectives")):
-        raise ValueError(reason)
-    from spanwise.collectives._staging._rounds import begin_round
-
-    begin_round(torch.zeros(staging.SLOTS_AT, dtype=torch.int64, device=device))
-    target = target_for("triton", device)
-    assert target is not None
-    return f"{target.kind} {target.arch} on {socket.gethostname()} {_BOOT_ID.read_text().strip()}"
+def _open(link: Link, kind: Kind, device: torch.device, is_named: bool) -> _Opened | _Closed:
+    try:
+        _setup.check_reach(link, device)
+        if (switch := _setup.find_switch(link)) and not is_named:
+            return _Closed(switch, is_by_choice=True)
+        return _Opened(_setup.open_workspace(link, kind, device), switch)
+    except _setup.NoWorkspaceError as error:
+        return _Closed(str(error), has_cure=not isinstance(error, _setup.OutOfReachError))

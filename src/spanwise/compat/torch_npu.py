@@ -36,7 +36,7 @@ def npu_all_gather_base_mm(
         x1: [m, k], a float, or int8.
         x2: [k, n], in x1's dtype.
         hcom: a process group, its `group_name`, its HCCL communicator's name, or a Paddle group.
-        bias: [n], a float, or int32 with int8.
+        bias: [n], a float, or int32 with int8. torch_npu itself supports only zeros.
         x1_scale: float32 [m, 1], with int8 only.
         x2_scale: float32 [1, n]. int8 needs it, and nothing else takes it.
         gather_output: if False, the second result has shape (0,).

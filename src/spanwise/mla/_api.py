@@ -1,5 +1,6 @@
 """The public calls: they check their arguments, and hand tensors and numbers to the registered ops."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from spanwise.attention._checks import (
     check_sinks,
 )
 from spanwise.collectives._exchange import gather_heads, merge_heads
-from spanwise.collectives._group import ranks_of
+from spanwise.collectives._group import compare_calls, ranks_of
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
@@ -98,6 +99,9 @@ def _decode(
         decode = _ops.decode if is_unobserved(q, cache, block_table, lengths, draft_mask, sinks) else _ops.decode_op
         out, lse, _ = decode(q, cache, *keys, sinks, *options, q.dtype, backend)
         return out, lse
+    # A rank attends for all the heads, so its options shape the others' results.
+    shared = {"scale": float(scale), "v_dim": v_dim, "causal": bool(causal), "interleave": dealing.interleave}
+    compare_calls(ranks, "mla_decode", "q", q, lambda: shared | _digests(batch, lengths=lengths, **drafts))
     wide = torch.promote_types(q.dtype, torch.float32)
     out, lse, _ = _ops.decode_op(gather_heads(q, ranks), cache, *keys, None, *options, wide, backend)
     out, lse = merge_heads(out, lse, ranks, sinks)
@@ -105,6 +109,12 @@ def _decode(
 
 
 _replayed_decode = Replayed(_decode)
+
+
+def _digests(batch: int, **tensors: Tensor) -> dict[str, str]:
+    """Of the values of tensors that have a row for each sequence, or one for all."""
+    values = {name: x.expand(batch, *x.shape[1:]).long().cpu().numpy() for name, x in tensors.items()}
+    return {name: f"digest {zlib.crc32(x.tobytes()):08x}" for name, x in values.items()}
 
 
 def mla_sparse(

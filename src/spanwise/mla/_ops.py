@@ -11,9 +11,10 @@ from torch import Tensor
 from spanwise.mla import _format
 from spanwise.mla._checks import check_alignment, check_reach, is_aligned
 from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
-from spanwise.platform._choice import BackendName, Needs, choose, serve, target_for
+from spanwise.platform._choice import BackendName, Needs, choose, refusal, serve, target_for
 from spanwise.platform._recording import allocate
 from spanwise.platform._target import made_current
+from spanwise.platform._warn import warn_once
 
 
 @functools.cache
@@ -45,6 +46,11 @@ def _attend(
     check_alignment(cache)
     needs = _needs(q, cache, v_dim)
     target = target_for(choose(needs, backend), q.device)
+    if backend is None and not needs.is_aligned and refusal("hopper", needs._replace(is_aligned=True)) is None:
+        warn_once(
+            "spanwise is using its far slower 'triton' back end for MLA, as the cache's tokens are not each in one "
+            "piece at a multiple of 16 bytes. Give the cache a tensor of its own, or name backend='triton'"
+        )
     result = _allocate(q, v_dim, out_dtype)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()

@@ -22,6 +22,7 @@ _PIECE, _ALL_PIECES = wire.SLOT_BYTES // 8, 8192
 @triton.jit
 def _merged(values: tl.tensor, lses: tl.tensor, sinks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From [rows, ranks, channels] and [rows, ranks, 1]. In this order a thread holds all the ranks of a channel."""
+    lses = tl.where(lses == INF, -INF, lses)
     top = finite_or_zero(tl.max(lses, 1))
     weights = tl.exp(lses - top[:, None])
     total = tl.sum(weights, 1)

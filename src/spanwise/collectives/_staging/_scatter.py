@@ -26,6 +26,7 @@ def scatter_matmul_kernel(
     w: tl.tensor_descriptor,
     x_scale: tl.tensor | None,
     w_scale: tl.tensor | None,
+    addend: tl.tensor | None,
     own: tl.tensor,
     offsets: tl.tensor,
     m: tl.int32,
@@ -45,6 +46,9 @@ def scatter_matmul_kernel(
     sums = tile_sums(x, w, row, column, k, ROWS, COLUMNS, DEPTH, IS_K_MAJOR)
     row_scales = None if x_scale is None else tl.load(x_scale + rows, rows < size * m)
     result, turn = finish_tile(sums, row_scales, w_scale, None, columns, n, False), tl.load(own + ROUND_AT)
+    if addend is not None:
+        is_inside = (rows < size * m)[:, None] & (columns < n)[None, :]
+        result += tl.load(addend + (rows[:, None] * n + columns[None, :]), is_inside).to(tl.float32)
     slots = slot_of(row_of(own, offsets, tl.minimum(rows // m, size - 1)[:, None]), turn, slot_bytes, tl.float32)
     at = tl.multiple_of(slots, [16, 16]) + ((rank * m + rows % m)[:, None] * n + columns[None, :])
     tl.store(at, result, (rows < size * m)[:, None] & (columns < n)[None, :] & (turn >= 0))
@@ -90,7 +94,13 @@ keep_keys_steady(scatter_matmul_kernel, scatter_sum_kernel)
 
 
 def launch(
-    target: Target, workspace: Workspace, x: Tensor, x_scale: Tensor | None, weights: Weights, out_dtype: torch.dtype
+    target: Target,
+    workspace: Workspace,
+    x: Tensor,
+    x_scale: Tensor | None,
+    weights: Weights,
+    out_dtype: torch.dtype,
+    addend: Tensor | None = None,
 ) -> Tensor:
     """This rank's rows of the sum, which is not empty."""
     size, (k, n), slot_bytes = workspace.size, weights.w.shape, wire.slot_bytes_of(workspace)
@@ -104,6 +114,7 @@ def launch(
         scatter_matmul_kernel[(tile.covering(size * m, n),)](
             x=_tiles.describe_rows(x.view(size, len(out), k)[:, rows].flatten(0, 1), tile),
             x_scale=None if x_scale is None else x_scale.view(size, -1)[:, rows].contiguous(),
+            addend=None if addend is None else addend.unflatten(0, (size, -1))[:, rows].contiguous(),
             m=m,
             slot_bytes=slot_bytes,
             **ranks,
