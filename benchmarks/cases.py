@@ -33,14 +33,15 @@ def backends() -> list[str]:
     return ["hopper", "triton"] if torch.cuda.get_device_capability() == (9, 0) else ["triton"]
 
 
-def inputs(shape: tuple[int, ...], device: torch.device, kv_heads: int | None = None) -> list[Tensor]:
+def inputs(
+    shape: tuple[int, ...], device: torch.device, kv_heads: int | None = None, v_dim: int | None = None
+) -> list[Tensor]:
     """q, k, v and the output's gradient."""
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    kv_shape = (*shape[:2], kv_heads or shape[2], shape[3])
+    k_shape = (*shape[:2], kv_heads or shape[2], shape[3])
+    shapes = (shape, k_shape, *((*each[:3], v_dim or shape[3]) for each in (k_shape, shape)))
     torch.manual_seed(0)
-    return [
-        torch.randn(size, dtype=dtype, device=device, requires_grad=True) for size in (shape, kv_shape, kv_shape, shape)
-    ]
+    return [torch.randn(size, dtype=dtype, device=device, requires_grad=True) for size in shapes]
 
 
 def training_step(attend: Attend, tensors: list[Tensor]) -> Step:
@@ -58,14 +59,27 @@ def check_close(name: str, got: Tensor, peer: str, wanted: Tensor) -> None:
         raise AssertionError(f"{name} and {peer} differ by {error:.2g} of the norm")
 
 
-def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rounds: int) -> Row:
-    """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads."""
-    steps = {name: training_step(attend, tensors) for name, attend in calls.items()}
-    *others, peer = steps
-    expected = steps[peer](lambda: None)
+def _check_alike(calls: Mapping[str, Attend], tensors: list[Tensor]) -> None:
+    *others, peer = calls
+    expected = training_step(calls[peer], tensors)(lambda: None)
     for name in others:
-        for got, wanted in zip(steps[name](lambda: None), expected, strict=True):
+        for got, wanted in zip(training_step(calls[name], tensors)(lambda: None), expected, strict=True):
             check_close(name, got, peer, wanted)
+
+
+def _compare(
+    calls: Mapping[str, Attend],
+    tensors: list[Tensor],
+    pairs: int,
+    rounds: int,
+    checked: Mapping[str, Attend] | None = None,
+) -> Row:
+    """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads.
+
+    `checked` stands in for calls whose results are random.
+    """
+    _check_alike(checked or calls, tensors)
+    steps = {name: training_step(attend, tensors) for name, attend in calls.items()}
     times = race(steps, tensors[0].device, rounds)
     return {
         "forward_flop": 2 * (tensors[0].shape[3] + tensors[2].shape[3]) * pairs,
@@ -74,21 +88,37 @@ def _compare(calls: Mapping[str, Attend], tensors: list[Tensor], pairs: int, rou
 
 
 def _dense(
-    causal: bool, length: int, rounds: int, dim: int = DIM, heads: int = HEADS, kv_heads: int | None = None
+    causal: bool,
+    length: int,
+    rounds: int,
+    dim: int = DIM,
+    heads: int = HEADS,
+    kv_heads: int | None = None,
+    v_dim: int | None = None,
 ) -> Row:
     calls = {backend: contenders.spanwise(backend, None, causal) for backend in backends()}
     pairs = TOKENS * heads * (length + 1) // 2 if causal else TOKENS * heads * length
-    tensors = inputs((TOKENS // length, length, heads, dim), GPU, kv_heads)
+    tensors = inputs((TOKENS // length, length, heads, dim), GPU, kv_heads, v_dim)
     return _compare(calls | {"cuDNN": contenders.cudnn(causal)}, tensors, pairs, rounds)
 
 
-def _causal_with(rounds: int, dim: int = DIM, **options: Any) -> Row:
-    """Our back ends against each other, and a deterministic backward against the default. `dim` is not v's."""
+def _with_dropout(rounds: int) -> Row:
+    """The two sides drop different weights, so their values are checked without it."""
+
+    def calls(dropout: float) -> dict[str, Attend]:
+        ours = contenders.spanwise("triton", None, True, dropout=dropout)
+        return {"triton": ours, "cuDNN": contenders.cudnn(True, dropout)}
+
+    tensors = inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU)
+    return _compare(calls(0.1), tensors, TOKENS * HEADS * 8193 // 2, rounds, checked=calls(0.0))
+
+
+def _causal_with(rounds: int, **options: Any) -> Row:
+    """Our back ends against each other, and a deterministic backward against the default."""
     calls = {backend: contenders.spanwise(backend, None, True, **options) for backend in backends()}
     if options.get("deterministic"):
         calls["default"] = contenders.spanwise(backends()[0], None, True)
-    tensors = inputs((TOKENS // 8192, 8192, HEADS, dim), GPU)[:2] + inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU)[2:]
-    return _compare(calls, tensors, TOKENS * HEADS * 8193 // 2, rounds)
+    return _compare(calls, inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU), TOKENS * HEADS * 8193 // 2, rounds)
 
 
 def _family(name: str, rounds: int) -> Row:
@@ -177,9 +207,11 @@ SUITES: dict[str, dict[str, Case]] = {
         "causal 4 x 8K, 32 heads on 1": functools.partial(_dense, True, 8192, heads=32, kv_heads=1),
         "causal 4 x 8K, 16 heads x 96": functools.partial(_dense, True, 8192, dim=96),
         "causal 4 x 8K, 8 heads x 256": functools.partial(_dense, True, 8192, dim=256, heads=8),
+        "causal 4 x 8K, 192 with V 128": functools.partial(_dense, True, 8192, dim=192, v_dim=128),
+        "causal 64 x 512": functools.partial(_dense, True, 512),
+        "causal 4 x 8K, dropout 0.1": _with_dropout,
     },
     "options": {
-        "causal 4 x 8K, 192 with V 128": functools.partial(_causal_with, dim=192),
         "causal 4 x 8K, softcap": functools.partial(_causal_with, softcap=50.0),
         "causal 4 x 8K, deterministic": functools.partial(_causal_with, deterministic=True),
     },

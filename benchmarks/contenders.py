@@ -29,10 +29,10 @@ def sdpa() -> Attend:
     return _heads_first(functools.partial(scaled_dot_product_attention, enable_gqa=True))
 
 
-def cudnn(causal: bool) -> Attend:
+def cudnn(causal: bool, dropout: float = 0.0) -> Attend:
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1])
+            return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=q.shape[1] != k.shape[1])
 
     return _heads_first(call)
 

@@ -33,7 +33,7 @@ def _speedups(row: dict[str, Any]) -> dict[str, float]:
 
 
 def _number(x: float) -> str:
-    return f"{x:,.0f}" if x >= 100 else f"{x:#.3g}"
+    return f"{x:,.0f}" if x >= 100 or isinstance(x, int) else f"{x:#.3g}"
 
 
 def _table(suite: str, rows: dict[str, Any]) -> str:
