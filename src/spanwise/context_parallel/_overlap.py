@@ -43,6 +43,8 @@ class _Communicator:
 _communicators: weakref.WeakKeyDictionary[Any, dict[tuple[torch.device, int], _Communicator]] = (
     weakref.WeakKeyDictionary()
 )
+_in_graphs: list[_Communicator] = []
+"""These last as long as the process: to close one, NCCL waits for its graphs, which may outlive the group."""
 
 
 class _OverlapLink(Link):
@@ -59,9 +61,8 @@ class _OverlapLink(Link):
             return self._link.start(outgoing, incoming, sends, receives, pairwise=pairwise)
         if pairwise and not any(sends) and not any(receives):
             return Transfer(outgoing, incoming, ())
-        if is_capturing():
-            # NCCL closes no communicator while a graph holds it, and the graph may last until the interpreter ends.
-            self._communicator.closer.atexit = False
+        if is_capturing() and self._communicator.closer.detach():
+            _in_graphs.append(self._communicator)
         nccl = self._communicator.nccl
         # Trainers shorten their group's time-out once the first step has compiled.
         nccl._set_default_timeout(timeout_of(self.group, self.device))
