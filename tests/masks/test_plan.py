@@ -87,3 +87,4 @@ def test_a_plan_takes_under_nine_bytes_a_token(length):
 def test_opcheck():
     plan = sw.masks.padding(torch.rand(2, 200) < 0.5).to(KERNEL_DEVICE)._plan
     torch.library.opcheck(torch.ops.spanwise.plan, (plan.spans, plan.kept, 200, 200, True, plan.data.device))
+    torch.library.opcheck(torch.ops.spanwise.finish_plan, (plan.data, 200, 200, 1))

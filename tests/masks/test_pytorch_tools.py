@@ -132,6 +132,20 @@ def test_masks_are_built_and_combined_at_a_dynamic_length(device):
         assert all(map(torch.equal, program(*both), step(*both)))
 
 
+def test_a_mask_that_a_module_holds_is_unharmed_by_its_export():
+    x, module = tokens(40), Call(lambda x, _: attend(x, module.mask))
+    module.mask = mask = padded_documents(40)
+    assert torch.equal(torch.export.export(module, (x, None)).module()(x, None), module(x, None))
+    assert module.mask is mask and [type(leaf) for leaf in tree_flatten(mask)[0]] == [torch.Tensor] * 2
+
+
+@on_each_device
+def test_documents_are_found_from_ids_inside_a_transform(device):
+    ids = torch.tensor([0, 1, 0], device=device)
+    seen = torch.func.grad(lambda x, ids: (x * sw.masks.documents(ids=ids).depth()).sum())(ids.float(), ids)
+    assert seen.tolist() == [0, 0, 1]
+
+
 def test_builders_compile_whole():
     def build(cuts, lengths):
         return [

@@ -6,7 +6,7 @@ from torch import Tensor
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, plane_size
-from spanwise.masks._plan_op import fill
+from spanwise.masks._plan_op import finish_plan
 from spanwise.masks._spans import run_edges
 from spanwise.platform._tracing import never_compiled
 
@@ -52,7 +52,7 @@ def plan_ids(ids: Tensor, has_padding: bool, left: int | None, right: int | None
         data = tables.new_empty(batch, 1, plane_size(length, length, span_count))
     plan = Plan(data, length, length, span_count)
     _write_spans(plan, tables)
-    fill(plan, plan.spans, None, False)
+    finish_plan(plan)
     return plan
 
 

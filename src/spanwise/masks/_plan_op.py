@@ -1,4 +1,4 @@
-"""The registered op that builds a plan, and its implementation in plain PyTorch."""
+"""The registered ops that build a plan, and their implementation in plain PyTorch."""
 
 import torch
 from torch import Tensor
@@ -52,12 +52,11 @@ def _plan(
     # A backward saves the plan, which it could not do with an inference tensor.
     with torch.inference_mode(False):
         plan = allocate(source, q_len, k_len, causal, device)
-    fill(plan, source, kept, causal)
+    _write(plan, source, kept, causal)
     return plan.data
 
 
-def fill(plan: Plan, source: Tensor | None, kept: Tensor | None, causal: bool) -> None:
-    """`build_plan`, into a plan's memory. `source` may be `plan.spans` itself, if no span would change."""
+def _write(plan: Plan, source: Tensor | None, kept: Tensor | None, causal: bool) -> None:
     q_len, k_len, device = plan.q_len, plan.k_len, plan.data.device
     # Key j is hidden from the rows before j - lead.
     lead = k_len - q_len if causal else k_len
@@ -89,6 +88,21 @@ torch.library.impl("spanwise::plan", "default", _plan)
 @torch.library.register_fake("spanwise::plan")
 def _(source: Tensor | None, kept: Tensor | None, q_len: int, k_len: int, causal: bool, device: torch.device) -> Tensor:
     return allocate(source, q_len, k_len, causal, device).data
+
+
+def finish_plan(plan: Plan) -> None:
+    """Plans the spans that are in `plan.spans` already, in their final form. That saves holding them twice."""
+    torch.ops.spanwise.finish_plan.default(plan.data, plan.q_len, plan.k_len, plan.span_count)
+
+
+def _finish_plan(data: Tensor, q_len: int, k_len: int, span_count: int) -> None:
+    plan = Plan(data, q_len, k_len, span_count)
+    _write(plan, plan.spans, None, False)
+
+
+torch.library.define("spanwise::finish_plan", "(Tensor(a!) data, SymInt q_len, SymInt k_len, SymInt span_count) -> ()")
+torch.library.impl("spanwise::finish_plan", "default", _finish_plan)
+torch.library.register_fake("spanwise::finish_plan", lambda *arguments: None)
 
 
 def fill_with_torch(plan: Plan, spans: Tensor | None, kept: Tensor | None, lead: int) -> None:

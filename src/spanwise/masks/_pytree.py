@@ -62,15 +62,13 @@ def _flatten(mask: Mask) -> tuple[list[Any], _Context]:
     plan: Any = mask._plan
     if isinstance(plan, _NoPlan):
         return plan.leaves, plan.context
-    is_traced, lengths = torch.compiler.is_compiling(), mask._lengths
-    if lengths is None and is_traced:
+    is_traced, lengths = torch.compiler.is_dynamo_compiling(), mask._lengths
+    if lengths is None:
         lengths = plan.data.new_empty(plan.q_len, plan.k_len, 0)
-    elif lengths is None:
-        # It is kept, since `torch.export` knows its inputs by their identity.
-        with torch.inference_mode(False):
-            lengths = mask._lengths = plan.data.new_empty(plan.q_len, plan.k_len, 0)
-        _owners[lengths] = weakref.ref(mask)
-    # A traced program's results need a context of constants.
+        # It is kept, since `torch.export` knows its inputs by their identity. A real mask must not keep a fake one.
+        if not is_traced and type(lengths) is type(plan.data):
+            mask._lengths, _owners[lengths] = lengths, weakref.ref(mask)
+    # A strict export needs constants as the context of its results.
     source = None if is_traced and mask._ticket is None else _Source(mask)
     return [plan.data, lengths], (plan.span_count, mask._drops_rows, source)
 
@@ -90,7 +88,7 @@ def _unflatten(leaves: Iterable[Any], context: _Context) -> Mask:
     if not _is_plan(data, lengths, span_count):
         return wrap(_NoPlan([data, lengths], context), drops_rows)  # type: ignore[arg-type]
     source = None if held is None else held.mask
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_dynamo_compiling():
         source = _owners[lengths]() if lengths in _owners else source
         # FSDP2 flattens and unflattens each layer's arguments.
         if source is not None and data is source._plan.data:
