@@ -24,6 +24,7 @@ class Case(NamedTuple):
     scale: float | None = None
     dropout: float = 0.0
     dtype: torch.dtype = torch.float32
+    key_order: str | None = None
 
 
 CASES = {
@@ -41,6 +42,10 @@ CASES = {
     "blocks": Case(True, 2, 260, 260, has_blocks=True),
     "blocks-alone": Case(q_len=260, k_len=130, mask_shape=(1, 2), has_blocks=True),
     "dropout": Case(True, 1, dropout=0.3),
+    "rank-order": Case(False, 2, key_order="rank"),
+    "local-last": Case(False, 2, key_order="local_last"),
+    "local-last-causal": Case(True, 1, q_len=21, dropout=0.3, key_order="local_last"),
+    "local-last-blocks": Case(False, 4, 130, 150, has_blocks=True, key_order="local_last"),
 }
 
 
@@ -72,17 +77,21 @@ class Problem:
         rows, keys = torch.arange(case.q_len)[:, None], torch.arange(k_len)
         ahead = keys - (rows + rank * case.q_len + k_len - self.ranks * case.q_len)
         visible = ((ahead <= 0) | (not case.causal)).repeat(*case.mask_shape, 1, 1)
+        # As Paddle's callers roll a mask for its kernel.
+        shift = -case.k_len * (rank + 1) if case.key_order == "local_last" else 0
+        if case.key_order:
+            options["key_order"] = case.key_order
         if case.window:
             left, right = case.window if isinstance(case.window, tuple) else (case.window,) * 2
             visible &= (-left <= ahead) & (ahead <= right)
         if case.columns:
             indices = torch.randint(case.q_len + 4, (*case.mask_shape, k_len, case.columns), dtype=torch.int32)
-            options["startend_row_indices"] = indices
+            options["startend_row_indices"] = indices.roll(shift, 2)
             visible &= ~_hidden_by_indices(indices, case.causal, rows)
         if case.has_blocks:
             blocks = (*case.mask_shape, (case.q_len + 127) // 128, (k_len + 127) // 128)
             options["block_mask"] = kept = torch.randint(2, blocks, dtype=torch.int32)
-            visible &= kept[:, :, rows // 128, keys // 128] == 1
+            visible &= kept[:, :, rows // 128, keys.roll(-shift) // 128] == 1
         if case.dropout:
             options |= {"dropout": case.dropout, "fixed_seed_offset": torch.tensor([3, 40])}
         return options, visible

@@ -1,6 +1,7 @@
 """One of two ranks under `paddle.distributed.launch`. It saves its results in the folder that it is given."""
 
 import sys
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -45,6 +46,19 @@ def check_the_gathering_matmul(group):
     torch.testing.assert_close([in_torch(y) for y in (out, gathered, own.grad)], expected)
 
 
+def check_the_warning_of_an_unnamed_key_order(group):
+    x, indices = paddle.ones([1, 8, 2, 4]), paddle.ones([1, 1, 16, 1], "int32")
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always", RuntimeWarning)
+        flashmask_attention(x, x, x, causal=True, group=group)
+        for order in ("rank", "local_last"):
+            flashmask_attention(x, x, x, indices, causal=True, group=group, key_order=order)
+        assert not seen
+        for _ in range(2):
+            flashmask_attention(x, x, x, indices, causal=True, group=group)
+    assert [("key_order='local_last'" in str(each.message), each.filename) for each in seen] == [(True, __file__)]
+
+
 def main(folder):
     world = dist.init_parallel_env()
     rank, group, spare, alone = world.rank, dist.new_group([0, 1]), dist.new_group([0, 1]), dist.new_group([0])
@@ -56,6 +70,7 @@ def main(folder):
     assert flashmask_attention(x, x, x, indices, causal=True, group=alone).shape == x.shape
 
     with mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as spy:
+        check_the_warning_of_an_unnamed_key_order(group)
         results = {name: Problem(case, 2).solve_in_paddle(rank, group) for name, case in CASES.items()}
         check_the_gathering_matmul(group)
     assert spy.call_count == 1

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import spanwise as sw
+from spanwise.compat import _paddle_groups
 from spanwise.compat._gathered import gathered_attention_op
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
@@ -29,6 +31,7 @@ def test_values_and_gradients(name, device):
     problem.check(problem.solve_in_torch(device=device))
 
 
+@pytest.mark.filterwarnings("error:flashmask_attention reads")
 @pytest.mark.parametrize("rank", [0, -1])
 def test_a_stand_in_for_one_rank_is_the_local_call(rank):
     problem = Problem(CASES["causal-2"])
@@ -83,6 +86,7 @@ TWO_RANKS = SimpleNamespace(id=7, rank=1, nranks=2)
         (None, {"window_size": (-1, 2)}, ValueError, "window_size is -1"),
         (None, {"block_mask": ints(2, 1, 2, 1)}, ValueError, "query_blocks 1, key_blocks 1"),
         (None, {"block_mask": ints(2, 1, 1, 1, fill=2)}, ValueError, "1 to keep a block"),
+        (None, {"key_order": "local"}, ValueError, "key_order is 'local', and must be 'rank' or 'local_last'"),
         (None, {"dropout": 1.0}, ValueError, "dropout is 1.0"),
         (None, {"fixed_seed_offset": ints(3)}, ValueError, "fixed_seed_offset has shape"),
         (None, {"dropout": 0.1, "rng_name": "local"}, ValueError, "no named generators"),
@@ -120,6 +124,7 @@ RANK_CASES = [*CASES.values(), Case(True, 2, 150, 150, dtype=torch.bfloat16)]
 
 def _on_a_rank(rank, device):
     world = dist.group.WORLD
+    warnings.filterwarnings("error", "flashmask_attention reads")
     results = [Problem(case, 3).solve_in_torch(rank, world, device) for case in RANK_CASES]
     problem = Problem(CASES["dropout"], 3)
     results.append(problem.solve_in_torch(rank, world, device, compiled(flashmask_attention)))
@@ -130,6 +135,12 @@ def _on_a_rank(rank, device):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         flashmask_attention(q, k, v, causal=True, group=world)
     assert max(x.numel() for x in saved if x.is_floating_point()) == k.numel(), "the gathered keys were kept"
+
+    _paddle_groups._groups[7], indices = world, torch.full((1, 1, 600, 1), 200, device=device)
+    with pytest.warns(RuntimeWarning, match="key_order='local_last'"):
+        stand_in = SimpleNamespace(id=7, rank=rank, nranks=3)
+        unnamed = compiled(flashmask_attention)(q, k, v, indices, causal=True, group=stand_in)
+    torch.testing.assert_close(unnamed, flashmask_attention(q, k, v, causal=True, group=world))
 
     plan = sw.masks.causal(200, 600, device=device)._plan.data
     arguments = (q, k, v, plan, None, world.group_name, 1, 0.3, 0.0, True)

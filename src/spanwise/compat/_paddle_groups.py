@@ -19,7 +19,7 @@ _groups: dict[int, "dist.ProcessGroup"] = {}
 _servers: list[Any] = []
 
 
-def _is_paddles(group: Any) -> bool:
+def is_paddle_group(group: Any) -> bool:
     """By its attributes, since Paddle's own code passes stand-ins."""
     # `torch.compile` cannot look for attributes in torch's groups, nor match one against a tuple of classes.
     if dist.is_available() and any(isinstance(group, kind) for kind in (dist.ProcessGroup, DeviceMesh)):
@@ -29,7 +29,7 @@ def _is_paddles(group: Any) -> bool:
 
 def rank_and_size(group: Any) -> tuple[int, int]:
     """Of a group of either framework, with no communication."""
-    if not _is_paddles(group):
+    if not is_paddle_group(group):
         return ranks_of(group)[1:]
     # Paddle gives the rank -1 to the only member of a group.
     if group.nranks == 1:
@@ -41,7 +41,7 @@ def rank_and_size(group: Any) -> tuple[int, int]:
 
 def as_torch_group(group: Any) -> Any:
     """Leaves anything but a Paddle group as it is. The first call with one of several ranks is collective."""
-    if not _is_paddles(group):
+    if not is_paddle_group(group):
         return group
     if rank_and_size(group)[1] == 1:
         return None

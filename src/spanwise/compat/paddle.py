@@ -1,6 +1,6 @@
 """Paddle's `flashmask_attention`, for torch tensors and Paddle's. Paddle is imported only if its objects are passed."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -10,11 +10,12 @@ from spanwise.attention._api import _autocast, attention, with_positive_scale
 from spanwise.collectives._group import ranks_of
 from spanwise.compat._gathered import gathered_attention_op
 from spanwise.compat._paddle_bridge import is_from_paddle, takes_paddle
-from spanwise.compat._paddle_groups import as_torch_group, rank_and_size
+from spanwise.compat._paddle_groups import as_torch_group, is_paddle_group, rank_and_size
 from spanwise.masks import _patterns
-from spanwise.masks._checks import count, is_readable, refuse
+from spanwise.masks._checks import is_readable, refuse, window_sides
 from spanwise.masks._mask import Mask, assemble, complete
 from spanwise.masks._spans import from_runs
+from spanwise.platform._warn import warn_once
 
 __all__ = ["flashmask_attention"]
 
@@ -42,6 +43,7 @@ def flashmask_attention(
     name: str | None = None,
     softmax_scale: float | None = None,
     block_mask: Any = None,
+    key_order: Literal["rank", "local_last"] | None = None,
     group: Any = None,
 ) -> Any:
     """Attention under a FlashMask. Tensors are [batch, tokens, heads, dim], and all torch's or all Paddle's.
@@ -54,6 +56,8 @@ def flashmask_attention(
         training: False turns dropout off.
         name: ignored.
         block_mask: integers [B|1, Hm, ceil(Sq / 128), ceil(Sk / 128)]. 0 hides a block. Waits for the device.
+        key_order: the order of the ranks' keys in the indices and `block_mask`: "rank", the default, or "local_last",
+            which is that rolled by `-S_local * (rank + 1)`, as Paddle's kernel takes it. Name it with a Paddle group.
         group: torch's or Paddle's. The tensors are then equal shards in rank order, and the masks have this rank's
             rows and all the ranks' keys. `causal` and `window_size` compare positions in the whole sequence.
 
@@ -65,9 +69,16 @@ def flashmask_attention(
     _checks.check_inputs(q, k, v)
     _checks.check_options(q, softmax_scale, None, dropout, None, None, None)
     rank, ranks = rank_and_size(group)
-    mask = _mask(q, k, startend_row_indices, bool(causal), window_size, rank, ranks)
+    if key_order not in (None, "rank", "local_last"):
+        raise ValueError(f"key_order is {key_order!r}, and must be 'rank' or 'local_last'")
+    # Rolling by this puts the masks' keys in rank order.
+    shift = (rank + 1) % ranks * k.shape[1] if key_order == "local_last" else 0
+    mask = _mask(q, k, startend_row_indices, bool(causal), window_size, rank, ranks, shift)
     if block_mask is not None:
-        mask = mask & _blocks(q, k, block_mask, ranks)
+        mask = mask & _blocks(q, k, block_mask, ranks, shift)
+    has_key_axis = startend_row_indices is not None or block_mask is not None
+    if key_order is None and has_key_axis and ranks > 1 and is_paddle_group(group):
+        _warn_of_unnamed_order()
 
     dropout, seed_offset, seed = dropout if training else 0.0, fixed_seed_offset, None
     if seed_offset is not None:
@@ -86,6 +97,17 @@ def flashmask_attention(
         out, lse = _across(as_torch_group(group), q, k, v, mask, **options)
     results = [out] + [lse] * bool(return_softmax_lse) + [seed_offset] * bool(return_seed_offset)
     return results if len(results) > 1 else out
+
+
+def _warn_of_unnamed_order() -> None:
+    warn_once(
+        "flashmask_attention reads the mask's keys in rank order, but Paddle's own kernel puts each rank's shard last; "
+        "pass key_order='local_last' if the mask is rolled by -S_local * (rank + 1) for it, or else key_order='rank'"
+    )
+
+
+# `torch.compiler.assume_constant_result`, without importing Dynamo: a compile warns as it traces, with no graph break.
+_warn_of_unnamed_order._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _draw_seed_offset(device: torch.device, rng_name: str) -> Tensor:
@@ -107,7 +129,9 @@ def _is_deterministic() -> bool:
     return torch.are_deterministic_algorithms_enabled()
 
 
-def _mask(q: Tensor, k: Tensor, indices: Any, causal: bool, window_size: Any, rank: int, ranks: int) -> Mask:
+def _mask(
+    q: Tensor, k: Tensor, indices: Any, causal: bool, window_size: Any, rank: int, ranks: int, shift: int
+) -> Mask:
     # Masks align their last row with the last key, so this one runs from this rank's first row to the sequence's end.
     rows, keys = (ranks - rank) * q.shape[1], ranks * k.shape[1]
     if indices is not None:
@@ -119,29 +143,27 @@ def _mask(q: Tensor, k: Tensor, indices: Any, causal: bool, window_size: Any, ra
                 f"{keys}: key's {k.shape[1]} tokens times the group's {ranks} ranks" if ranks > 1 else f"key's {keys}"
             )
             raise ValueError(f"startend_row_indices has {indices.shape[2]} keys on axis 2, and needs {whole}")
-        mask = Mask.from_flashmask(indices, causal=causal, q_len=rows).to(q.device)
+        mask = Mask.from_flashmask(_rolled(indices, shift), causal=causal, q_len=rows).to(q.device)
     elif window_size is not None:
-        left, right = _window(window_size)
+        left, right = window_sides("window_size", window_size)
+        right = left if right is None else right
         mask = _patterns.window(rows, left, 0 if causal else right, k_len=keys, device=q.device)
     else:
         mask = complete(None, causal, rows, keys, q.device)
     return mask if rank == ranks - 1 else mask.rows(0, q.shape[1])
 
 
-def _window(size: Any) -> tuple[int, int]:
-    sides = size if isinstance(size, (tuple, list)) else (size, size)
-    if len(sides) != 2:
-        raise ValueError(f"window_size is {size}, and must be one number or (left, right)")
-    return count("window_size", sides[0]), count("window_size", sides[1])
+def _rolled(by_key: Tensor, shift: int) -> Tensor:
+    return by_key.roll(shift, 2) if shift else by_key
 
 
-def _blocks(q: Tensor, k: Tensor, kept: Any, ranks: int) -> Mask:
+def _blocks(q: Tensor, k: Tensor, kept: Any, ranks: int, shift: int) -> Mask:
     q_len, k_len = q.shape[1], ranks * k.shape[1]
     _check_mask("block_mask", kept, q, k, query_blocks=-(-q_len // _BLOCK), key_blocks=-(-k_len // _BLOCK))
     if is_readable(kept):
         refuse("block_mask", kept, (kept != 0) & (kept != 1), "it must be 1 to keep a block, or 0 to hide it")
-    spans = (from_runs(kept.mT != 0, "block_mask") * _BLOCK).int().to(q.device)
-    return assemble("block_mask", spans.repeat_interleave(_BLOCK, 2)[:, :, :k_len], q_len)
+    spans = (from_runs(kept.mT != 0, "block_mask") * _BLOCK).to(q.device)
+    return assemble("block_mask", _rolled(spans.repeat_interleave(_BLOCK, 2)[:, :, :k_len], shift), q_len)
 
 
 def _check_mask(name: str, x: Any, q: Tensor, k: Tensor, **last_axes: int | None) -> None:
