@@ -3,10 +3,12 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
 import spanwise as sw
 from spanwise.compat.sdpa import scaled_dot_product_attention as ours
+from tests.helpers import DEVICES
 
 
 def with_gradients(call, tensors, *args, **kwargs):
@@ -36,6 +38,28 @@ def test_equals_pytorch(shapes, mask_shape, options):
     torch.testing.assert_close(*(with_gradients(call, tensors, mask, **options) for call in (ours, theirs)))
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("q_len", "k_len"), [(5, 9), (9, 9), (9, 5)])
+def test_takes_pytorchs_causal_biases(device, q_len, k_len):
+    tensors = [torch.randn(2, 3, length, 8, dtype=torch.float64) for length in (q_len, k_len, k_len)]
+    for bias, diagonal in ((causal_upper_left, 0), (causal_lower_right, k_len - q_len)):
+        got = with_gradients(ours, [x.to(device) for x in tensors], bias(q_len, k_len))
+        expected = with_gradients(theirs, tensors, torch.ones(q_len, k_len).tril(diagonal).bool())
+        torch.testing.assert_close(got, expected, check_device=False)
+
+
+def test_a_compiled_call_tells_the_causal_biases_apart():
+    compiled, q, k = torch.compile(ours, fullgraph=True, backend="eager"), torch.randn(2, 5, 8), torch.randn(2, 9, 8)
+    for bias in (causal_lower_right(5, 9), causal_upper_left(5, 9)):
+        assert torch.equal(compiled(q, k, k, bias), ours(q, k, k, bias))
+
+
+def test_a_causal_bias_excludes_is_causal_as_in_pytorch():
+    with pytest.raises(ValueError, match="only one of them"):
+        ours(*torch.zeros(3, 1, 2, 9, 8), causal_lower_right(9, 9), is_causal=True)
+
+
 def test_takes_a_span_mask_and_dropout():
     tensors, mask = torch.randn(3, 1, 2, 40, 8), sw.masks.documents([15, 25], causal=False)
     torch.testing.assert_close(ours(*tensors, mask, is_causal=True), theirs(*tensors, mask.to_dense().tril()))
@@ -49,6 +73,7 @@ def test_takes_a_span_mask_and_dropout():
         ((1, 4, 9, 8), torch.zeros(9, 9), TypeError, "scores to add are not supported"),
         ((1, 4, 9, 8), torch.ones(8, 9, dtype=torch.bool), ValueError, "must broadcast to the scores"),
         ((1, 4, 9, 8), "causal", TypeError, "attn_mask must be"),
+        ((1, 4, 9, 8), causal_lower_right(4, 9), ValueError, "for 4 queries and 9 keys, and needs 9 and 9"),
         ((1, 2, 9, 8), None, ValueError, "enable_gqa=True"),
         ((8,), None, ValueError, "key has shape"),
     ],
@@ -83,14 +108,18 @@ def test_pytorchs_ring_attention_cases(device, dtype, is_causal):
     sw.testing.run_ranks(_pytorchs_ring_cases, 2, device, dtype, is_causal, device=device, timeout=900)
 
 
-def _with_a_dense_mask(rank):
+def _with_pytorchs_masks(rank):
     torch.manual_seed(0)
     tensors, visible = torch.randn(3, 2, 2, 41, 8, dtype=torch.float64), torch.rand(2, 1, 41, 41) < 0.5
     placement = sw.Placement.zigzag(41, dist.group.WORLD)
     got = with_gradients(ours, placement.shard(tensors, 3), visible, is_causal=True, placement=placement)
     expected = with_gradients(theirs, tensors, visible.tril())
     torch.testing.assert_close([placement.unshard(x, 2) for x in got], list(expected))
+    expected = with_gradients(theirs, tensors, is_causal=True)
+    for bias in (causal_lower_right, causal_upper_left):
+        got = with_gradients(ours, placement.shard(tensors, 3), bias(41, 41), placement=placement)
+        torch.testing.assert_close([placement.unshard(x, 2) for x in got], list(expected))
 
 
-def test_a_bool_mask_across_ranks():
-    sw.testing.run_ranks(_with_a_dense_mask, 2)
+def test_a_bool_mask_and_a_causal_bias_across_ranks():
+    sw.testing.run_ranks(_with_pytorchs_masks, 2)

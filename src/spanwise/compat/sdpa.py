@@ -1,7 +1,9 @@
 """PyTorch's `scaled_dot_product_attention`, with span masks and placements."""
 
 import math
+import sys
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,8 +35,8 @@ def scaled_dot_product_attention(
     """As `torch.nn.functional`'s: tensors are [..., heads, tokens, dim], and `is_causal` is aligned top-left.
 
     Args:
-        attn_mask: a `Mask`, or a bool tensor that broadcasts to the scores. A tensor is converted in each call, which
-            waits for the device. Scores to add are not supported.
+        attn_mask: a `Mask`, torch's `causal_lower_right` or `causal_upper_left`, or a bool tensor that broadcasts to
+            the scores. The last is converted in each call, which waits for the device. Scores to add are not supported.
         placement: as in `spanwise.attention`. The tensors are shards, and the mask is global.
     """
     inputs = {"query": query, "key": key, "value": value}
@@ -48,14 +50,16 @@ def scaled_dot_product_attention(
     q, k, v = (_flattened(x, batch, count).transpose(1, 2) for x, count in ((q, heads), (k, kv_heads), (v, kv_heads)))
 
     lengths = (placement.length,) * 2 if isinstance(placement, Placement) else (q.shape[1], k.shape[1])
-    mask = attn_mask
-    if isinstance(mask, Tensor):
+    mask, is_bottom_right = attn_mask, False
+    if _is_causal_bias(mask):
+        mask, is_causal, is_bottom_right = None, True, _read_causal_bias(mask, is_causal, *lengths)
+    elif isinstance(mask, Tensor):
         mask = _from_tensor(mask, batch, heads, *lengths)
         if isinstance(placement, Placement):
             placement.bind(mask, causal=is_causal)
     elif mask is not None and not isinstance(mask, Mask):
-        raise TypeError(f"attn_mask must be a Mask or a bool tensor, not {type(mask).__name__}")
-    if is_causal and lengths[0] != lengths[1]:
+        raise TypeError(f"attn_mask must be a Mask, a causal bias or a bool tensor, not {type(mask).__name__}")
+    if is_causal and not is_bottom_right and lengths[0] != lengths[1]:
         top_left = _top_left(*lengths, q.device)
         mask, is_causal = top_left if mask is None else mask & top_left, False
 
@@ -79,6 +83,24 @@ def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[S
 
 def _flattened(x: Tensor, batch: Sequence[int], heads: int) -> Tensor:
     return x.expand(*batch, heads, -1, -1).reshape(math.prod(batch), heads, *x.shape[-2:])
+
+
+def _is_causal_bias(mask: Any) -> bool:
+    # Importing that module would import Dynamo, which takes a second.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _read_causal_bias(bias: Any, is_causal: bool, q_len: int, k_len: int) -> bool:
+    """Whether it is aligned bottom-right."""
+    if is_causal:
+        raise ValueError("attn_mask is a causal bias, which takes the place of is_causal=True; pass only one of them")
+    if (bias.seq_len_q, bias.seq_len_kv) != (q_len, k_len):
+        raise ValueError(
+            f"attn_mask is a causal bias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, and needs {q_len} "
+            f"and {k_len}; with a placement, those are the global lengths"
+        )
+    return bias.variant.name == "LOWER_RIGHT"
 
 
 def _from_tensor(visible: Tensor, batch: Sequence[int], heads: int, q_len: int, k_len: int) -> Mask:
