@@ -306,7 +306,7 @@ REFUSED = [
     ({"placement": sw.place(CAUSAL, None)}, "needs spanwise_mask="),
     ({"placement": sw.place(CAUSAL, None), "spanwise_mask": CAUSAL, "attention_mask": DENSE[0, :, 5]}, "global mask"),
     ({"cu_seq_lens_q": torch.tensor([0, 8])}, "pass both"),
-    ({"input_ids": torch.ones(2, 4).long(), **cuts([0, 4, 8])}, "describes one row"),
+    *(({"input_ids": torch.ones(2, 4).long(), **bad}, "each row's start") for bad in (cuts([0, 5, 8]), cuts([0, 4]))),
     ({"seq_idx": torch.zeros(1, 7).int()}, r"must be the tokens' \[1, 8\]"),
     *((bad, "must be equal, and rise from 0") for bad in (cuts([0, 5]), cuts([1, 8]), cuts([0, 6, 3, 8]))),
     *((cuts([0, 3, 8], k), "must be equal") for k in ([0, 4, 8], [0, 8])),

@@ -16,14 +16,15 @@ from tests.integrations.tiny_models import (
     plugin,
     tokens,
     twins,
+    warned,
 )
 
 shard_batch = plugin.shard_batch
 
 
-def _packed(eager, device, **options):
+def _packed(eager, device, lengths=(17, 1, 131, 8), **options):
     """Each case gives (a batch on the host, eager's logits, eager's loss, which tokens count)."""
-    documents, batch = packed([17, 1, 131, 8], **options)
+    documents, batch = packed(lengths, **options)
     return batch, *each_alone(eager, [x.to(device) for x in documents]), slice(None)
 
 
@@ -36,6 +37,21 @@ def _odd_positions(eager, device):
     batch = {"input_ids": x, "position_ids": positions, "labels": x}
     out = eager(**{name: x.to(device) for name, x in batch.items()}, use_cache=False)
     return batch, out.logits, out.loss, slice(None)
+
+
+def _numbered(eager, device):
+    x, numbers = tokens(1, 31), torch.tensor([[1] * 17 + [2] * 11 + [0] * 3])
+    labels = x.masked_fill((numbers != numbers.roll(1, 1)) | (numbers == 0), -100)
+    logits, loss = each_alone(eager, x[0, :28].to(device).split([17, 11]))
+    logits = torch.nn.functional.pad(logits, (0, 0, 0, 3))
+    return {"input_ids": x, "attention_mask": numbers, "labels": labels}, logits, loss, numbers > 0
+
+
+def _rows_of_cu_seq_lens(eager, device):
+    batch, logits, loss, kept = _packed(eager, device, [9, 12, 1, 20], return_flash_attn_kwargs=True)
+    del batch["position_ids"]
+    rows = {name: batch[name].view(2, 21) for name in ("input_ids", "labels")}
+    return batch | rows, logits.view(2, 21, -1), loss, kept
 
 
 def _padded(eager, device):
@@ -62,6 +78,8 @@ CASES = [
     ("gpt_oss", _packed, "ring"),
     ("gpt_oss", _packed, "heads"),
     ("mistral", _cu_seq_lens, "auto"),
+    ("llama", _rows_of_cu_seq_lens, "auto"),
+    ("gemma2", _numbered, "auto"),
     ("llama4_text", _packed, "auto"),
     ("llama4_text", _padded, "auto"),
     *[("llama4_text", _odd_positions, "auto")] * (not IS_OLDER),
@@ -75,8 +93,9 @@ def _compare(kind, case, strategy, device, group):
     batch, logits, loss, kept = case(eager, device)
     if strategy == "ring":
         ours.train().gradient_checkpointing_enable()
-    shard = shard_batch(batch, ours.config, group, strategy=strategy, device=device)
-    out = ours(**shard)
+    with warned(*["first token has a label"] * (case is _odd_positions)):
+        shard = shard_batch(batch, ours.config, group, strategy=strategy, device=device)
+        out = ours(**shard)
     totals = gradients(ours, out.loss) | {"loss": out.loss.detach()}
     if group is not None:
         assert shard["input_ids"].shape[1] == (batch["input_ids"].shape[1] + 1) // 2
@@ -92,7 +111,34 @@ def test_one_rank_matches_eager(kind, case, strategy, device):
     _compare(kind, case, strategy, device, None)
 
 
+def _calls_that_a_shard_cannot_serve(device):
+    _, model = twins("gpt_oss", device)
+    x = tokens(1, 8, device=device)
+    shard = shard_batch({"input_ids": x, "labels": x}, model.config, dist.group.WORLD)
+    with pytest.raises(ValueError, match=r"balancing loss would cover only this rank's.*router_aux_loss_coef=0"):
+        model(**shard, output_router_logits=True)
+    model.config.output_router_logits = True
+    with pytest.raises(ValueError, match="balancing loss would cover only this rank's"):
+        model(**shard)
+    assert model(**shard, output_router_logits=False).aux_loss is None
+
+    eager, model = twins("llama", device)
+    mask = sw.masks.causal(8)
+    placement = sw.place(mask, dist.group.WORLD, device=device)
+    by_hand = {"input_ids": placement.shard(x), "spanwise_mask": mask, "placement": placement}
+    with warned("each rank counts its shard from 0"):
+        model(**by_hand)
+    by_hand["position_ids"] = placement.positions[None]
+    with warned():
+        assert_same(placement.unshard(model(**by_hand).logits), eager(x).logits)
+    with pytest.raises(ValueError, match="labels would be shifted within this rank's shard"):
+        model(**by_hand, labels=placement.shard(x))
+    with warned("dynamic RoPE would follow each rank's own"):
+        twins("llama", device, rope_parameters=DYNAMIC)[1](**by_hand)
+
+
 def _on_two_ranks(rank, device):
+    _calls_that_a_shard_cannot_serve(device)
     for case in CASES:
         try:
             _compare(*case, device, dist.group.WORLD)
@@ -101,6 +147,9 @@ def _on_two_ranks(rank, device):
     config = config_of("llama", attn_implementation="spanwise")
     with pytest.raises(ValueError, match="the ranks disagree in shard_batch"):
         shard_batch({"input_ids": torch.full((1, 8), rank)}, config, dist.group.WORLD, device=device)
+    with pytest.raises(ValueError, match=r"(?s)the ranks disagree in shard_batch.*num_items_in_batch 4"):
+        batch = {"input_ids": torch.ones(1, 8).long(), "num_items_in_batch": 3 + rank}
+        shard_batch(batch, config, dist.group.WORLD, device=device)
     # One rank's bad batch must not leave the other waiting.
     with pytest.raises(ValueError, match="batch needs input_ids"):
         shard_batch({"input_ids": tokens(1, 8)} if rank else {}, config, dist.group.WORLD, device=device)
@@ -163,6 +212,29 @@ def test_a_shard_that_loses_its_placement_raises():
     _, model = twins("nemotron", num_key_value_heads=2)
     with pytest.raises(ValueError, match="a shard without its placement"):
         model(**shard_batch({"input_ids": tokens(1, 8)}, model.config, None))
+    mask = sw.masks.causal(8)
+    with pytest.raises(ValueError, match="a shard without its placement"):
+        model(tokens(1, 8), spanwise_mask=mask, placement=sw.place(mask, None))
+
+
+def test_one_rank_has_the_whole_balancing_loss_unless_it_would_count_padding():
+    eager, ours = twins("gpt_oss")
+    x = tokens(2, 8)
+    batch = {"input_ids": x, "labels": x, "attention_mask": torch.ones_like(x)}
+    out = ours(**shard_batch(batch, ours.config, None), output_router_logits=True)
+    assert_same(out.aux_loss, eager(**batch, output_router_logits=True).aux_loss)
+    batch["attention_mask"][0, 5:] = 0
+    with pytest.raises(ValueError, match="balancing loss would cover the padding"):
+        ours(**shard_batch(batch, ours.config, None), output_router_logits=True)
+
+
+def test_a_shard_attends_both_ways_only_under_a_mask_that_says_so():
+    eager, ours = twins("llama")
+    batch = {"input_ids": tokens(1, 8)}
+    with pytest.raises(ValueError, match="shard_batch made causal masks"):
+        ours(**shard_batch(batch, ours.config, None), is_causal=False)
+    shard = shard_batch(batch | {"spanwise_mask": sw.masks.prefix(8, 8)}, ours.config, None)
+    assert_same(ours(**shard, is_causal=False).logits, eager(**batch, is_causal=False).logits)
 
 
 def test_a_batch_with_nothing_to_predict_has_loss_0():

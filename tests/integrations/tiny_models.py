@@ -1,7 +1,9 @@
 """Small random models, each under eager attention and under Spanwise with the same weights."""
 
+import contextlib
 import copy
 import importlib
+import warnings
 
 import pytest
 import torch
@@ -77,6 +79,16 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+
+@contextlib.contextmanager
+def warned(*phrases):
+    """Expects one of Spanwise's warnings for each phrase, and no more."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    messages = [str(warning.message) for warning in caught if warning.category is RuntimeWarning]
+    assert len(messages) == len(phrases) and all(map(str.__contains__, messages, phrases)), messages
 
 
 def assert_same(actual, expected):

@@ -13,10 +13,10 @@ except ImportError as error:
         "pip install 'transformers>=5.17'"
     ) from error
 
-from spanwise.integrations.transformers import _attention, _layer_mask
+from spanwise.integrations.transformers import _attention, _mask_interface
 from spanwise.integrations.transformers._sharding import shard_batch
 
 __all__ = ["shard_batch"]
 
 AttentionInterface.register("spanwise", _attention.attend)
-AttentionMaskInterface.register("spanwise", _layer_mask.create)
+AttentionMaskInterface.register("spanwise", _mask_interface.create)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from spanwise.attention._api import attention
-from spanwise.integrations.transformers import _dense
+from spanwise.integrations.transformers import _dense, _shard_rules
+from spanwise.integrations.transformers._architecture import has_cross_attention, other_layer_type
 from spanwise.integrations.transformers._documents import Packing
 from spanwise.integrations.transformers._layer_mask import LayerMask
 from spanwise.masks._mask import Mask, assemble
 
-_ATTENTION_LAYERS = ("attention", "full_attention", "sliding_attention", "chunked_attention")
 _UNSUPPORTED = {
     "position_bias": "adds a position bias to its scores",
     "sinks": "has a sink for each token",
@@ -47,11 +47,12 @@ def attend(
         query = query.expand(len(key), -1, -1, -1)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
 
-    if isinstance(attention_mask, LayerMask) and attention_mask.is_of_shard and keywords.get("placement") is None:
-        raise ValueError(
-            f"{type(module).__name__} was given a shard without its placement. Pass all of shard_batch's result to "
-            "the model; if you did, this model does not hand keywords on to its attention, and cannot be sharded"
-        )
+    if isinstance(attention_mask, LayerMask):
+        # Some models drop the caller's keywords on the way to their layers.
+        known = (*attention_mask.keywords.items(), *keywords.items())
+        keywords = {name: value for name, value in known if value is not None}
+        if attention_mask.shard is not None or "placement" in keywords:
+            _shard_rules.check_layer(module, attention_mask.shard, "causal" in attention_mask.kinds, keywords)
     mask, causal = None, False
     if keywords.get("spanwise_mask") is not None or keywords.get("placement") is not None:
         mask = _callers_mask(module, attention_mask, q, keywords)
@@ -100,28 +101,13 @@ def _once(own: LayerMask, sources: tuple[Any, ...], device: torch.device, build:
     return mask
 
 
-def other_layer_type(config: Any) -> str | None:
-    """A kind of layer through which tokens meet without plain attention, such as a recurrent one."""
-    for kind in getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ():
-        if kind not in _ATTENTION_LAYERS:
-            return kind
-    return None
-
-
-def _has_cross_attention(module: nn.Module) -> bool:
-    """Of the whole model. Its keywords reach every layer alike, and nothing tells which sequence they describe."""
-    config = getattr(module, "config", None)
-    flags = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers")
-    return any(getattr(config, flag, False) for flag in flags) or bool(getattr(module, "is_cross_attention", False))
-
-
 def _models_mask(module: nn.Module, own: LayerMask, q: Tensor, k: Tensor, packing: Packing) -> Mask | None:
-    batch, q_len, k_len = len(q), q.shape[1], k.shape[1]
+    q_len, k_len = q.shape[1], k.shape[1]
     is_same_shape = own.shape[2] == q_len and own.shape[3] == k_len
     is_self_attention = is_same_shape and (
-        "causal" in own.kinds or (q_len == k_len and not _has_cross_attention(module))
+        "causal" in own.kinds or (q_len == k_len and not has_cross_attention(module))
     )
-    if packing.is_explicit() and (not is_self_attention or _has_cross_attention(module)):
+    if packing.is_explicit() and (not is_self_attention or has_cross_attention(module)):
         raise ValueError(
             f"cu_seq_lens_q and seq_idx need self-attention alone, but {type(module).__name__} may attend to another "
             "sequence; pad the batch instead"
@@ -136,13 +122,9 @@ def _models_mask(module: nn.Module, own: LayerMask, q: Tensor, k: Tensor, packin
             )
         return assemble("attention_mask", own.mask._plan.spans * q_len, q_len, device=q.device)
 
-    # Positions with more axes place image patches, and say nothing of documents.
-    positions = packing.position_ids
-    is_usable = isinstance(positions, Tensor) and positions.ndim == 2 and positions.shape[1] == q_len
-    if not (is_usable and len(positions) in (1, batch) and is_self_attention and q_len > 1 and own.runs is None):
-        packing = packing._replace(position_ids=None)
-        if not packing.is_explicit():
-            return own.mask if own.mask.device == q.device else _once(own, (), q.device, lambda: own.mask)
+    packing = own.usable(packing)
+    if packing.is_empty() or not is_self_attention:
+        return own.mask if own.mask.device == q.device else _once(own, (), q.device, lambda: own.mask)
     return _once(own, tuple(packing), q.device, lambda: own.packed(packing))
 
 
@@ -159,7 +141,7 @@ def _callers_mask(module: nn.Module, own: Any, q: Tensor, keywords: dict[str, An
             f"spanwise_mask cannot apply to {type(module).__name__}, which has a prepared 4-D mask or none; "
             "pass only one of spanwise_mask and a 4-D attention_mask, to a text model"
         )
-    if _has_cross_attention(module):
+    if has_cross_attention(module):
         raise ValueError("spanwise_mask cannot serve a model with cross-attention, whose layers need different masks")
     if kind := other_layer_type(getattr(module, "config", None)):
         raise ValueError(f"this model's {kind} layers would ignore spanwise_mask; give each sequence a row instead")

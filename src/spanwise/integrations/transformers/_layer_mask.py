@@ -6,26 +6,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from torch.utils.weak import WeakIdKeyDictionary
 
-from spanwise.integrations.transformers import _dense, _rules
+from spanwise.integrations.transformers import _rules
 from spanwise.integrations.transformers._documents import Packing, document_spans, find_starts
 from spanwise.integrations.transformers._rules import Keys, Rule
+from spanwise.integrations.transformers._shard_rules import Shard
 from spanwise.masks._mask import Mask, assemble
-from spanwise.platform._tracing import never_compiled
 
 _NO_TENSOR = (
     "this model computes with its attention mask itself, which under attn_implementation='spanwise' is no tensor; "
     "load the model, or that part of it, with 'sdpa' or 'eager'"
 )
-_shard_markers = WeakIdKeyDictionary()
-
-
-def shard_marker(shard: Tensor) -> Tensor:
-    """An `attention_mask` of ones, by which a layer knows that it holds a shard even if its placement was lost."""
-    marker = torch.ones_like(shard, dtype=torch.bool)
-    _shard_markers[marker] = True
-    return marker
 
 
 class LayerMask:
@@ -39,7 +30,8 @@ class LayerMask:
     k_offset = 0
     """How many tokens a sliding cache has let go."""
     fits_any_shape = False
-    is_of_shard = False
+    shard: Shard | None = None
+    """Set if the tokens are a rank's shard."""
 
     def __init__(
         self, rule: Rule, spans: Tensor, keys: Keys, batch: int, runs: Tensor | None, padding: Tensor | None
@@ -50,6 +42,8 @@ class LayerMask:
         self.mask = self._assemble(spans if runs is None else self._within(spans, document_spans(runs, keys)))
         self.finished: tuple[tuple[Any, ...], torch.device, Mask] | None = None
         """The last layer's keywords, its device and its mask, which the next layer is likely to want too."""
+        self.keywords: dict[str, Any] = {}
+        """From the model's call. They serve a layer that was not handed its own."""
 
     @property
     def layer_type(self) -> str:
@@ -58,18 +52,32 @@ class LayerMask:
             return "chunked_attention"
         return "sliding_attention" if "window" in self.kinds or "near" in self.kinds else "full_attention"
 
-    def packed(self, packing: Packing) -> Mask:
-        """The mask, cut into documents. Transformers finds them only from positions, with no cache and no padding."""
+    def usable(self, packing: Packing) -> Packing:
+        """Less the positions that describe other tokens than the queries, or that Transformers has read already."""
+        positions, (batch, _, q_len, _) = packing.position_ids, self.shape
+        # With more axes, they are a language model's multimodal RoPE, or else they place a vision tower's patches.
+        ranks = (2, 3) if "causal" in self.kinds else (2,)
+        fits = isinstance(positions, Tensor) and positions.ndim in ranks and positions.shape[-1] == q_len
+        if fits and positions.shape[-2] in (1, batch) and q_len > 1 and self.runs is None:
+            return packing
+        return packing._replace(position_ids=None)
+
+    def starts(self, packing: Packing) -> Tensor:
+        """bool [B|1, Sq]: the queries, other than the first, at which `packing` starts a document."""
         keys, (batch, _, q_len, k_len) = self.keys, self.shape
         keep = None
         if self.padding is not None:
             keep = self.padding[:, (torch.arange(q_len, device=keys.row.device) - keys.row[0, 0]).clamp(0, k_len - 1)]
-        starts = find_starts(packing, keep, batch, q_len, keys.row.device)
+        return find_starts(packing, keep, batch, q_len, keys.row.device)
+
+    def packed(self, packing: Packing) -> Mask:
+        """The mask, cut into documents. Transformers finds them only from positions, with no cache and no padding."""
+        keys, starts = self.keys, self.starts(packing)
         if "unknown" in self.kinds:
             if (starts if self.runs is None else starts[:, 1:] & (self.runs.diff() == 0)).any():
                 raise ValueError(
                     "this model's own mask function was not told of the packed documents; describe them with "
-                    "position_ids, and pass use_cache=False and no attention_mask"
+                    "position_ids, and pass use_cache=False and no attention_mask, or give each a row"
                 )
             return self.mask
         if self.runs is not None:
@@ -143,45 +151,3 @@ class LayerMask:
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(_NO_TENSOR)
-
-
-def create(**arguments: Any) -> LayerMask:
-    """The function that is registered with `AttentionMaskInterface`."""
-    given = arguments.get("attention_mask")
-    # With a static cache, `generate` makes the masks ahead of the compiled forward pass, which then asks again.
-    return given if isinstance(given, LayerMask) else _create(arguments)
-
-
-@never_compiled
-def _create(arguments: dict[str, Any]) -> LayerMask:
-    k_len, k_offset = arguments["kv_length"], arguments.get("kv_offset", 0)
-    q_len, q_offset, device = arguments["q_length"], arguments.get("q_offset", 0), arguments.get("device", "cpu")
-    keys = _rules.keys_of(q_len, k_len, q_offset, k_offset, device)
-    rule, runs = _rules.read(arguments["mask_function"], arguments.get("use_vmap", False))
-    spans = _dense.evaluated_spans(arguments, q_len) if rule.kind == "unknown" else _rules.spans_of(rule, keys)
-    if spans.shape[2] > 1 and "blocks" in rule.kinds():
-        # A block mostly touches the causal span, and one span is quicker than two. Finding the blocks waited already.
-        spans = spans[:, :, : max(int((spans[..., 0] < spans[..., 1]).sum(2).max()), 1)]
-    given = arguments.get("attention_mask")
-    is_of_shard = isinstance(given, Tensor) and given in _shard_markers
-    padding = None if is_of_shard else _key_padding(given, arguments["batch_size"], k_len, k_offset)
-    mask = LayerMask(rule, spans, keys, arguments["batch_size"], runs, padding)
-    mask.k_offset, mask.is_of_shard = k_offset, is_of_shard
-    # Transformers' own back ends get None here, so models take no care over the lengths that they ask for.
-    is_plain = rule.kind == "all" and runs is None and padding is None
-    mask.fits_any_shape = is_plain and arguments.get("allow_is_bidirectional_skip", False)
-    return mask
-
-
-def _key_padding(attention_mask: Any, batch: int, k_len: int, k_offset: int) -> Tensor | None:
-    """bool [B, Sk]. Keys past the end of `attention_mask` are a static cache's unused slots."""
-    if attention_mask is None:
-        return None
-    if not isinstance(attention_mask, Tensor):
-        raise TypeError(
-            f"attention_mask must be a tensor, not {type(attention_mask).__name__}; pass a Mask as spanwise_mask="
-        )
-    if attention_mask.ndim != 2 or len(attention_mask) != batch:
-        raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}, and must be [{batch}, tokens]")
-    keep = attention_mask[:, k_offset : k_offset + k_len].bool()
-    return pad(keep, (0, k_len - keep.shape[1]))

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from spanwise.context_parallel._link import open_link
 from spanwise.context_parallel._placement import _agreement, place
 from spanwise.context_parallel._state import Strategy
-from spanwise.integrations.transformers import _rules
-from spanwise.integrations.transformers._attention import other_layer_type
+from spanwise.integrations.transformers import _labels, _rules, _shard_rules
 from spanwise.integrations.transformers._documents import Packing
-from spanwise.integrations.transformers._layer_mask import LayerMask, shard_marker
+from spanwise.integrations.transformers._labels import IGNORED
+from spanwise.integrations.transformers._layer_mask import LayerMask
 from spanwise.integrations.transformers._rules import Rule
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device
 from spanwise.masks._mask import Mask
 from spanwise.platform._tracing import never_compiled
 
-_IGNORED = -100
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask", "labels", "shift_labels")
-_OTHERS = (*Packing._fields[1:], "max_length_q", "max_length_k", "spanwise_mask", "num_items_in_batch")
+_BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_OTHERS = (*_BOUNDARIES, "spanwise_mask", "num_items_in_batch")
 
 
 @never_compiled
@@ -43,7 +43,8 @@ def shard_batch(
 
     Args:
         batch: `input_ids`, [B, S], with any of `position_ids`, `attention_mask`, `labels` or `shift_labels`,
-            `cu_seq_lens_q` and `cu_seq_lens_k`, `seq_idx`, `spanwise_mask` and `num_items_in_batch`.
+            `cu_seq_lens_q` and `cu_seq_lens_k`, `seq_idx`, `spanwise_mask` and `num_items_in_batch`. With `labels`, a
+            labelled token must come right after the token that predicts it.
         config: `model.config`, of a causal language model whose attention is "spanwise".
         group: a process group, a 1-D `DeviceMesh`, or None for one rank.
         strategy: as in `spanwise.place`.
@@ -56,14 +57,19 @@ def shard_batch(
     """
     link = open_link(group)
     with _agreement(link, "shard_batch") as claims:
-        _check_model(config)
+        _shard_rules.check_model(config)
         tensors = _per_token(batch)
         if "position_ids" not in tensors and not getattr(config, "rope_parameters", None):
             raise ValueError(f"batch needs position_ids, since a {config.model_type} model may count in its own way")
         # The masks' digest would not show a sampler that gives each rank other rows of one length.
         claims += [f"{name} {zlib.crc32(x.cpu().numpy().tobytes()):08x}" for name, x in tensors.items()]
+        count = batch.get("num_items_in_batch")
+        claims.append(f"num_items_in_batch {None if count is None else float(count)}")
         tensors = {name: _checks.send(x, device) for name, x in tensors.items()}
-        masks = _global_masks(batch, tensors, config)
+        keep = tensors["attention_mask"].bool() if "attention_mask" in tensors else None
+        masks = _global_masks(batch, tensors, keep, config)
+        if "labels" in tensors and "shift_labels" not in tensors:
+            _labels.check(tensors["labels"], masks, keep)
     tokens = tensors["input_ids"]
     placement = place(list(masks.values()), link, strategy=strategy, device=tokens.device)
     positions = tensors.get("position_ids", torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens))
@@ -74,16 +80,17 @@ def shard_batch(
         "placement": placement,
         "use_cache": False,
     }
-    shard["attention_mask"] = shard_marker(shard["input_ids"])
+    shard["attention_mask"] = _shard_rules.marker(
+        shard["input_ids"], is_padded=keep is not None and not keep.all(), is_causal=batch.get("spanwise_mask") is None
+    )
     # Labels are shifted first, since a token's successor may be on another rank.
     labels = tensors.get("shift_labels")
     if labels is None and "labels" in tensors:
-        labels = pad(tensors["labels"][:, 1:], (0, 1), value=_IGNORED)
+        labels = pad(tensors["labels"][:, 1:], (0, 1), value=IGNORED)
     if labels is not None:
-        count = batch.get("num_items_in_batch")
         # A model computes its loss only if it has `labels`, and then reads `shift_labels` in their place.
-        shard["labels"] = shard["shift_labels"] = placement.shard(labels, fill=_IGNORED)
-        shard["num_items_in_batch"] = (labels != _IGNORED).sum().clamp(min=1) if count is None else count
+        shard["labels"] = shard["shift_labels"] = placement.shard(labels, fill=IGNORED)
+        shard["num_items_in_batch"] = (labels != IGNORED).sum().clamp(min=1) if count is None else count
     return shard
 
 
@@ -107,7 +114,9 @@ def _per_token(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     for name, x in tensors.items():
         if x.shape != shape and (name != "position_ids" or x.shape != (1, shape[1])):
             raise ValueError(f"{name} has shape {list(x.shape)}, and must match input_ids' {list(shape)}")
-        x = x.bool() if name == "attention_mask" else _checks.integers(name, x, (2,), "[batch, tokens]").long()
+        if name == "attention_mask":
+            x = torch.where(x != 0, x.long().clamp(min=1), 0)
+        x = _checks.integers(name, x, (2,), "[batch, tokens]").long()
         tensors[name] = x.expand(shape)
     return tensors
 
@@ -120,9 +129,11 @@ def _layer_types(config: PreTrainedConfig) -> list[str]:
     return ["chunked_attention" if getattr(config, "attention_chunk_size", None) else "full_attention"]
 
 
-def _global_masks(batch: Mapping[str, Any], tensors: dict[str, Tensor], config: PreTrainedConfig) -> dict[str, Mask]:
-    tokens, padding, given = tensors["input_ids"], tensors.get("attention_mask"), batch.get("spanwise_mask")
-    packing, runs = Packing.of(batch)._replace(position_ids=tensors.get("position_ids")), None
+def _global_masks(
+    batch: Mapping[str, Any], tensors: dict[str, Tensor], padding: Tensor | None, config: PreTrainedConfig
+) -> dict[str, Mask]:
+    tokens, given, runs = tensors["input_ids"], batch.get("spanwise_mask"), None
+    packing = Packing.of({**batch, **tensors, "numbered_mask": tensors.get("attention_mask")})
     if packing.position_ids is not None and padding is None:
         # These are the documents that Transformers itself would find in the whole batch.
         runs = pad(packing.position_ids.diff() != 1, (1, 0)).cumsum(1)
@@ -139,37 +150,3 @@ def _global_masks(batch: Mapping[str, Any], tensors: dict[str, Tensor], config: 
         own = LayerMask(rule, _rules.spans_of(rule, keys), keys, len(tokens), runs, padding)
         masks[kind] = own.packed(packing) if given is None else own.padded(own.replacement(given, packing))
     return masks
-
-
-def _check_model(config: PreTrainedConfig) -> None:
-    if not isinstance(config, PreTrainedConfig):
-        raise TypeError(f"config must be a model's config, as in model.config, not {type(config).__name__}")
-    if config._attn_implementation != "spanwise":
-        raise ValueError(
-            f"the model's attention is {config._attn_implementation!r}, which would ignore the placement; load it "
-            "with attn_implementation='spanwise', and pass model.config"
-        )
-    if reason := _obstacle(config):
-        raise ValueError(f"shard_batch cannot shard a {config.model_type} model's tokens: {reason}")
-
-
-def _obstacle(config: PreTrainedConfig) -> str | None:
-    """Sharding is right if tokens meet in attention alone, and know their places by `position_ids` alone."""
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or not getattr(config, "is_causal", True)
-    if is_encoder or config.is_encoder_decoder or config.get_text_config() is not config:
-        return "it must be a causal language model of text alone"
-    if other := other_layer_type(config):
-        return f"its {other} layers would see only this rank's tokens"
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in (rope, *(value for value in rope.values() if isinstance(value, Mapping))):
-        kind = parameters.get("rope_type") or ""
-        if "dynamic" in kind or kind == "longrope":
-            return f"its {kind} RoPE would follow each rank's own largest position; use a fixed kind, such as yarn"
-    if getattr(config, "attn_temperature_tuning", False):
-        return "attn_temperature_tuning counts tokens from the start of each shard; turn it off"
-    if getattr(config, "output_router_logits", False):
-        return "the routers' balancing loss would cover only this rank's tokens; turn output_router_logits off"
-    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
-    if model is None or not model.is_backend_compatible():
-        return "Transformers does not list it as a causal language model that hands keywords on to its attention"
-    return None

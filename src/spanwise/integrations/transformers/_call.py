@@ -1,0 +1,77 @@
+"""The arguments with which a model was called, for those that Transformers hands to neither of its interfaces.
+
+It casts `attention_mask` to bool first, keeps `labels` in the head, and in some models drops `position_ids` or every
+keyword on the way to the layers. It has no hook for a model's call, so the call is read from the stack, where
+`Module.__call__` and the decorators of `forward` hold it unchanged. Nothing there is written to.
+"""
+
+import functools
+import inspect
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from transformers import PreTrainedModel
+
+from spanwise.integrations.transformers._architecture import has_cross_attention
+
+_WRAPPERS = ("torch.nn.", "transformers.utils.")
+"""The packages whose frames are looked at."""
+
+
+class Call(NamedTuple):
+    models: list[PreTrainedModel]
+    """The one that is making the mask, and then the heads that passed their arguments on to it."""
+    arguments: dict[str, Any]
+    """By name, without those that are None."""
+    has_cross_attention: bool
+    """In these models, or in any that they are part of."""
+
+    def next_token_labels(self) -> Any:
+        """The `labels`, if Transformers' own loss is going to shift them by one token."""
+        is_unshifted = "labels" in self.arguments and "shift_labels" not in self.arguments
+        return self.arguments["labels"] if is_unshifted and any(map(_shifts_labels, self.models)) else None
+
+
+def find(config: Any) -> Call | None:
+    """The forward pass that asks for a mask with this config. There is none when `generate` makes masks ahead."""
+    calls = list(_model_calls())
+    models: list[PreTrainedModel] = []
+    merged: dict[str, Any] = {}
+    for model, arguments in calls:
+        if model.config is not config and getattr(model.config, "text_config", None) is not config:
+            break
+        # Transformers' heads mean their arguments for the model inside. A user's own head may have other plans.
+        if models and not _is_from_transformers(type(model).forward):
+            break
+        models.append(model)
+        merged = {name: value for name, value in arguments.items() if value is not None} | merged
+    if not models:
+        return None
+    return Call(models, merged, any(map(has_cross_attention, {model for model, _ in calls})))
+
+
+def _model_calls() -> Iterator[tuple[PreTrainedModel, dict[str, Any]]]:
+    """From the innermost outward, one for each frame of the form `(self, *args, **kwargs)`."""
+    frame = inspect.currentframe()
+    while frame is not None and (frame := frame.f_back) is not None:
+        code = frame.f_code
+        is_wrapper = code.co_argcount == 1 and code.co_varnames[:3] == ("self", "args", "kwargs")
+        if is_wrapper and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
+            values = frame.f_locals
+            if isinstance(model := values.get("self"), PreTrainedModel):
+                by_position = dict(zip(_parameters(type(model).forward), values.get("args", ()), strict=False))
+                yield model, by_position | values.get("kwargs", {})
+
+
+@functools.cache
+def _parameters(forward: Any) -> list[str]:
+    parameters = list(inspect.signature(forward).parameters.values())[1:]
+    return [parameter.name for parameter in parameters if parameter.kind == parameter.POSITIONAL_OR_KEYWORD]
+
+
+def _is_from_transformers(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("transformers.")
+
+
+def _shifts_labels(model: PreTrainedModel) -> bool:
+    return model.can_generate() and all(map(_is_from_transformers, (type(model).forward, model.loss_function)))
