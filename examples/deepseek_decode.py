@@ -68,13 +68,13 @@ def compare(device: torch.device, fp8: bool) -> float:
     chunks = [longest] + [1] * STEPS
     ours = torch.cat(list(map(absorbed, x.split(chunks, 1), positions.split(chunks, 1))), 1)
 
-    worst = 0.0
+    differences = []
     for entry, is_token in enumerate(positions >= 0):
         tokens, places = x[entry, is_token][None], positions[entry, is_token][None]
         hidden = torch.full((places.numel(),) * 2, -torch.inf, device=device).triu(1)
         theirs = layer(tokens, absorbed.rope(tokens, places), hidden[None, None])[0][0]
-        worst = max(worst, float(((ours[entry, is_token] - theirs).norm(dim=1) / theirs.norm(dim=1)).max()))
-    return worst
+        differences.append((ours[entry, is_token] - theirs).norm(dim=1) / theirs.norm(dim=1))
+    return float(torch.cat(differences).max())
 
 
 def main() -> None:

@@ -10,6 +10,8 @@ depend on how many ranks there are.
 import argparse
 import os
 import random
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,7 +20,14 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorWithFlattening, PreTrainedModel
+from torch.distributed.tensor import DTensor
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorWithFlattening,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from spanwise.integrations.transformers import shard_batch
@@ -37,6 +46,31 @@ def read(path: Path, encoding: str) -> str:
     if "\0" in text:
         raise ValueError(f"{path} holds NUL characters, so it is binary or UTF-16; {advice}")
     return text
+
+
+def check_can_save(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, out: Path) -> None:
+    """Rehearses saving all but the weights, and sees that there is room for those."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out) as trial:
+            for part in (model.config, model.generation_config, tokenizer):
+                part.save_pretrained(trial)
+            names = os.listdir(trial)
+        old_weights = list(out.glob("model*.safetensors"))
+        for path in (*old_weights, *(out / name for name in names)):
+            if path.exists():
+                path.open("ab").close()
+        room = shutil.disk_usage(out).free + sum(path.stat().st_size for path in old_weights)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot save the model in {out}: {error}") from None
+    if (size := sum(weight.nbytes for weight in model.parameters())) > room:
+        raise ValueError(f"cannot save the model in {out}: it takes {size:,} bytes, and {room:,} are free")
+
+
+def has_overflowed(model: PreTrainedModel) -> bool:
+    """The same on every rank. Squares are tested, since a norm layer forms them, and hides their overflow as zeros."""
+    norm = torch.nn.utils.get_total_norm([weight.detach() for weight in model.parameters()])
+    return not (norm.full_tensor() if isinstance(norm, DTensor) else norm).square().isfinite()
 
 
 def rows(documents: list[list[int]], length: int) -> Iterator[list[list[int]]]:
@@ -81,6 +115,8 @@ def train(model: PreTrainedModel, documents: list[list[int]], args: argparse.Nam
             dist.all_reduce(loss)
         if shard["placement"].rank == 0:
             print(f"step {step} loss {loss.item():.6f}", flush=True)
+        if has_overflowed(model) or not loss.isfinite():
+            raise ValueError(f"training diverged at step {step}, so nothing was saved; try an --lr below {args.lr:g}")
 
 
 def run(args: argparse.Namespace, device: torch.device) -> None:
@@ -99,6 +135,8 @@ def run(args: argparse.Namespace, device: torch.device) -> None:
         raise ValueError("no file has two tokens, which leaves nothing to predict")
     if limit and longest > limit:
         raise ValueError(f"a document would fill {longest} positions, and the model has {limit}; pass --length {limit}")
+    if args.out:
+        check_can_save(model, tokenizer, args.out)
     is_first = not dist.is_initialized() or dist.get_rank() == 0
     if is_first:
         print(f"{sum(map(len, documents)):,} tokens in {len(documents):,} of {len(args.files):,} files", flush=True)
@@ -124,11 +162,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.length < 2 or args.steps < 1:
         parser.error("--length must be at least 2, and --steps at least 1")
-    if args.out:
-        try:
-            args.out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            parser.error(f"cannot make the folder {args.out}: {error.strerror}")
+    # AdamW's first step is ten times the rate, and is taken in float32.
+    if not 0 <= 10 * args.lr < torch.finfo(torch.float32).max:
+        parser.error(f"--lr is {args.lr:g}, and must be a small number that is not negative, such as 2e-5")
 
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     if 0 < torch.cuda.device_count() <= local_rank:

@@ -49,10 +49,18 @@ def train(group: dist.ProcessGroup, device: torch.device, steps: int = 30) -> li
         total = loss.detach()
         dist.all_reduce(total, group=group)
         losses.append(total.item())
+        if not total.isfinite():
+            raise SystemExit(f"training diverged at step {len(losses) - 1}")
     return losses
 
 
 def main() -> None:
+    if "LOCAL_RANK" not in os.environ:
+        raise SystemExit("start this with torchrun")
+    if TOKENS % (ranks := int(os.environ["WORLD_SIZE"])) or HIDDEN % ranks:
+        raise SystemExit(f"{ranks} ranks cannot share {TOKENS} tokens and {HIDDEN} hidden units evenly")
+    if 0 < torch.cuda.device_count() <= int(os.environ["LOCAL_RANK"]):
+        raise SystemExit("each rank needs a GPU of its own; set CUDA_VISIBLE_DEVICES= to run on the CPU")
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if torch.cuda.is_available() else torch.device("cpu")
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -105,6 +105,8 @@ def train(texts: list[bytes], length: int, steps: int, strategy: str, device: to
         dist.all_reduce(loss)
         if dist.get_rank() == 0:
             print(f"step {step} loss {loss.item():.6f}", flush=True)
+        if not loss.isfinite():
+            raise SystemExit(f"training diverged at step {step}")
 
 
 def main() -> None:
@@ -116,8 +118,8 @@ def main() -> None:
     args = parser.parse_args()
     if "LOCAL_RANK" not in os.environ:
         parser.error("start this with torchrun")
-    if args.length < 4:
-        parser.error("--length must be at least 4")
+    if args.length < 4 or args.steps < 1:
+        parser.error("--length must be at least 4, and --steps at least 1")
     try:
         files = args.files or sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         texts = [text for text in map(Path.read_bytes, files) if text]

@@ -1,3 +1,4 @@
+import math
 import re
 import runpy
 import sys
@@ -47,9 +48,38 @@ def test_the_sequence_parallel_mlp_learns_the_same_on_1_and_3_ranks():
     assert one[-1] < one[0] / 2 and three == pytest.approx(one, rel=1e-4)
 
 
+def _diverge(rank):
+    sgd = torch.optim.SGD
+    with mock.patch.multiple(torch.optim, **dict.fromkeys(("SGD", "AdamW"), lambda weights, lr: sgd(weights, 1e30))):
+        with pytest.raises(SystemExit, match="training diverged"):
+            _mlp_losses(rank)
+        with pytest.raises(SystemExit, match="training diverged"):
+            _losses(rank, "cpu", "auto")
+
+
+def test_training_that_diverges_stops_with_an_error():
+    sw.testing.run_ranks(_diverge, 1, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({}, "start this with torchrun"), ({"LOCAL_RANK": "0", "WORLD_SIZE": "5"}, "5 ranks cannot share")],
+)
+def test_the_sequence_parallel_mlp_says_how_to_start_it(variables, message):
+    with mock.patch.dict("os.environ", variables), pytest.raises(SystemExit, match=message):
+        runpy.run_path(str(EXAMPLES / "sequence_parallel_mlp.py"), run_name="__main__")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("fp8", "tolerance"), [(False, 1e-5), (True, 5e-2)])
 def test_the_absorbed_layer_equals_transformers(device, fp8, tolerance):
     pytest.importorskip("transformers")
     compare = runpy.run_path(str(EXAMPLES / "deepseek_decode.py"))["compare"]
     assert compare(torch.device(device), fp8) < tolerance
+
+
+def test_the_absorbed_layers_comparison_does_not_hide_nan():
+    pytest.importorskip("transformers")
+    compare = runpy.run_path(str(EXAMPLES / "deepseek_decode.py"))["compare"]
+    with mock.patch.object(sw, "mla_decode", lambda q, *args, **options: (q[..., :512] * torch.nan, None)):
+        assert math.isnan(compare(torch.device("cpu"), False))

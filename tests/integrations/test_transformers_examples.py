@@ -1,9 +1,10 @@
 """The two examples and the benchmark, on tiny models."""
 
+import os
 import re
 import runpy
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 from unittest import mock
@@ -88,6 +89,7 @@ def test_finetune_reads_text_as_windows_saves_it(tmp_path, encoding, named):
         (b"fox", ["--encoding", "utf-9"], "no text encoding"),
         (b"fox" * 50, [], "pass --length 100"),
         (b"fox", ["--length", "1"], "at least 2"),
+        *((b"fox", [f"--lr={rate}"], "must be a small number") for rate in ("nan", "inf", "1e38", "-1")),
     ],
 )
 def test_finetune_names_what_is_wrong(folder, tmp_path, capsys, content, options, message):
@@ -96,6 +98,42 @@ def test_finetune_names_what_is_wrong(folder, tmp_path, capsys, content, options
     with pytest.raises(SystemExit, match="2"):
         _finetune(0, "cpu", folder / "model", tmp_path / "a.txt", *options)
     assert message in capsys.readouterr().err
+
+
+def _diverge(rank, folder, out):
+    # After one step the weights are still finite, and the only loss was too.
+    for steps in (1, 5):
+        options = ("--length", 50, "--steps", steps, "--lr", 1e30, "--out", out)
+        with pytest.raises(SystemExit, match="2"), redirect_stderr(StringIO()) as errors:
+            _finetune(rank, "cpu", folder / "model", folder / "0.txt", *options)
+        assert "diverged at step 0, so nothing was saved" in errors.getvalue()
+
+
+def test_finetune_stops_and_saves_nothing_when_it_diverges(folder, tmp_path):
+    _diverge(0, folder, tmp_path)
+    sw.testing.run_ranks(_diverge, 2, folder, tmp_path, timeout=600)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "under a file", "read-only", "a folder in the way", "full"])
+def test_finetune_finds_out_before_training_that_it_cannot_save(folder, tmp_path, capsys, obstacle):
+    out = tmp_path / "out"
+    if obstacle in ("a file", "under a file"):
+        out.touch()
+        out = out if obstacle == "a file" else out / "tuned"
+    elif obstacle == "read-only":
+        out.mkdir(mode=0o555)
+        if os.access(out, os.W_OK):
+            pytest.skip("this user may write anywhere")
+    elif obstacle == "a folder in the way":
+        (out / "config.json").mkdir(parents=True)
+    with (
+        mock.patch("shutil.disk_usage", return_value=mock.Mock(free=1000 if obstacle == "full" else 2**40)),
+        mock.patch.object(torch.optim, "AdamW", side_effect=AssertionError("training began")),
+        pytest.raises(SystemExit, match="2"),
+    ):
+        _finetune(0, "cpu", folder / "model", folder / "0.txt", "--length", 50, "--out", out)
+    assert f"cannot save the model in {out}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("device", DEVICES)
