@@ -90,7 +90,7 @@ def test_a_models_request_gives_the_mask_that_sdpa_gets(kind, is_packed, overlay
         config = config_of("llama", sliding_window=3, attention_chunk_size=4, attn_implementation=name)
         options = OVERLAYS[overlay] | {"allow_is_causal_skip": False, "position_ids": positions if is_packed else None}
         # A few keys at a time, so that the blocks of the quadratic path have to be joined.
-        with never_pair_by_pair() if is_linear else mock.patch.object(plugin._dense, "_PAIRS_AT_ONCE", 100):
+        with never_pair_by_pair() if is_linear else mock.patch.object(sw.masks._spans, "_MOST_PAIRS", 100):
             masks.append(getattr(masking, f"create_{kind}_mask")(config, torch.empty(2, 14, 0), None, None, **options))
     assert torch.equal(masks[1].mask.to_dense().expand_as(masks[0]), masks[0])
 

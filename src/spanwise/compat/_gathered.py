@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise.attention import _ops as local
+from spanwise.attention._checks import check_no_tangent
 from spanwise.attention._problem import Backend, Gradients, Origin, Partial, Problem, Stage, allocate_keys, split_keys
 from spanwise.collectives._group import link_for
 from spanwise.context_parallel._link import Link
@@ -107,6 +108,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+    check_no_tangent(dout, dlse)
     out, lse, *tensors = ctx.saved_tensors
     grads = _backward_op(out, lse, torch.zeros_like(out) if dout is None else dout, dlse, *tensors, *ctx.options)
     return *grads, *(None,) * 7

@@ -1,29 +1,18 @@
 """Masks that are known only pair by pair: a model's own mask function, and a prepared 4-D tensor."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.masking_utils import sdpa_mask
 
-from spanwise.masks import _spans
 from spanwise.masks._mask import Mask, assemble
+from spanwise.masks._spans import from_blocks
 from spanwise.platform._tracing import never_compiled
 
-_PAIRS_AT_ONCE = 2**26
 _HIDDEN = -9984.0
 """Older code hides a key by adding -10,000, which bfloat16 rounds to this."""
-
-
-def _gather_spans(visible: Callable[[int, int], Tensor], k_len: int, rows: int, name: str) -> Tensor:
-    """[B, H, Sk, n, 2], from `visible(start, stop)`: bool [B, H, Sq, stop - start], with `rows` rows in all."""
-    step = max(_PAIRS_AT_ONCE // max(rows, 1), 1)
-    parts = [_spans.from_runs(visible(at, min(at + step, k_len)).mT, name) for at in range(0, k_len, step)]
-    most = max(part.shape[3] for part in parts)
-    return torch.cat([pad(part, (0, 0, 0, most - part.shape[3])) for part in parts], 2)
 
 
 def evaluated_spans(arguments: dict[str, Any], q_len: int) -> Tensor:
@@ -34,12 +23,13 @@ def evaluated_spans(arguments: dict[str, Any], q_len: int) -> Tensor:
         "allow_is_bidirectional_skip": False,
     }
 
-    def visible(start: int, stop: int) -> Any:
+    def by_key(start: int, stop: int) -> Tensor:
         block = {"kv_length": stop - start, "kv_offset": arguments.get("kv_offset", 0) + start}
-        return sdpa_mask(**(arguments | plain | block))
+        visible: Any = sdpa_mask(**(arguments | plain | block))
+        return visible.mT
 
     name = "the model's mask function (use attn_implementation='sdpa' for it)"
-    return _gather_spans(visible, arguments["kv_length"], arguments["batch_size"] * q_len, name)[:, 0]
+    return from_blocks(by_key, arguments["kv_length"], arguments["batch_size"] * q_len, name)[:, 0]
 
 
 class _Converted(NamedTuple):
@@ -72,8 +62,8 @@ def _convert(prepared: Tensor, q_len: int) -> Mask:
     if prepared.dtype != torch.bool and not prepared.is_floating_point():
         raise TypeError(f"a 4-D attention_mask must be bool, or floats that are 0 or -inf, not {prepared.dtype}")
 
-    def visible(start: int, stop: int) -> Tensor:
-        block = prepared[..., start:stop]
+    def by_key(start: int, stop: int) -> Tensor:
+        block = prepared[..., start:stop].mT
         if block.dtype == torch.bool:
             return block
         is_seen = block == 0
@@ -84,5 +74,5 @@ def _convert(prepared: Tensor, q_len: int) -> Mask:
             )
         return is_seen
 
-    spans = _gather_spans(visible, prepared.shape[3], prepared.shape[:3].numel(), "the 4-D attention mask")
+    spans = from_blocks(by_key, prepared.shape[3], prepared.shape[:3].numel(), "the 4-D attention mask")
     return assemble("attention_mask", spans if prepared.shape[2] == q_len else spans * q_len, q_len)
