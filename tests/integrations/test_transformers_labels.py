@@ -45,6 +45,18 @@ def test_a_label_that_the_wrong_token_would_predict_is_refused(loss_of, mask):
         loss_of(twins("llama")[1], {"input_ids": x, "labels": labels, "spanwise_mask": mask})
 
 
+def test_a_subclass_that_hands_its_labels_to_transformers_is_refused_too():
+    model, x = twins("llama")[1], tokens(1, 7)
+
+    class Subclass(type(model)):
+        def forward(self, tokens, **keywords):
+            return super().forward(tokens, labels=tokens, **keywords)
+
+    model.__class__ = Subclass
+    with pytest.raises(ValueError, match=r"labels\[0, 5\]"):
+        model(x, spanwise_mask=ANSWERS)
+
+
 @either_way
 def test_padding_between_answers_does_not_hide_the_wrong_token(loss_of):
     x, keep = tokens(1, 7), torch.tensor([[1, 1, 1, 1, 0, 1, 1]])

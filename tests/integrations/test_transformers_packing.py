@@ -214,3 +214,23 @@ def test_a_hybrid_is_trusted_only_with_the_keywords_and_kernels_that_restart_its
     assert leaks(everything._replace(seq_idx=None)) and leaks(device="cpu") and leaks(missing="causal-conv1d")
     cure = architecture.cure_for_packing(model, architecture.other_layer_type(model.config))
     assert ("causal-conv1d" in cure) == has_varlen
+
+
+def test_a_subclass_may_take_its_arguments_in_another_order():
+    eager, ours = twins("llama", auto=transformers.AutoModel)
+
+    class Reordered(type(ours)):
+        def forward(self, input_ids, position_ids, attention_mask):
+            return super().forward(input_ids, attention_mask, position_ids)[0]
+
+    ours.__class__, x, positions = Reordered, tokens(1, 10), torch.arange(10)[None]
+    assert_same(ours(x, positions, torch.ones_like(x)), eager(x)[0])
+    assert_same(ours(x, positions, 1 + positions // 6), torch.cat([eager(part)[0] for part in x.split(6, 1)], 1))
+
+
+@pytest.mark.parametrize("kind", ["clip_text_model", "distilbert", "esm"])
+@pytest.mark.parametrize("period", [1, 6])
+def test_positions_that_only_pick_an_encoders_embeddings_start_no_document(kind, period):
+    eager, ours = twins(kind, auto=transformers.AutoModel)
+    x, positions = tokens(1, 10), torch.arange(10)[None] % period
+    assert_same(ours(x, position_ids=positions)[0], eager(x, position_ids=positions)[0])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import import_utils
 
 from spanwise.integrations.transformers._documents import Packing
@@ -24,6 +25,11 @@ def has_cross_attention(module: nn.Module) -> bool:
     config = getattr(module, "config", None)
     flags = ("is_encoder_decoder", "add_cross_attention", "cross_attention_layers")
     return any(getattr(config, flag, False) for flag in flags) or bool(getattr(module, "is_cross_attention", False))
+
+
+def packs_by_position(config: Any) -> bool:
+    """Whether positions that restart mean documents. To an encoder such as CLIP's, they may only pick embeddings."""
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or bool(getattr(config, "rope_parameters", None))
 
 
 def other_layer_type(config: Any) -> str | None:

@@ -25,11 +25,12 @@ class Call(NamedTuple):
     """By name, without those that are None."""
     has_cross_attention: bool
     """In these models, or in any that they are part of."""
+    shifts_labels: bool
 
     def next_token_labels(self) -> Any:
         """The `labels`, if Transformers' own loss is going to shift them by one token."""
         is_unshifted = "labels" in self.arguments and "shift_labels" not in self.arguments
-        return self.arguments["labels"] if is_unshifted and any(map(_shifts_labels, self.models)) else None
+        return self.arguments["labels"] if is_unshifted and self.shifts_labels else None
 
 
 def find(config: Any) -> Call | None:
@@ -37,21 +38,23 @@ def find(config: Any) -> Call | None:
     calls = list(_model_calls())
     models: list[PreTrainedModel] = []
     merged: dict[str, Any] = {}
-    for model, arguments in calls:
+    shifts_labels = False
+    for model, forward, arguments in calls:
         if model.config is not config and getattr(model.config, "text_config", None) is not config:
             break
         # Transformers' heads mean their arguments for the model inside. A user's own head may have other plans.
-        if models and not _is_from_transformers(type(model).forward):
+        if models and not _is_from_transformers(forward):
             break
         models.append(model)
+        shifts_labels |= model.can_generate() and all(map(_is_from_transformers, (forward, model.loss_function)))
         merged = {name: value for name, value in arguments.items() if value is not None} | merged
     if not models:
         return None
-    return Call(models, merged, any(map(has_cross_attention, {model for model, _ in calls})))
+    return Call(models, merged, any(map(has_cross_attention, {model for model, _, _ in calls})), shifts_labels)
 
 
-def _model_calls() -> Iterator[tuple[PreTrainedModel, dict[str, Any]]]:
-    """From the innermost outward, one for each frame of the form `(self, *args, **kwargs)`."""
+def _model_calls() -> Iterator[tuple[PreTrainedModel, Any, dict[str, Any]]]:
+    """(model, `forward`, arguments), innermost first, for each frame of the form `(self, *args, **kwargs)`."""
     frame = inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         code = frame.f_code
@@ -59,8 +62,10 @@ def _model_calls() -> Iterator[tuple[PreTrainedModel, dict[str, Any]]]:
         if is_wrapper and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
             values = frame.f_locals
             if isinstance(model := values.get("self"), PreTrainedModel):
-                by_position = dict(zip(_parameters(type(model).forward), values.get("args", ()), strict=False))
-                yield model, by_position | values.get("kwargs", {})
+                # A decorator knows what it wraps. After `super().forward`, that is not the model's own `forward`.
+                forward = values.get("func", type(model).forward)
+                by_position = dict(zip(_parameters(forward), values.get("args", ()), strict=False))
+                yield model, forward, by_position | values.get("kwargs", {})
 
 
 @functools.cache
@@ -71,7 +76,3 @@ def _parameters(forward: Any) -> list[str]:
 
 def _is_from_transformers(function: Any) -> bool:
     return getattr(function, "__module__", "").startswith("transformers.")
-
-
-def _shifts_labels(model: PreTrainedModel) -> bool:
-    return model.can_generate() and all(map(_is_from_transformers, (type(model).forward, model.loss_function)))

@@ -58,6 +58,8 @@ def _follow(call: Call, mask: LayerMask, config: Any) -> None:
             )
         return
     mask.keywords = {name: call.arguments.get(name) for name in _FOR_THE_LAYERS} | {"numbered_mask": numbers}
+    if not _architecture.packs_by_position(config):
+        del mask.keywords["position_ids"]
     if "placement" in call.arguments:
         _shard_rules.check_call(call, config)
         mask.shard = mask.shard or _shard_rules.Shard()
