@@ -171,10 +171,17 @@ def test_a_map_copies_or_moves_a_mask(device):
     assert moved is not mask and moved.device.type == device and torch.equal(moved.to_dense().cpu(), mask.to_dense())
 
 
-@pytest.mark.parametrize("change", [lambda leaf: leaf.ndim, lambda leaf: leaf.float(), lambda leaf: leaf[..., :9]])
-def test_a_mask_that_a_map_spoiled_can_be_printed_but_not_used(change):
+@pytest.mark.parametrize(
+    "change", [torch.Tensor.float, lambda x: x[..., :9], lambda x: x[:1], lambda x: x[1:2], lambda x: torch.cat((x, x))]
+)
+def test_a_map_that_casts_or_cuts_a_batch_leaves_its_mask_alone(change):
+    mask = sw.masks.documents([4, 16])
+    assert torch.equal(tree_map(change, {"mask": mask})["mask"].to_dense(), mask.to_dense())
+
+
+def test_a_mask_that_a_map_spoiled_can_be_printed_but_not_used():
     mask = sw.masks.causal(20)
-    spoiled = tree_map(change, mask)
+    spoiled = tree_map(lambda leaf: leaf.ndim, mask)
     assert str(spoiled).startswith("Mask([") and tree_flatten(spoiled)[1] == tree_flatten(mask)[1]
     with pytest.raises(ValueError, match="cast, cut or replaced"):
         attend(tokens(20), spoiled)

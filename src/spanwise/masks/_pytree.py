@@ -1,6 +1,7 @@
 """`Mask` as a pytree, which lets it be an input of `torch.export`.
 
-It has two leaves: the plan's data, and an empty tensor [q_len, k_len, 0] whose shape lets the lengths be dynamic.
+It has two leaves: the plan's data, and an empty tensor [1, q_len, k_len, 0] whose shape lets the lengths be dynamic.
+Its first axis is there for a map that cuts or repeats a batch to act on.
 """
 
 import weakref
@@ -53,7 +54,7 @@ class _NoPlan:
 
     def __getattr__(self, name: str) -> NoReturn:
         raise (AttributeError if name.startswith("__") else ValueError)(
-            "this Mask's tensors were cast, cut or replaced by a map over a pytree, which may only copy or move them; "
+            "this Mask's tensors were cast, cut or replaced by a map over a pytree; "
             "leave it out of the map, and under torch.vmap give it an in_dims of None"
         )
 
@@ -64,7 +65,7 @@ def _flatten(mask: Mask) -> tuple[list[Any], _Context]:
         return plan.leaves, plan.context
     is_traced, lengths = torch.compiler.is_dynamo_compiling(), mask._lengths
     if lengths is None:
-        lengths = plan.data.new_empty(plan.q_len, plan.k_len, 0)
+        lengths = plan.data.new_empty(1, plan.q_len, plan.k_len, 0)
         # It is kept, since `torch.export` knows its inputs by their identity. A real mask must not keep a fake one.
         if not is_traced and type(lengths) is type(plan.data):
             mask._lengths, _owners[lengths] = lengths, weakref.ref(mask)
@@ -85,15 +86,18 @@ def _unflatten(leaves: Iterable[Any], context: _Context) -> Mask:
         from torch.distributed.pipelining.microbatch import _Replicate
 
         data = lengths = _Replicate()
-    if not _is_plan(data, lengths, span_count):
-        return wrap(_NoPlan([data, lengths], context), drops_rows)  # type: ignore[arg-type]
     source = None if held is None else held.mask
+    if not _is_plan(data, lengths, span_count):
+        # A map that casts or cuts a batch's tensors did not mean the mask.
+        if source is not None and isinstance(data, Tensor):
+            return source.to(data.device)
+        return wrap(_NoPlan([data, lengths], context), drops_rows)  # type: ignore[arg-type]
     if not torch.compiler.is_dynamo_compiling():
         source = _owners[lengths]() if lengths in _owners else source
         # FSDP2 flattens and unflattens each layer's arguments.
         if source is not None and data is source._plan.data:
             return source
-    mask = wrap(Plan(data, lengths.shape[0], lengths.shape[1], span_count), drops_rows)
+    mask = wrap(Plan(data, lengths.shape[1], lengths.shape[2], span_count), drops_rows)
     mask._lengths = lengths
     if source is not None and source._ticket is not None and not _is_dynamic(data) and source.shape == mask.shape:
         mask._ticket = source._ticket
@@ -106,11 +110,12 @@ def _is_dynamic(data: Tensor) -> bool:
 
 
 def _is_plan(data: Any, lengths: Any, span_count: int) -> bool:
-    if not (isinstance(data, Tensor) and isinstance(lengths, Tensor) and data.ndim == lengths.ndim == 3):
+    if not (isinstance(data, Tensor) and isinstance(lengths, Tensor) and (data.ndim, lengths.ndim) == (3, 4)):
         return False
     if torch.compiler.is_exporting() or _is_dynamic(data) or _is_dynamic(lengths):
         return data.dtype == torch.int32
-    return data.dtype == torch.int32 and data.shape[2] == plane_size(lengths.shape[0], lengths.shape[1], span_count)
+    one, q_len, k_len, _ = lengths.shape
+    return data.dtype == torch.int32 and one == 1 and data.shape[2] == plane_size(q_len, k_len, span_count)
 
 
 pytree.register_pytree_node(
