@@ -6,6 +6,7 @@ would wait for its end. Only a new communicator can be given other options.
 """
 
 import secrets
+import time
 import weakref
 from typing import Any
 
@@ -15,6 +16,9 @@ from torch import Tensor
 
 from spanwise.context_parallel._link import Link, Transfer, rows_by_peer, timeout_of
 from spanwise.masks._checks import is_capturing
+
+_GRACE_SECONDS = 10
+"""For the work that is still queued when a communicator is closed."""
 
 
 class _Communicator:
@@ -35,8 +39,10 @@ class _Communicator:
         self.closer = weakref.finalize(group, self._close, device)
 
     def _close(self, device: torch.device) -> None:
-        """A shutdown would wait for the peers, who may let go of their group much later."""
-        torch.cuda.synchronize(device)
+        """A shutdown would wait for the peers, who may let go of their group much later, or be lost."""
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not torch.cuda.current_stream(device).query() and time.monotonic() < deadline:
+            time.sleep(0.01)
         self.nccl.abort()
 
 
