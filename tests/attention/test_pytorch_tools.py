@@ -42,9 +42,12 @@ def test_opcheck(setup):
 def test_compiles_whole_and_new_masks_compile_nothing(setup):
     torch.compiler.reset()
 
+    # Two dQs are added here. Where they cancel, a last bit that changes from run to run would be a large part.
+    options = {"deterministic": True, "backend": setup.backend}
+
     def layer(q, k, v, sinks, mask):
-        out, lse = sw.attention(q, k, v, mask, causal=True, sinks=sinks, return_lse=True, backend=setup.backend)
-        return out + sw.attention(q, k, v, mask, backend=setup.backend) * lse.sigmoid().mT[..., None].to(q.dtype)
+        out, lse = sw.attention(q, k, v, mask, causal=True, sinks=sinks, return_lse=True, **options)
+        return out + sw.attention(q, k, v, mask, **options) * lse.sigmoid().mT[..., None].to(q.dtype)
 
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     for turn, length in enumerate((150, 300, 700, 57)):
