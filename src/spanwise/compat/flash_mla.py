@@ -69,10 +69,7 @@ def flash_mla_with_kvcache(
             _source(q, extra_k_cache=extra_k_cache, **extra),
         )
         parts = [attend_sparsely(q, *source, scale, head_dim_v, None, out_dtype=torch.float32) for source in sources]
-        out, lse = merge([part.out for part in parts], [part.lse for part in parts])
-        if attn_sink is not None:
-            # Not through `merge`, since a sink may be infinite here.
-            out = out * torch.where(lse == -torch.inf, 0, lse - attn_sink[:, None]).sigmoid().mT[..., None]
+        out, lse = merge([part.out for part in parts], [part.lse for part in parts], sinks=attn_sink)
         out = out.to(q.dtype)
     return out, _empty_as_infinity(lse)
 
