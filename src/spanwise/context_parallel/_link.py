@@ -142,6 +142,11 @@ class _GroupLink(Link):
         return Transfer(own, whole, [work.wait])
 
 
+def checksum(x: Tensor) -> str:
+    """Of its values, for ranks to compare. Waits for the device."""
+    return f"{zlib.crc32(x.cpu().numpy().tobytes()):08x}"
+
+
 def as_bytes(x: Tensor) -> Tensor:
     """[..., n] as [..., n * itemsize]. x is contiguous, and not empty."""
     return x.as_strided([x.numel()], [1]).view(torch.uint8).view(*x.shape[:-1], -1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanwise.context_parallel._layout import Ints, Layout
-from spanwise.context_parallel._link import Link
+from spanwise.context_parallel._link import Link, checksum
 from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._routes import find_routes
 from spanwise.context_parallel._schedule import Schedule, busiest_link, make_schedule
@@ -56,7 +56,7 @@ def describe(mask: Mask | None) -> str:
     words = mask._plan.data.contiguous().view(torch.int64) if mask.shape.numel() else mask._plan.data.long()
     weights = torch.arange(words.shape[2], device=mask.device).mul_(0x5851F42D4C957F2D)
     weights = weights.bitwise_xor_(weights >> 29).mul_(0x2545F4914F6CDD1D).bitwise_or_(1)
-    return f"mask {list(mask.shape)} with digest {zlib.crc32((words * weights).sum(2).cpu().numpy().tobytes()):08x}"
+    return f"mask {list(mask.shape)} with digest {checksum((words * weights).sum(2))}"
 
 
 def _is_causal(mask: Mask) -> bool:

@@ -1,6 +1,5 @@
 """The public calls: they check their arguments, and hand tensors and numbers to the registered ops."""
 
-import zlib
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from spanwise.attention._checks import (
 )
 from spanwise.collectives._exchange import gather_heads, merge_heads
 from spanwise.collectives._group import compare_calls, ranks_of
+from spanwise.context_parallel._link import checksum
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
@@ -113,8 +113,7 @@ _replayed_decode = Replayed(_decode)
 
 def _digests(batch: int, **tensors: Tensor) -> dict[str, str]:
     """Of the values of tensors that have a row for each sequence, or one for all."""
-    values = {name: x.expand(batch, *x.shape[1:]).long().cpu().numpy() for name, x in tensors.items()}
-    return {name: f"digest {zlib.crc32(x.tobytes()):08x}" for name, x in values.items()}
+    return {name: f"digest {checksum(x.expand(batch, *x.shape[1:]).long())}" for name, x in tensors.items()}
 
 
 def mla_sparse(

@@ -1,6 +1,5 @@
 """Context parallelism for a causal language model: one collated batch in, this rank's share of it out."""
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
-from spanwise.context_parallel._link import open_link
+from spanwise.context_parallel._link import checksum, open_link
 from spanwise.context_parallel._placement import _agreement, place
 from spanwise.context_parallel._state import Strategy
 from spanwise.integrations.transformers import _labels, _rules, _shard_rules
@@ -62,7 +61,7 @@ def shard_batch(
         if "position_ids" not in tensors and not getattr(config, "rope_parameters", None):
             raise ValueError(f"batch needs position_ids, since a {config.model_type} model may count in its own way")
         # The masks' digest would not show a sampler that gives each rank other rows of one length.
-        claims += [f"{name} {zlib.crc32(x.cpu().numpy().tobytes()):08x}" for name, x in tensors.items()]
+        claims += [f"{name} {checksum(x)}" for name, x in tensors.items()]
         count = batch.get("num_items_in_batch")
         claims.append(f"num_items_in_batch {None if count is None else float(count)}")
         tensors = {name: _checks.send(x, device) for name, x in tensors.items()}
