@@ -19,9 +19,9 @@ from torch import Tensor
 import spanwise as sw
 from benchmarks.cases import DIM, GPU, HEADS, TOKENS, Case, Row, inputs, training_step
 from benchmarks.projection import KV_HEADS
+from spanwise._comm.link import Link, Transfer, _GroupLink
+from spanwise._runtime import handles
 from spanwise.attention._backends import load
-from spanwise.context_parallel._link import Link, Transfer, _GroupLink
-from spanwise.platform import _tickets
 from spanwise.testing._replay import ReplayLink
 
 TRIES, SHARE = 20, 0.2
@@ -86,7 +86,7 @@ def _group_of_one() -> Iterator[Link]:
 
 def _tries(placement: sw.Placement, link: Link) -> dict[str, list[list[tuple[float, float]]]]:
     """For each pass and each try, the ms from when each transfer was queued to its end, and to its kernel's."""
-    _tickets.redeem(placement._ticket).key_link = loopback = _Loopback(link)
+    handles.resolve(placement._handle).key_link = loopback = _Loopback(link)
     attend = functools.partial(sw.attention, causal=True, placement=placement, backend="hopper")
     step, launch = training_step(attend, inputs((1, TOKENS, HEADS, DIM), GPU, KV_HEADS)), load("hopper").launch
     passes: list[list[_Timed]] = []
@@ -114,7 +114,7 @@ def _overlap(strategy: str, world_size: int, is_ours: bool, rounds: int) -> Row:
         rank = ReplayLink(0, world_size, {}, real.device)
         rank.group, rank.backends = real.group, real.backends if is_ours else {}
         placement = sw.Placement.zigzag(world_size * TOKENS, rank, strategy=strategy)
-        tries = _tries(placement, _tickets.redeem(placement._ticket).key_link if is_ours else real)
+        tries = _tries(placement, handles.resolve(placement._handle).key_link if is_ours else real)
     figures = {}
     for name, times in tries.items():
         shares = [max(transfer / kernel for transfer, kernel in each) for each in times]

@@ -14,8 +14,8 @@ from torch import Tensor
 import spanwise as sw
 from benchmarks.cases import DIM, GPU, HEADS, Case, Row, backends, inputs
 from benchmarks.ranks import named_mask, rank_step
+from spanwise._comm.link import Transfer
 from spanwise.context_parallel._balance import balance
-from spanwise.context_parallel._link import Transfer
 from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._routes import find_routes
 from spanwise.context_parallel._shard import runs_of

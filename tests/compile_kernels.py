@@ -19,7 +19,9 @@ import torch
 import triton
 
 import spanwise as sw
+from spanwise._runtime.versions import triton_is_older
 from spanwise.attention._backends import load
+from spanwise.attention._options import Options
 from spanwise.attention._problem import Gradients, Origin, Partial, Problem, Stage, allocate_keys
 from spanwise.cli._workloads import workloads
 from spanwise.collectives._product import Weights
@@ -27,7 +29,6 @@ from spanwise.collectives._staging import _protocol as staging
 from spanwise.context_parallel import _wire
 from spanwise.masks._plan_kernels import fill_with_kernels
 from spanwise.mla import _problem as mla
-from spanwise.platform._toolchain import triton_is_older
 from spanwise.testing._streams import local_workspaces
 
 TARGETS = {"sm_80": 80, "sm_86": 86, "sm_90": 90, "sm_100": 100, "gfx942": "gfx942"}
@@ -87,7 +88,10 @@ MLA_VARIANTS = {
 
 
 def launch_mla(target, backend, dtype, dim, v_dim, variant):
-    kernels, (heads, page_size, is_fp8) = importlib.import_module(f"spanwise.mla._{backend}"), MLA_VARIANTS[variant]
+    kernels, (heads, page_size, is_fp8) = (
+        importlib.import_module(f"spanwise.mla._{backend}._passes"),
+        MLA_VARIANTS[variant],
+    )
     q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     cache = torch.zeros(2, page_size, 1, 656, dtype=torch.uint8) if is_fp8 else q.new_zeros(2, page_size, 1, dim)
     drafts, sinks = (torch.ones(1, 1, 1, dtype=torch.bool), torch.zeros(heads)) if is_fp8 else (None, None)
@@ -128,14 +132,14 @@ def main(target, backend, dtype, dim, v_dim, variant):
         return launch_mla(target, backend.removeprefix("mla "), getattr(torch, dtype), int(dim), int(v_dim), variant)
     q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))
     plan, lse = sw.masks.causal(256)._plan, torch.zeros(1, 2, 256)
-    problem, kernels = Problem(q, q, v, plan, 0.1, target=target), load(backend)
+    variant, *chosen = variant.split("+")
+    options = Options(0.1, 5.0 if "softcap" in chosen else None, 0.0, q.dtype, "deterministic" in chosen, None)
+    problem, kernels = Problem(q, q, v, plan, options, target=target), load(backend)
     if variant in ("unaligned", "transposed"):
         k, values = (torch.zeros(1, 256, 2, x.shape[3] + 1, dtype=x.dtype)[..., 1:] for x in (q, v))
         if variant == "transposed":
             values = torch.zeros(1, 2, v.shape[3], 257, dtype=v.dtype)[..., 1:].permute(0, 3, 1, 2)
         problem = problem._replace(q=k, k=k, v=values)
-    variant, *options = variant.split("+")
-    problem = problem._replace(softcap=5.0 if "softcap" in options else None, deterministic="deterministic" in options)
     if variant == "forward":
         kernels.forward(problem, Partial(v, lse), None)
     elif variant != "everything":
@@ -145,7 +149,8 @@ def main(target, backend, dtype, dim, v_dim, variant):
     else:
         if backend == "triton":
             origin = Origin(*torch.zeros(3, 256, dtype=torch.int32))
-            problem = problem._replace(softcap=5.0, dropout=0.1, seed=torch.tensor(0), origin=origin)
+            options = options._replace(softcap=5.0, dropout=0.1)
+            problem = problem._replace(options=options, seed=torch.tensor(0), origin=origin)
         fill_with_kernels(plan, plan.spans, plan.kept, 0)
         kernels.forward(problem, Partial(v.float(), lse), torch.zeros(2), resume=True)
         sums, slots = allocate_keys(q, v, 256, torch.float32), torch.zeros(1, 256, dtype=torch.int32)

@@ -5,8 +5,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from spanwise.platform._toolchain import triton_version
-from spanwise.platform._warn import warn_once
+from spanwise._runtime.versions import triton_version
+from spanwise._runtime.warn import warn_once
 from tests import interpreter
 
 if "PYTEST_XDIST_WORKER" in os.environ:

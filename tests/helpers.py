@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import spanwise as sw
+from spanwise._runtime.eager import EMPTY
 from spanwise.attention._dropout import survivors
-from spanwise.platform._direct import EMPTY
 from spanwise.testing._reference import dense_attention
 
 KERNEL_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -174,7 +174,7 @@ def test_a_key_with_the_most_spans(setup):
 @pytest.mark.parametrize(("heads", "kv_heads", "mask_heads"), [(8, 8, 1), (32, 8, 8), (32, 1, 1), (16, 4, 16)])
 @pytest.mark.xdist_group("large")
 @pytest.mark.hardware
-def test_more_work_than_processors(setup, heads, kv_heads, mask_heads):
+def test_more_work_than_sms(setup, heads, kv_heads, mask_heads):
     """Persistent programs take many items each, and grouped heads sum dK and dV whole, in parts and one by one."""
     mask = sample("random_eviction", 1100, heads=mask_heads).mask() & sw.masks.documents([300, 1, 700], length=1100)
     check(setup, *setup.inputs(1100, batch=8, heads=heads, kv_heads=kv_heads), mask)

@@ -13,7 +13,7 @@ from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 
 HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
-FEW_QUERIES = {"few_queries_kernel", "join_kernel"}
+FEW_QUERIES = {"few_queries_kernel", "combine_kernel"}
 ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
 
 
@@ -56,7 +56,7 @@ def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     assert set(kernels) == HELPERS[variant] | {"forward_kernel", "dq_kernel", "dkv_kernel"} | for_few
     for name, kernel in kernels.items():
         assert kernel["shared"] <= shared_bytes(target), name
-        if name not in HELPERS[variant] | {"join_kernel"} and dtype != "float32":
+        if name not in HELPERS[variant] | {"combine_kernel"} and dtype != "float32":
             assert {"mma", "mfma"} & set(kernel["uses"]), name
 
 

@@ -16,11 +16,11 @@ on_both = over(TRITON, HOPPER)
 
 
 @pytest.fixture(autouse=True)
-def has_idle_processors(request):
+def has_idle_sms(request):
     """The emulator has so few that no call would split its keys. Here it has an H100's."""
     if request.config.option.emulate:
         usual = find_target(torch.device("cpu"))
-        pretend(dataclasses.replace(usual, processors=132))
+        pretend(dataclasses.replace(usual, sm_count=132))
         request.addfinalizer(lambda: pretend(usual))
 
 

@@ -7,6 +7,7 @@ import torch
 
 import spanwise as sw
 from spanwise.attention._backends import load
+from spanwise.attention._options import Options
 from spanwise.attention._problem import Partial, Problem, Stage, allocate_keys, split_keys
 from spanwise.platform._target import find_target
 from spanwise.testing._reference import dense_attention
@@ -22,7 +23,8 @@ def test_stages_add_up_to_one_call(setup, batch, kv_heads):
     visible = sw.masks.documents([100, 190], length=300, device=setup.device).to_dense()
     backend, target = load(setup.backend), None if setup.backend == "torch" else find_target(q.device)
     stages = [slice(200, 300), slice(0, 70), slice(70, 200)]
-    whole = Problem(q, k, v, None, setup.dim**-0.5, target=target, **setup.options)
+    options = Options(setup.dim**-0.5, None, 0.0, q.dtype, False, None)._replace(**setup.options)
+    whole = Problem(q, k, v, None, options, target=target)
     problems = [
         whole._replace(k=k[:, keys], v=v[:, keys], plan=sw.Mask.from_dense(visible[..., keys])._plan) for keys in stages
     ]

@@ -14,8 +14,9 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric_memory
 
 import spanwise as sw
-from spanwise.collectives import _group, _peers, _setup, _topology
-from spanwise.platform._warn import warn_once
+from spanwise._comm import group as _group
+from spanwise._runtime.warn import warn_once
+from spanwise.collectives import _peers, _setup, _topology
 from tests.collectives.test_peer_memory import prepare
 from tests.helpers import KERNEL_DEVICE as DEVICE
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import spanwise as sw
-from spanwise.collectives import _group, _peers
+from spanwise._comm import group as _group
+from spanwise.collectives import _peers
 from spanwise.collectives._fifo import _protocol as fifo
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import ROUNDS
@@ -152,9 +153,9 @@ def check_defaults(rank, size, group):
     x, w = (torch.randint(-10, 10, shape).to(DEVICE, torch.int8) for shape in ((size, 16, 512), (512, 256)))
     options = {"x2_scale": torch.randn(1, 256).to(DEVICE), "bias": torch.randint(-999, 999, (256,)).int().to(DEVICE)}
     expected = npu_all_gather_base_mm(x[rank], w, group, size, comm_mode="ai_cpu", **options)
-    with mock.patch("spanwise.context_parallel._link._GroupLink.start", side_effect=AssertionError):
+    with mock.patch("spanwise._comm.link._GroupLink.start", side_effect=AssertionError):
         check_decode(rank, size, group, DEVICE, HOPPER, 16)
-    with mock.patch("spanwise.context_parallel._link._GroupLink.start_gather", side_effect=AssertionError):
+    with mock.patch("spanwise._comm.link._GroupLink.start_gather", side_effect=AssertionError):
         got = npu_all_gather_base_mm(x[rank], w, group, size, comm_mode="aiv", **options)
     assert all(map(torch.equal, got, expected))
 

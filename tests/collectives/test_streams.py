@@ -70,7 +70,7 @@ def test_gathers_and_scatters_share_their_slots(size, dtype, m, is_scaled):
         weights = Weights(given["w"], given["w_scale"], given["bias"])
         launch = _gather.launch if turn < 3 else _scatter.launch
         return launch(
-            replace(target, processors=24) if size == 2 else target,
+            replace(target, sm_count=24) if size == 2 else target,
             workspace,
             given["x"],
             given["x_scale"],

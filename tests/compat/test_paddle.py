@@ -12,7 +12,6 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import spanwise as sw
 from spanwise.compat import _paddle_groups
-from spanwise.compat._gathered import gathered_attention_op
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache
 from spanwise.compat.paddle import flashmask_attention
@@ -144,7 +143,9 @@ def _on_a_rank(rank, device):
 
     plan = sw.masks.causal(200, 600, device=device)._plan.data
     arguments = (q, k, v, plan, None, world.group_name, 1, 0.3, 0.0, True)
-    torch.library.opcheck(gathered_attention_op, arguments, test_utils=("test_schema", "test_faketensor"))
+    torch.library.opcheck(
+        torch.ops.spanwise.gathered_attention, arguments, test_utils=("test_schema", "test_faketensor")
+    )
 
     os.environ["SPANWISE_CHECK"] = "1"
     with pytest.raises(ValueError, match="the ranks disagree in flashmask_attention"):

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import spanwise as sw
-from spanwise.context_parallel import _overlap
-from spanwise.context_parallel._link import _GroupLink
+from spanwise._comm import overlap as _overlap
+from spanwise._comm.link import _GroupLink
 from tests.helpers import TRITON, check
 from tests.platform.toolchains import run_python
 from tests.sharding import run_on_placement

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import spanwise as sw
-from spanwise.platform import _tickets
+from spanwise._runtime import handles
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import replay_links
 from tests import strategies
@@ -117,7 +117,7 @@ def test_masks_and_placements_do_not_keep_each_other():
     gc.disable()
     try:
         lasting, placement = sw.masks.causal(300), sw.Placement.zigzag(300, replay_links(2, "cpu")[0])
-        state = _tickets.redeem(placement._ticket)
+        state = handles.resolve(placement._handle)
         placement.bind(lasting)
         for width in range(5):
             placement.bind(sw.masks.window(300, width))

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import spanwise as sw
-from spanwise.context_parallel._by_keys import ByKeys
-from spanwise.platform import _tickets
+from spanwise._runtime import handles
+from spanwise.context_parallel._ring import Ring
 from spanwise.testing._replay import replay_links
 from tests.helpers import HOPPER, TORCH, over, with_gradients
 from tests.sharding import STRATEGIES
@@ -25,9 +25,9 @@ def _opcheck(setup):
     mask = sw.masks.documents([30, 11], device=setup.device)
     placement = sw.place(mask, dist.group.WORLD)
     (q, k, v), sinks = shards(setup, placement), torch.randn(2, device=setup.device, requires_grad=True)
-    call = (q, k, v, placement._ticket, mask._ticket, sinks, None, False, False, 0.2, None, 0.0, q.dtype, False)
+    call = (q, k, v, placement._handle, mask._handle, sinks, None, False, False, 0.2, None, 0.0, q.dtype, False)
     torch.library.opcheck(torch.ops.spanwise.sharded_attention, (*call, setup.backend))
-    torch.library.opcheck(torch.ops.spanwise.unshard, (q, placement._ticket, placement.positions, 1, 41))
+    torch.library.opcheck(torch.ops.spanwise.unshard, (q, placement._handle, placement.positions, 1, 41))
 
 
 def _compiled(setup, strategy):
@@ -59,7 +59,7 @@ def _checkpointed(setup, saves_attention):
     def layer(q, k, v):
         return sw.attention(q * 2, k, v, mask, causal=True, placement=placement, backend=setup.backend).sin()
 
-    with mock.patch.object(ByKeys, "forward", autospec=True, side_effect=ByKeys.forward) as forward:
+    with mock.patch.object(Ring, "forward", autospec=True, side_effect=Ring.forward) as forward:
         got = with_gradients(functools.partial(checkpoint, layer, use_reentrant=False, context_fn=contexts), tensors)
     assert forward.call_count == (1 if saves_attention else 2)
     torch.testing.assert_close(got, with_gradients(layer, tensors))
@@ -99,7 +99,7 @@ def _captured(rank, setup):
             torch.testing.assert_close(captured, with_gradients(call, tensors))
     with pytest.raises(ValueError, match="capture again"):
         mask.copy_(sw.masks.causal(600))
-    plans = weakref.ref(_tickets.redeem(mask._ticket))
+    plans = weakref.ref(handles.resolve(mask._handle))
     del mask, call
     assert plans() is not None
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import spanwise as sw
 from spanwise.attention._backends import load
-from spanwise.context_parallel._by_heads import ByHeads
+from spanwise.context_parallel._ulysses import Ulysses
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links
 from tests import strategies
@@ -183,7 +183,7 @@ def test_auto_picks_by_traffic_and_balance():
 
     def transfers(placement, mask, heads):
         placement.bind(mask)
-        with mock.patch.object(ByHeads, "forward", autospec=True, side_effect=ByHeads.forward) as by_heads:
+        with mock.patch.object(Ulysses, "forward", autospec=True, side_effect=Ulysses.forward) as by_heads:
             events = record(placement, mask, heads)
         return "heads" if by_heads.called else sum(kind == "start" for kind, _ in events)
 
@@ -195,10 +195,10 @@ def test_auto_picks_by_traffic_and_balance():
 
 
 @over(HOPPER)
-def test_kernels_leave_processors_to_transfers_under_way(setup):
+def test_kernels_leave_sms_to_transfers_under_way(setup):
     backend, (link, _) = load("hopper"), replay_links(2, "cuda")
     placement = sw.Placement.contiguous(1024, link, strategy="gather", spare_sms=12)
     with mock.patch.object(backend, "forward", side_effect=backend.forward) as forward:
         sw.attention(*setup.inputs(512), placement=placement, backend="hopper")
     every = torch.cuda.get_device_properties().multi_processor_count
-    assert [call.args[0].target.processors for call in forward.call_args_list] == [every - 12, every]
+    assert [call.args[0].target.sm_count for call in forward.call_args_list] == [every - 12, every]

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from triton.runtime.jit import JITFunction
 
+from spanwise._runtime.triton_private import TensorDescriptor
 from spanwise.platform._absent import compile_instead_of_launching
 from spanwise.platform._target import pretend
-from spanwise.platform._unstable import TensorDescriptor
 from tests.emulator.memory import Global, KernelError, Shared, new_clock
 from tests.emulator.ptx import parse
 from tests.emulator.units import TensorMap
 from tests.emulator.warp import Warp
 
-_PROCESSORS = 2
+_SM_COUNT = 2
 """Few, so that small inputs give a persistent program many items."""
 
 
@@ -87,7 +87,7 @@ def launch(compiled, programs, arguments):
 def emulate_instead_of_launching():
     """From now on, in this process, host tensors count as being on an sm_90 GPU."""
     compiled = []
-    pretend(dataclasses.replace(compile_instead_of_launching(90, compiled.append), processors=_PROCESSORS))
+    pretend(dataclasses.replace(compile_instead_of_launching(90, compiled.append), sm_count=_SM_COUNT))
     compile_only = JITFunction.run
 
     def run(self, *arguments, grid, warmup, **keywords):

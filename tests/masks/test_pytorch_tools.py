@@ -206,7 +206,7 @@ def test_a_bound_mask_stays_bound_through_a_map():
     seen = []
     torch.func.grad(lambda x, mask: seen.append(mask) or x.sum())(x, mask)
     torch.vmap(lambda x, mask: seen.append(mask) or x, in_dims=(0, None))(x, mask)
-    assert [each._ticket is mask._ticket for each in seen] == [True, True]
+    assert [each._handle is mask._handle for each in seen] == [True, True]
 
 
 def test_other_contents_never_pass_for_a_bound_mask():

@@ -2,13 +2,15 @@
 
     python -m tests.platform.mock_driver
 
-It makes a series of calls through Triton's look-up, past it, and as replays, and prints the launches as JSON.
+It makes a series of calls through Triton's look-up, past it, and as traces, and prints the launches as JSON.
 """
 
 import ctypes
+import functools
 import itertools
 import json
 import os
+import random
 import re
 import subprocess
 import tempfile
@@ -22,8 +24,10 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import JITFunction
 
 import spanwise as sw
-from spanwise.platform._launcher import Launcher
-from spanwise.platform._recording import Replayed
+from spanwise._runtime import eager
+from spanwise._runtime.launcher import Launcher
+from spanwise._runtime.tracing import Traced
+from spanwise.mla import _checks as mla_checks
 from spanwise.platform._target import Target, pretend
 
 _SOURCE = """
@@ -90,7 +94,7 @@ def draw():
     return [*floats, torch.ones(2, 3, dtype=torch.int32), torch.ones(2, dtype=torch.int32), torch.zeros(2)]
 
 
-def replayable(inputs, mask):
+def traceable(inputs, mask):
     """Each differs from an earlier one in a way that needs another kernel, other arguments, or both."""
     q, wide, cache, rows, table, lengths, sinks = inputs
     for tokens, keys, causal in ((1, 100, False), (2, 1000, True), (200, 200, True), (700, 129, False)):
@@ -105,6 +109,30 @@ def replayable(inputs, mask):
         yield from torch.autograd.grad(out, leaf, wide[..., :64])
     for page_size in (64, 16):
         yield from sw.mla_decode(rows, cache[:, :page_size], table, lengths, scale=1.0, backend="hopper")
+    yield from sw.mla_sparse(rows, cache, table.view(2, 3, 1), scale=1.0, backend="hopper")
+    yield sw.attention(wide, wide, wide, causal=True, backend="hopper")
+
+
+def changing(inputs, mask, seed):
+    """Lengths, batch sizes and strides on both sides of every choice that the host code makes by them."""
+    (q, _, cache, rows, table, lengths, _), draw = inputs, random.Random(seed)
+    for _ in range(150):
+        batch, tokens = draw.choice((1, 2)), draw.choice((1, 1, 2, 17, 64, 65, draw.randrange(1, 1000)))
+        keys = draw.choice((1, 16, 255, 256, 512, draw.randrange(1, 1000), draw.randrange(1, 1000)))
+        k = q[:batch, :keys]
+        if draw.random() < 0.5:
+            k = q.flatten()[: k.numel()].view(batch, 2, keys, 64).transpose(1, 2)
+        yield sw.attention(q[:batch, :tokens], k, k, causal=True, backend=draw.choice(("hopper", "triton")))
+        pages = table[:batch, : 3 if batch == 2 else draw.randint(1, 3)]
+        yield from sw.mla_decode(rows[:batch, : draw.randint(1, 3)], cache, pages, lengths[:batch], scale=1.0)
+
+
+def growing(inputs, mask, first):
+    """One query on a cache that Transformers makes anew for each token."""
+    q = inputs[0]
+    for keys in range(first, 1000, 7):
+        k = q.flatten()[: keys * 64].view(1, 1, keys, 64).transpose(1, 2)
+        yield sw.attention(q[:1, :1], k, k, backend="hopper")
 
 
 def others(inputs, mask):
@@ -123,6 +151,8 @@ def others(inputs, mask):
 def main(folder):
     library, loaded = install(folder)
     launches = []
+    # As on a device, where no check reads a value.
+    mla_checks.is_readable = lambda tensor: False
 
     @_LISTENER
     def listen(config, handle, parameters):
@@ -151,22 +181,25 @@ def main(folder):
             return json.loads(re.sub(r'"buffer \d+"|"tensor 8 [^"]*"', '"buffer"', json.dumps(named)))
         return named
 
-    def unreplayed(self, tensors, options, *others):
-        return self._call(*tensors, *options, *others)
+    def untraced(self, *arguments):
+        return self.function(*arguments)
+
+    def everything(seed):
+        varied = (functools.partial(changing, seed=seed), functools.partial(growing, first=2 + seed))
+        return [launch for calls in (traceable, *varied, others) for launch in launches_of(calls)]
 
     ctypes.c_void_p.in_dll(library, "listener").value = ctypes.cast(listen, ctypes.c_void_p).value
     refusing = {"side_effect": AssertionError("a known call took the long way")}
-    with mock.patch.object(Replayed, "__call__", unreplayed):
-        with mock.patch.object(Launcher, "_key", lambda *arguments: object()):
-            report = {"through": launches_of(replayable) + launches_of(others)}
-        launches_of(replayable), launches_of(others)
-        with mock.patch.object(JITFunction, "run", **refusing):
-            report["past"] = launches_of(replayable) + launches_of(others)
-    for _ in range(3):
-        launches_of(replayable), launches_of(others)
+    with mock.patch.object(eager, "is_on", False):
+        report = {"through": everything(0)}
+    with mock.patch.object(Traced, "__call__", untraced), mock.patch.object(JITFunction, "run", **refusing):
+        report["past"] = everything(0)
+    for _ in range(4):
+        launches_of(traceable), launches_of(functools.partial(growing, first=5))
     with mock.patch.object(Launcher, "__call__", **refusing):
-        report["replayed"] = launches_of(replayable)
-    report["replayed"] += launches_of(others)
+        launches_of(traceable), launches_of(functools.partial(growing, first=6))
+    everything(1)
+    report["traced"] = everything(0)
     print(json.dumps(report))
 
 

@@ -18,7 +18,7 @@ from spanwise.testing._replay import replay_links, settle
 from tests.platform.toolchains import old_ptxas, run_python
 
 H100, A100 = Target("cuda", 90), Target("cuda", 80)
-NEEDS = Needs(torch.device("cuda", 0), torch.bfloat16, 128, 128)
+NEEDS = Needs("attention", torch.device("cuda", 0), torch.bfloat16, 128, 128)
 
 
 @pytest.fixture(autouse=True)
@@ -42,13 +42,13 @@ def forgetful():
         (H100, {"dtype": torch.float64}, "torch", "float64"),
         (H100, {"dim": 100, "v_dim": 96}, "triton", "multiples of 8, not 100"),
         (H100, {"v_dim": 4}, "triton", "4 for v"),
-        (H100, {"dropout": True}, "triton", "dropout"),
+        (H100, {"features": ("dropout",)}, "triton", "dropout"),
         (A100, {}, "triton", "sm_90"),
         (Target("hip", "gfx942"), {}, "triton", "gfx942"),
     ],
 )
 def test_the_fastest_back_end_that_can_serve_is_chosen(target, changes, expected, why_not_hopper):
-    needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
+    needs = Needs("attention", torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
     choose = _choice.choose.__wrapped__
     with mock.patch.object(_choice, "find_target", return_value=target):
         assert choose(needs) == expected
@@ -59,11 +59,11 @@ def test_the_fastest_back_end_that_can_serve_is_chosen(target, changes, expected
 
 @pytest.mark.parametrize(
     "changes",
-    [{"dim": 96, "v_dim": 96}, {"dim": 256, "v_dim": 256}, {"dim": 192}, {"softcap": True}, {"deterministic": True}],
+    [{"dim": 96, "v_dim": 96}, {"dim": 256, "v_dim": 256}, {"dim": 192}, {"features": ("softcap", "deterministic")}],
     ids=str,
 )
 def test_real_models_do_not_fall_back_on_hopper(changes):
-    needs = Needs(torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
+    needs = Needs("attention", torch.device("cuda"), torch.bfloat16, 128, 128)._replace(**changes)
     with mock.patch.object(_choice, "find_target", return_value=H100):
         assert _choice.decide(needs) == ("hopper", {})
 
@@ -91,7 +91,7 @@ def test_an_h100_is_described(gpu):
     assert find_target(NEEDS.device) == Target("cuda", 90, 132, 232448)
     assert (found.device, found.platform, found.name, found.arch) == ("cuda:0", "cuda", "Card", "sm_90")
     assert found.toolchain["triton"] == triton.__version__ and float(found.toolchain["ptxas"]) >= 12.8
-    fastest = {operation: ranked[0] for operation, ranked in _choice.OPERATIONS.items()}
+    fastest = {operation: next(iter(ranked)) for operation, (ranked, _) in _choice.OPERATIONS.items()}
     assert backends(found) == fastest
     choice = sw.platform.describe(head_dim=100).operations["attention"]
     assert choice.backend == "triton" and "not hopper: it takes head dims that are multiples of 8" in choice.reason

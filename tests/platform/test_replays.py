@@ -10,9 +10,9 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spanwise as sw
-from spanwise.platform._direct import is_plain, is_unobserved
-from spanwise.platform._launcher import Launcher
-from spanwise.platform._recording import Replayed, allocate, note_launch
+from spanwise._runtime.eager import is_plain, is_unobserved
+from spanwise._runtime.launcher import Launcher
+from spanwise._runtime.tracing import Replayed, allocate, note_launch
 from tests.helpers import HOPPER, TRITON, check, over, pooled, with_gradients
 
 

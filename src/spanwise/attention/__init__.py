@@ -1,1 +1,5 @@
-"""Span-masked attention: the public calls, their registered ops and three back ends."""
+"""Attention on one device. Other operations may call what is named here."""
+
+from spanwise.attention._merge import merge
+
+__all__ = ["merge"]

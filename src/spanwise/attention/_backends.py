@@ -7,14 +7,21 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
+from spanwise.attention import _hopper
 from spanwise.attention._problem import Backend, Gradients, Partial, Problem, Stage, planned
-from spanwise.platform._choice import BackendName, Needs, serve
+from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve
+
+register(
+    "attention",
+    {"hopper": _hopper.refusal, "triton": portable_refusal},
+    lambda device, dtype, head_dim: Needs("attention", device, dtype, head_dim, head_dim),
+)
 
 
 @functools.cache
 def load(backend: BackendName) -> Backend:
     """Imported on first use, since two of them need Triton."""
-    return cast(Backend, importlib.import_module(f"spanwise.attention._{backend}"))
+    return cast(Backend, importlib.import_module(f"spanwise.attention._{backend}._passes"))
 
 
 class Kernels(NamedTuple):

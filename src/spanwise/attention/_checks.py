@@ -1,74 +1,25 @@
-"""Checks of `attention`'s arguments, and those that other calls share. They never read a tensor's values."""
+"""Checks of `attention`'s arguments. They never read a tensor's values."""
 
-import math
 import numbers
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spanwise.attention._transforms import has_tangent
-from spanwise.masks._checks import MAX_TOKENS, token_count
+from spanwise._core.checks import (
+    MAX_DIM,
+    MAX_TOKENS,
+    check_are_tensors,
+    token_count,
+)
+from spanwise._core.dtypes import FLOATS
 from spanwise.masks._mask import Mask
-from spanwise.platform._choice import MAX_DIM, OPERATIONS
 
-FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 _LAYOUT = "tensors are [batch, tokens, heads, dim]"
 
 
-def is_under_autocast(x: Any) -> bool:
-    return isinstance(x, Tensor) and not x.is_meta and torch.is_autocast_enabled(x.device.type)
-
-
-def autocast_dtype(x: Any) -> torch.dtype | None:
-    """What autocast would make of an argument, or None if it leaves it alone."""
-    if not is_under_autocast(x) or not x.is_floating_point() or x.dtype == torch.float64:
-        return None
-    return torch.get_autocast_dtype(x.device.type)
-
-
-def check_are_tensors(**tensors: Any) -> None:
-    for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
-        # PyTorch would give a registered op's output a tangent of 0, with no error.
-        if has_tangent(x):
-            raise TypeError(f"{name} has a forward-mode tangent, but only reverse-mode derivatives are supported")
-
-
-def check_no_tangent(*gradients: Tensor | None) -> None:
-    """For a backward that calls a registered op. Its gradients have tangents if the loss had one."""
-    for gradient in gradients:
-        if gradient is not None:
-            check_are_tensors(**{"the output's gradient": gradient})
-
-
-def check_on_one_device(**tensors: Any) -> None:
-    check_are_tensors(**tensors)
-    first_name, first = next(iter(tensors.items()))
-    for name, x in tensors.items():
-        if x is not first and x.device != first.device:
-            raise ValueError(f"{name} is on {x.device}, and must be on {first_name}'s device, {first.device}")
-
-
-def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
-    if x.dtype not in dtypes:
-        raise TypeError(f"{name} is {x.dtype}, and must be {' or '.join(str(dtype) for dtype in dtypes)}")
-
-
-def check_layout(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], **sizes: int | None) -> None:
-    """`sizes` names the axes. None allows any size."""
-    check_dtype(name, x, dtypes)
-    shape = x.shape
-    fits = len(shape) == len(sizes)
-    for axis, size in enumerate(sizes.values()):
-        fits = fits and (size is None or size == shape[axis])
-    if not fits:
-        axes = ", ".join(axis if size is None else f"{axis} {size}" for axis, size in sizes.items())
-        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{axes}]")
-
-
 def check_inputs(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_are_tensors(q=q, k=k, v=v)
     dtype, device, q_shape, k_shape, v_shape = q.dtype, q.device, q.shape, k.shape, v.shape
     if dtype not in FLOATS:
         raise TypeError(f"q is {dtype}, and must be bfloat16, float16, float32 or float64")
@@ -108,8 +59,6 @@ def check_shards(q: Tensor, k: Tensor, shard: int, length: int) -> None:
 
 def check_mask(mask: Any, q: Tensor, k: Tensor, global_length: int | None) -> None:
     """`global_length` is the placement's, if q and k are shards."""
-    if mask is None:
-        return
     if not isinstance(mask, Mask):
         raise TypeError(f"mask must be a Mask, not {type(mask).__name__}; Mask.from_dense converts a bool tensor")
     batch, heads, q_len, k_len = mask.shape
@@ -132,26 +81,7 @@ def check_mask(mask: Any, q: Tensor, k: Tensor, global_length: int | None) -> No
         raise ValueError(f"mask is on {mask.device}, but q is on {q.device}; move it with mask.to(q.device)")
 
 
-def check_sinks(sinks: Any, like: Tensor) -> None:
-    """`like` is q, or an output."""
-    if sinks is None:
-        return
-    check_are_tensors(sinks=sinks)
-    if sinks.dtype not in FLOATS:
-        raise TypeError(f"sinks is {sinks.dtype}, and must be a floating-point tensor")
-    if sinks.shape != like.shape[2:3]:
-        raise ValueError(f"sinks has shape {list(sinks.shape)}, and needs one logit for each head: [{like.shape[2]}]")
-    if sinks.device != like.device:
-        raise ValueError(f"sinks is on {sinks.device}, and must be on {like.device} with the other tensors")
-
-
-def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, out_dtype: Any, backend: Any) -> None:
-    if scale is not None:
-        check_scale(scale)
-    if softcap is not None and not 0 < _number("softcap", softcap) < math.inf:
-        raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
-    if not 0 <= _number("dropout", dropout) < 1:
-        raise ValueError(f"dropout is {dropout}, and must be at least 0 and below 1")
+def check_seed(seed: Any) -> None:
     if isinstance(seed, Tensor):
         if seed.numel() != 1 or seed.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"seed is a {seed.dtype} tensor of shape {list(seed.shape)}, and must hold one integer")
@@ -160,23 +90,3 @@ def check_options(q: Tensor, scale: Any, softcap: Any, dropout: Any, seed: Any, 
             raise TypeError(f"seed must be an int or a tensor that holds one, not {seed!r}")
         if not -(2**63) <= int(seed) < 2**64:
             raise ValueError(f"seed is {seed}, and must fit in 64 bits")
-    if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
-        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
-    check_backend(backend)
-
-
-def check_scale(scale: Any) -> None:
-    if not -math.inf < _number("scale", scale) < math.inf:
-        raise ValueError(f"scale is {scale}, and must be finite")
-
-
-def check_backend(backend: Any, operation: str = "attention") -> None:
-    if backend is not None and backend not in OPERATIONS[operation]:
-        kernels = ", ".join([f"'{name}'" for name in OPERATIONS[operation][:-1]])
-        raise ValueError(f"backend is {backend!r}, and must be None, {kernels} or 'torch'")
-
-
-def _number(name: str, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real, torch.SymFloat)):
-        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
-    return value

@@ -31,6 +31,6 @@ def _mix(x: Tensor) -> Tensor:
 def survivors(seed: Tensor, dropout: float, batch: Tensor, head: Tensor, row: Tensor, key: Tensor) -> Tensor:
     """Whether each weight is kept. The four indices are int32 tensors that broadcast against each other."""
     low, high = seed.to(torch.int32), (seed >> 32).to(torch.int32)
-    stream = _mix(_mix(_mix(_mix(low ^ SALT) + high) + batch) + head)
-    number = _mix(_mix(stream + row) + _mix(_mix(stream ^ SALT) + key))
+    head_key = _mix(_mix(_mix(_mix(low ^ SALT) + high) + batch) + head)
+    number = _mix(_mix(head_key + row) + _mix(_mix(head_key ^ SALT) + key))
     return _shifted(number, 32 - BITS) >= threshold(dropout)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention import _checks
-from spanwise.attention._transforms import fold, is_differentiating, transformable, unfold
+from spanwise._core.checks import check_are_tensors, check_sinks
+from spanwise._core.dtypes import FLOATS
+from spanwise._runtime.transforms import fold, is_differentiating, transformable, unfold
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, sinks: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -20,7 +21,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor], *, sinks: Tensor | Non
         sinks: [heads]. Give them to the last merge only; they scale the output and are left out of the LSE.
     """
     _check(outs, lses)
-    _checks.check_sinks(sinks, outs[0])
+    check_sinks(sinks, outs[0])
     out, lse = _transformable(sinks, *outs, *lses) if is_differentiating() else merge_op(list(outs), list(lses), sinks)
     return out, lse
 
@@ -29,7 +30,7 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
     for name, parts in (("outs", outs), ("lses", lses)):
         if not isinstance(parts, (list, tuple)):
             raise TypeError(f"{name} must be a list of tensors, not {type(parts).__name__}")
-        _checks.check_are_tensors(**{f"{name}[{i}]": part for i, part in enumerate(parts)})
+        check_are_tensors(**{f"{name}[{i}]": part for i, part in enumerate(parts)})
     if len(outs) != len(lses) or not outs:
         raise ValueError(f"outs has {len(outs)} tensors and lses {len(lses)}; they need the same number, at least 1")
     first = outs[0]
@@ -43,7 +44,7 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
         for i, part in enumerate(parts):
             if part.shape != shape:
                 raise ValueError(f"{name}[{i}] has shape {list(part.shape)}, and needs {list(shape)}, {layout}")
-            if part.dtype not in _checks.FLOATS or part.dtype != parts[0].dtype:
+            if part.dtype not in FLOATS or part.dtype != parts[0].dtype:
                 raise TypeError(f"{name}[{i}] is {part.dtype}; all of {name} need one floating-point dtype")
             if part.device != first.device:
                 raise ValueError(f"{name}[{i}] is on {part.device}, and must be on {first.device} with outs[0]")
@@ -51,11 +52,11 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> None:
 
 def _softmax(logits: Tensor) -> tuple[Tensor, Tensor]:
     """(weights, LSE) over axis 0, with weights of 0 where every logit is -inf."""
-    top = logits.amax(0)
-    top = torch.where(top == -torch.inf, 0, top)
-    weights = (logits - top).exp()
+    row_max = logits.amax(0)
+    row_max = torch.where(row_max == -torch.inf, 0, row_max)
+    weights = (logits - row_max).exp()
     total = weights.sum(0)
-    return weights / torch.where(total == 0, 1, total), top + total.log()
+    return weights / torch.where(total == 0, 1, total), row_max + total.log()
 
 
 def _weigh(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,12 +64,12 @@ def _weigh(outs: Sequence[Tensor], lses: Sequence[Tensor], sinks: Tensor | None)
     dtype = torch.float64 if torch.float64 in (outs[0].dtype, lses[0].dtype) else torch.float32
     logits = torch.stack([lse.to(dtype) for lse in lses])
     logits = logits.masked_fill(logits == torch.inf, -torch.inf)
-    shares, lse = _softmax(logits)
+    in_lse, lse = _softmax(logits)
     if sinks is None:
-        return shares, shares, lse
+        return in_lse, in_lse, lse
     # An infinite sink takes all the weight, as in MLA on one device.
     sinks = sinks.to(dtype).clamp(max=torch.finfo(dtype).max)
-    return _softmax(torch.cat((logits, sinks[:, None].expand_as(lse)[None])))[0], shares, lse
+    return _softmax(torch.cat((logits, sinks[:, None].expand_as(lse)[None])))[0], in_lse, lse
 
 
 def _by_token(x: Tensor) -> Tensor:
@@ -102,11 +103,11 @@ def _differentiate(ctx: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], 
     *parts, sinks = ctx.saved_tensors
     count = len(parts) // 2
     outs, lses = parts[:count], parts[count:]
-    weights, shares, _ = _weigh(outs, lses, sinks)
+    weights, in_lse, _ = _weigh(outs, lses, sinks)
     dout = dout.to(weights.dtype)
     dweights = torch.stack([(dout * _unless_empty(outs[i], lses[i])).sum(3).transpose(1, 2) for i in range(count)])
     mean = (weights[:count] * dweights).sum(0)
-    dlogits = weights[:count] * (dweights - mean) + torch.where(shares == 0, 0, shares * dlse)
+    dlogits = weights[:count] * (dweights - mean) + torch.where(in_lse == 0, 0, in_lse * dlse)
     douts = [(dout * _by_token(weights[i])).to(outs[i].dtype) for i in range(count)]
     dsinks = None if sinks is None else -(weights[count] * mean).sum((0, 2)).to(sinks.dtype)
     return douts, [dlogits[i].to(lses[i].dtype) for i in range(count)], dsinks

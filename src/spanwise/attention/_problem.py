@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from spanwise.attention._options import Options
 from spanwise.masks._plan import Plan
 from spanwise.masks._plan_op import build_plan
 from spanwise.platform._target import Target
@@ -32,17 +33,13 @@ class Problem(NamedTuple):
     v: Tensor
     """[B, Sk, Hkv, Dv]."""
     plan: Plan
-    scale: float
-    """Positive."""
-    softcap: float | None = None
-    dropout: float = 0.0
+    options: Options
     seed: Tensor | None = None
-    """int64 [], on the device. Present if and only if `dropout` is not 0."""
+    """int64 [], on the device. Present if and only if there is dropout."""
     target: Target | None = None
     """None where Triton cannot run."""
     origin: Origin | None = None
     """None if the problem is the whole, or has no dropout."""
-    deterministic: bool = False
     causal: bool = False
     """Stands in for a plan with no spans. A forward may do without one; all else gets it from `planned`."""
 

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise.attention._kernel_parts import INF, LOG2E, Strided, load_tokens, strided
+from spanwise._kernels.blocks import Strided, load_tokens, strided
+from spanwise._kernels.softmax import INF, LOG2E
+from spanwise._runtime.launcher import Launcher
 from spanwise.attention._problem import Partial
 from spanwise.masks._plan import TILE, tile_count
-from spanwise.platform._launcher import Launcher
-from spanwise.platform._recording import allocate
 
 _ROWS = 32
 
@@ -28,26 +28,26 @@ def _row_stats_kernel(
     DIM: tl.constexpr,
     CLEARED: tl.constexpr,
 ) -> None:
-    # Neighbouring programs take neighbouring heads, which lie side by side in memory.
+    # Neighbouring CTAs take neighbouring heads, which lie side by side in memory.
     head, block, batch = (
         tl.program_id(0) % heads,
         tl.program_id(0) // heads % blocks,
         tl.program_id(0) // heads // blocks,
     )
-    stream = batch.to(tl.int64) * heads + head
+    batch_head = batch.to(tl.int64) * heads + head
     rows = block * ROWS + tl.arange(0, ROWS)
     products = load_tokens(out, batch, head, block * ROWS, q_len, ROWS, DIM).to(tl.float32)
     products *= load_tokens(dout, batch, head, block * ROWS, q_len, ROWS, DIM).to(tl.float32)
     delta = tl.sum(products, 1)
     if dlse is not None:
-        delta -= tl.load(dlse + stream * q_len + rows, rows < q_len, 0.0)
-    row_lse = tl.load(lse + stream * q_len + rows, rows < q_len, -INF)
+        delta -= tl.load(dlse + batch_head * q_len + rows, rows < q_len, 0.0)
+    row_lse = tl.load(lse + batch_head * q_len + rows, rows < q_len, -INF)
     is_empty = row_lse == -INF
     row_lse *= LOG2E
     # Rounding can leave a huge LSE below its row's largest score, by enough to make a probability infinite.
     row_lse += tl.where(tl.abs(row_lse) > 2.0**20, tl.abs(row_lse) * 2.0**-22, 0.0)
-    tl.store(stats + 2 * stream * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse))
-    tl.store(stats + (2 * stream + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
+    tl.store(stats + 2 * batch_head * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse))
+    tl.store(stats + (2 * batch_head + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
     if to_clear is not None:
         tl.store(to_clear + tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED), 0.0)
 
@@ -62,7 +62,7 @@ def row_stats(result: Partial, dout: Tensor, dlse: Tensor | None, to_clear: Tens
     """
     batch, q_len, heads, dim = result.out.shape
     padded = tile_count(q_len) * TILE
-    stats = allocate(result.lse, batch, heads, 2, padded, dtype=result.lse.dtype)
+    stats = result.lse.new_empty(batch, heads, 2, padded, dtype=result.lse.dtype)
     blocks = padded // _ROWS
     dlse = None if dlse is None else dlse.contiguous()
     cleared = 0 if to_clear is None else _ROWS * to_clear.shape[2]

@@ -25,7 +25,7 @@ def _target() -> Target:
 
 
 def _is_served(dtype: torch.dtype) -> bool:
-    return not refusal("triton", Needs(_HOST, dtype, operation="collectives"))
+    return not refusal("triton", Needs("collectives", _HOST, dtype))
 
 
 def _fifos(size: int) -> Workspace:
@@ -66,7 +66,7 @@ def matmuls(dtype: torch.dtype) -> None:
         return
     workspace, is_quantized = local_workspaces(2, staging.row_words(2**20), _HOST, 1.0)[0], dtype in QUANTIZED
     # One processor takes a problem of one tile's size as that tile.
-    target = dataclasses.replace(_target(), processors=1)
+    target = dataclasses.replace(_target(), sm_count=1)
     for (rows, columns), is_k_major in itertools.product(_tiles.SHAPES, (True, False)[: 2 - is_quantized]):
         x, w = torch.empty(rows, 32, dtype=dtype), torch.empty(32, columns, dtype=dtype)
         x_scale, w_scale = (torch.empty(rows, 1), torch.empty(1, columns)) if is_quantized else (None, None)

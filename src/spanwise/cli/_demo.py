@@ -34,7 +34,7 @@ class _Setup(NamedTuple):
 
     @property
     def backend(self) -> BackendName:
-        return choose(Needs(self.device, self.dtype, self.dim, self.dim))
+        return choose(Needs("attention", self.device, self.dtype, self.dim, self.dim))
 
     def autocast(self) -> contextlib.AbstractContextManager[object]:
         is_lowered = self.dtype == torch.bfloat16

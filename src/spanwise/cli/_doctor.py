@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 import spanwise as sw
+from spanwise._runtime.versions import triton_version
 from spanwise.cli._self_check import CHECKS, allowed_error, measure_error
 from spanwise.platform import _devices, _toolchain
 from spanwise.platform._failures import as_build_failure, summary
@@ -39,7 +40,7 @@ def _examine() -> dict[str, Any]:
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "hip": torch.version.hip,
-        "triton": _toolchain.triton_version(),
+        "triton": triton_version(),
         "ptxas": next(
             (each["toolchain"]["ptxas"] for each in devices if each["arch"]), assembler and assembler.version
         ),

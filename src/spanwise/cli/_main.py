@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from spanwise import __version__
+from spanwise._core.checks import MAX_DIM, MAX_TOKENS
 from spanwise.cli._corpus import InputError
 from spanwise.cli._demo import demo
 from spanwise.cli._doctor import doctor
@@ -19,9 +20,7 @@ from spanwise.cli._ranks import MOST_RANKS
 from spanwise.cli._show import show
 from spanwise.cli._workloads import OPTIONS, PARTS, workloads
 from spanwise.hadamard._widths import order_of
-from spanwise.masks._checks import MAX_TOKENS
 from spanwise.masks._drawing import SHADES
-from spanwise.platform._choice import MAX_DIM
 from spanwise.testing._families import FAMILIES
 
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 import spanwise as sw
+from spanwise.attention._options import VARIANTS
 from spanwise.cli import _collective_workloads as collectives
 from spanwise.mla import _ops as mla
 from spanwise.mla._format import BYTES, DIM, LATENT
@@ -15,7 +16,7 @@ from spanwise.platform._choice import Needs, choose
 from spanwise.testing._replay import replay_links
 
 PARTS = ("attention", "mla", "exchange", "collectives", "hadamard")
-OPTIONS = ("sinks", "softcap", "dropout", "deterministic", "draft-mask", "ranks")
+OPTIONS = ("sinks", *VARIANTS, "draft-mask", "ranks")
 _HOST = torch.device("cpu")
 _CACHES = {"pages of 64": 64, "pages of 16": 16, "other pages": 1, "FP8": 64}
 
@@ -38,7 +39,7 @@ def workloads(
             label = _label("attention", dtype, "head dim {}/{}".format(*dim), *chosen)
             yield Workload(label, partial(_attend, dtype, *dim, chosen))
     if "mla" in parts:
-        subsets = _subsets(options, "softcap", "dropout", "deterministic")
+        subsets = _subsets(options, *VARIANTS)
         for dtype, cache, heads, chosen in itertools.product(dtypes, _CACHES, (16, 128), subsets):
             yield Workload(
                 _label("mla", dtype, cache, f"{heads} heads", *chosen), partial(_decode, dtype, cache, heads, chosen)
@@ -76,14 +77,9 @@ def _plan_masks() -> None:
 
 
 def _attend(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> None:
-    softcap, dropout, deterministic = (option in chosen for option in ("softcap", "dropout", "deterministic"))
-    options: dict[str, Any] = {
-        "softcap": 30.0 if softcap else None,
-        "dropout": 0.1 * dropout,
-        "deterministic": deterministic,
-        # Naming the back end makes a failure to build an error, not a warning.
-        "backend": choose(Needs(_HOST, dtype, dim, v_dim, softcap, dropout, deterministic)),
-    }
+    options: dict[str, Any] = {name: value for name, value in VARIANTS.items() if name in chosen}
+    # Naming the back end makes a failure to build an error, not a warning.
+    options["backend"] = choose(Needs("attention", _HOST, dtype, dim, v_dim, tuple(options)))
     mask, heads = sw.masks.causal(1024), 16
     placements: list[sw.Placement | None] = [None]
     if "ranks" in chosen:
@@ -101,7 +97,7 @@ def _attend(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -
 
 
 def _decode(dtype: torch.dtype, kind: str, heads: int, chosen: tuple[str, ...]) -> None:
-    page_size, backend = _CACHES[kind], choose(Needs(_HOST, dtype, DIM, LATENT, operation="mla"))
+    page_size, backend = _CACHES[kind], choose(Needs("mla", _HOST, dtype, DIM, LATENT))
     q, table = torch.zeros(2, 1, heads, DIM, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     cache = (
         q.new_zeros(2, page_size, 1, BYTES, dtype=torch.uint8) if kind == "FP8" else q.new_zeros(2, page_size, 1, DIM)

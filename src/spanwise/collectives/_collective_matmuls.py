@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from spanwise.attention._ops import wide_dtype
+from spanwise._comm.link import Link
+from spanwise._core.dtypes import wide_dtype
 from spanwise.collectives._product import Weights, multiply
-from spanwise.context_parallel._link import Link
 
 
 def gather(

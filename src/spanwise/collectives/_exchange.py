@@ -5,14 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_backend, check_layout, check_no_tangent, check_on_one_device
-from spanwise.attention._merge import merge
+from spanwise._comm.group import Ranks, compare_calls, link_for, needs_gradient, ranks_of
+from spanwise._comm.link import Link, as_bytes
+from spanwise._core.checks import check_layout, check_on_one_device
+from spanwise._core.dtypes import FLOATS
+from spanwise._runtime.transforms import check_no_tangent
+from spanwise.attention import merge
 from spanwise.collectives._fifo._protocol import WIDEST
-from spanwise.collectives._group import Ranks, compare_calls, link_for, needs_gradient, ranks_of
 from spanwise.collectives._peers import take_path
 from spanwise.collectives._workspace import Workspace
-from spanwise.context_parallel._link import Link, as_bytes
-from spanwise.platform._choice import BackendName, Needs
+from spanwise.platform._choice import BackendName, Needs, check_backend
 from spanwise.platform._target import Target
 
 
@@ -101,7 +103,7 @@ def exchange_op(tensors: list[Tensor], group: str, backend: str | None) -> list[
 
     widest = max(x.shape[-1] * x.itemsize for x in tensors)
     objection = f"a last axis has {widest:,} bytes, and it takes {WIDEST:,}" if widest > WIDEST else None
-    needs = Needs(tensors[0].device, operation="collectives")
+    needs = Needs("collectives", tensors[0].device)
     return take_path(link, "fifo", needs, backend, objection, with_kernels, lambda: _all_to_all(link, tensors))
 
 
@@ -156,7 +158,7 @@ def merge_across_op(
 
     if size == 1 or not 0 < out.numel() < 2**31 or torch.float64 in (out.dtype, lse.dtype):
         return in_two_steps()
-    link, needs = link_for(group, "out", out), Needs(out.device, out.dtype, operation="collectives")
+    link, needs = link_for(group, "out", out), Needs("collectives", out.device, out.dtype)
     link.compare("merge_across", backend=backend, out=out, lse=lse)
     return take_path(link, "fifo", needs, backend, None, with_kernels, in_two_steps)
 

@@ -5,18 +5,12 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import (
-    FLOATS,
-    autocast_dtype,
-    check_backend,
-    check_dtype,
-    check_layout,
-    check_on_one_device,
-)
-from spanwise.collectives._group import compare_calls, needs_gradient, ranks_of
+from spanwise._comm.group import compare_calls, needs_gradient, ranks_of
+from spanwise._core.checks import check_dtype, check_layout, check_on_one_device
+from spanwise._core.dtypes import FLOATS, autocast_dtype
 from spanwise.collectives._matmul_ops import all_gather_matmul_op, matmul_reduce_scatter_op
 from spanwise.collectives._product import FP8, MOST_INT8_TERMS, QUANTIZED
-from spanwise.platform._choice import BackendName
+from spanwise.platform._choice import BackendName, check_backend
 
 
 @overload

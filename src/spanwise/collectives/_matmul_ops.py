@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import check_no_tangent
-from spanwise.attention._ops import wide_dtype
+from spanwise._comm.group import link_for
+from spanwise._core.dtypes import wide_dtype
+from spanwise._runtime.transforms import check_no_tangent
 from spanwise.collectives import _collective_matmuls
-from spanwise.collectives._group import link_for
 from spanwise.collectives._peers import take_path
 from spanwise.collectives._product import Weights, is_bare
 from spanwise.collectives._staging._protocol import SLOT_BYTES
@@ -19,7 +19,7 @@ from spanwise.platform._target import Target
 
 def _needs(x: Tensor, w: Tensor) -> Needs:
     """Of the two kinds of FP8, fewer GPUs have e4m3."""
-    return Needs(x.device, w.dtype if w.dtype == torch.float8_e4m3fn else x.dtype, operation="collectives")
+    return Needs("collectives", x.device, w.dtype if w.dtype == torch.float8_e4m3fn else x.dtype)
 
 
 def _objection(x: Tensor, row_bytes: int) -> str | None:

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar, get_args
 
 import torch
 
+from spanwise._comm.link import Link, timeout_of
+from spanwise._runtime.device import is_capturing, made_current
+from spanwise._runtime.warn import warn_once
 from spanwise.collectives import _setup
 from spanwise.collectives._setup import Kind
 from spanwise.collectives._workspace import Workspace, check_health
-from spanwise.context_parallel._link import Link, timeout_of
-from spanwise.masks._checks import is_capturing
 from spanwise.platform._choice import BackendName, Needs, refusal, serve, target_for
-from spanwise.platform._target import Target, made_current
-from spanwise.platform._warn import warn_once
+from spanwise.platform._target import Target
 
 _Result = TypeVar("_Result")
 

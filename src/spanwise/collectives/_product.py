@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanwise.attention._ops import wide_dtype
-from spanwise.attention._torch import without_autocast
+from spanwise._core.dtypes import wide_dtype, without_autocast
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 QUANTIZED = (torch.int8, *FP8)

@@ -7,13 +7,15 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from spanwise.collectives import _group, _topology
+from spanwise._comm import group as _group
+from spanwise._comm.link import Link, timeout_of
+from spanwise.collectives import _topology
 from spanwise.collectives._fifo import _protocol as fifo
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import MOST_RANKS, Workspace, open_rows
-from spanwise.context_parallel._link import Link, timeout_of
-from spanwise.platform._choice import Needs, refusal, target_for
+from spanwise.platform._choice import Needs, portable_refusal, refusal, register, target_for
 from spanwise.platform._failures import summary
+from spanwise.platform._target import Target
 
 _Result = TypeVar("_Result")
 Kind = Literal["fifo", "staging"]
@@ -23,6 +25,20 @@ PATIENCE = 10.0
 _TRIAL_WORDS = 512
 
 _mapped: list[Kind] = []
+
+
+def _kernel_refusal(target: Target, needs: Needs) -> str | None:
+    if reason := portable_refusal(target, needs):
+        return reason
+    # The interpreter works on copies of a GPU's tensors, which no peer would see.
+    if target.kind != "cuda" and (target.kind, needs.device.type) != ("interpreter", "cpu"):
+        return f"the kernels over peer memory need an NVIDIA GPU, not {target.kind}"
+    if needs.dtype == torch.float8_e4m3fn and target.kind == "cuda" and int(target.arch) < 89:
+        return f"sm_{target.arch} cannot multiply {needs.dtype}"
+    return None
+
+
+register("collectives", {"triton": _kernel_refusal})
 
 
 class NoWorkspaceError(Exception):
@@ -98,7 +114,7 @@ def _one_lane(rows: Sequence[Tensor], rank: int) -> Workspace:
 
 def _build(device: torch.device) -> str:
     """The kind of GPU. A rank first exchanges with itself, so that no peer waits for its compiler in the trial."""
-    if reason := refusal("triton", Needs(device, operation="collectives")):
+    if reason := refusal("triton", Needs("collectives", device)):
         raise ValueError(reason)
     _try_exchange(_one_lane([torch.empty(fifo.row_words(1, 1) + MOST_RANKS, dtype=torch.int64, device=device)], 0))
     target = target_for("triton", device)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from spanwise.collectives._group import ranks_of
+from spanwise._comm.group import ranks_of
 
 _ID = struct.Struct("!16sH110s")
 """The 128 bytes: a random name, and the port and host of rank 0's store."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
+from spanwise._runtime.device import is_capturing
 from spanwise.compat._paddle_bridge import real_torch
-from spanwise.masks._checks import is_capturing
 
 
 def _to_torch(name: str, x: Any) -> Tensor:

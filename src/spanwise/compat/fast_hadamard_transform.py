@@ -6,7 +6,7 @@ Unlike there, the gradients of the 20N, 28N and 40N forms use the transpose, as 
 from torch import Tensor
 from torch.nn.functional import pad
 
-from spanwise.attention._checks import check_scale
+from spanwise._core.checks import check_scale
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.hadamard._api import checked_width
 from spanwise.hadamard._ops import hadamard_op

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_layout
+from spanwise._core.checks import check_layout
+from spanwise._core.dtypes import FLOATS
 from spanwise.attention._merge import merge
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, autocast, mla_decode

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import check_are_tensors
+from spanwise._core.checks import check_are_tensors
 from spanwise.collectives._fifo import fifo_exchange_op, open_fifos
 from spanwise.collectives._fifo._protocol import WIDEST, row_words
 from spanwise.compat._paddle_bridge import takes_paddle

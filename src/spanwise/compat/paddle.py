@@ -5,17 +5,20 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from spanwise._api import attention
+from spanwise._comm.group import ranks_of
+from spanwise._core.checks import check_are_tensors, check_layout, is_readable, refuse
+from spanwise._core.dtypes import autocast
+from spanwise._runtime.warn import warn_once
 from spanwise.attention import _checks
-from spanwise.attention._api import _autocast, attention, with_positive_scale
-from spanwise.collectives._group import ranks_of
-from spanwise.compat._gathered import gathered_attention_op
+from spanwise.attention._options import Options, resolved
 from spanwise.compat._paddle_bridge import is_from_paddle, takes_paddle
 from spanwise.compat._paddle_groups import as_torch_group, is_paddle_group, rank_and_size
+from spanwise.context_parallel._gathered import attend_gathered
 from spanwise.masks import _patterns
-from spanwise.masks._checks import is_readable, refuse, window_sides
+from spanwise.masks._checks import window_sides
 from spanwise.masks._mask import Mask, assemble, complete
 from spanwise.masks._spans import from_runs
-from spanwise.platform._warn import warn_once
 
 __all__ = ["flashmask_attention"]
 
@@ -64,10 +67,11 @@ def flashmask_attention(
     Returns:
         The output, or a list of it and what was asked for: the LSE, float32 [B, H, Sq], then the seed and offset.
     """
-    _checks.check_are_tensors(query=query, key=key, value=value)
-    q, k, v = _autocast(query), _autocast(key), _autocast(value)
+    check_are_tensors(query=query, key=key, value=value)
+    q, k, v = autocast(query), autocast(key), autocast(value)
     _checks.check_inputs(q, k, v)
-    _checks.check_options(q, softmax_scale, None, dropout, None, None, None)
+    given: Any = (softmax_scale, None, dropout, None, _is_deterministic(), None)
+    q, options = resolved(Options(*given), q)
     rank, ranks = rank_and_size(group)
     if key_order not in (None, "rank", "local_last"):
         raise ValueError(f"key_order is {key_order!r}, and must be 'rank' or 'local_last'")
@@ -82,19 +86,20 @@ def flashmask_attention(
 
     dropout, seed_offset, seed = dropout if training else 0.0, fixed_seed_offset, None
     if seed_offset is not None:
-        _checks.check_are_tensors(fixed_seed_offset=seed_offset)
-        _checks.check_layout("fixed_seed_offset", seed_offset, _INTEGERS, seed_and_offset=2)
+        check_are_tensors(fixed_seed_offset=seed_offset)
+        check_layout("fixed_seed_offset", seed_offset, _INTEGERS, seed_and_offset=2)
     elif dropout or return_seed_offset:
         seed_offset = _draw_seed_offset(q.device, rng_name)
     if dropout:
         seed = (seed_offset[0].long() * _SEED_STRIDE + seed_offset[1]).to(q.device)
 
-    options: dict[str, Any] = {"scale": softmax_scale, "dropout": dropout, "seed": seed}
-    options["deterministic"] = _is_deterministic()
     if ranks == 1:
-        out, lse = attention(q, k, v, mask, return_lse=True, **options)
+        chosen: Any = {"scale": options.scale, "dropout": dropout, "deterministic": options.deterministic}
+        out, lse = attention(q, k, v, mask, seed=seed, return_lse=True, **chosen)
     else:
-        out, lse = _across(as_torch_group(group), q, k, v, mask, **options)
+        name, options = ranks_of(as_torch_group(group)).name, options._replace(dropout=float(dropout))
+        out, lse = attend_gathered(q, k, v, mask._plan.data, seed, name, mask._plan.span_count, options)
+        lse = lse.float()
     results = [out] + [lse] * bool(return_softmax_lse) + [seed_offset] * bool(return_seed_offset)
     return results if len(results) > 1 else out
 
@@ -167,26 +172,9 @@ def _blocks(q: Tensor, k: Tensor, kept: Any, ranks: int, shift: int) -> Mask:
 
 
 def _check_mask(name: str, x: Any, q: Tensor, k: Tensor, **last_axes: int | None) -> None:
-    _checks.check_are_tensors(**{name: x})
-    _checks.check_layout(name, x, _INTEGERS, batch=None, heads=None, **last_axes)
+    check_are_tensors(**{name: x})
+    check_layout(name, x, _INTEGERS, batch=None, heads=None, **last_axes)
     if x.shape[0] != 1 and x.shape[0] != q.shape[0]:
         raise ValueError(f"{name} has batch size {x.shape[0]}, and needs 1 or query's {q.shape[0]}")
     if x.shape[1] != 1 and x.shape[1] != k.shape[2] and x.shape[1] != q.shape[2]:
         raise ValueError(f"{name} has {x.shape[1]} heads, and needs 1, key's {k.shape[2]} or query's {q.shape[2]}")
-
-
-def _across(
-    group: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Mask,
-    scale: float | None,
-    dropout: float,
-    seed: Tensor | None,
-    deterministic: bool,
-) -> tuple[Tensor, Tensor]:
-    q, scale = with_positive_scale(q, scale)
-    options = (mask._plan.span_count, scale, float(dropout), deterministic)
-    out, lse = gathered_attention_op(q, k, v, mask._plan.data, seed, ranks_of(group).name, *options)
-    return out, lse.float()

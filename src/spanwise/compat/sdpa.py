@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._api import attention
-from spanwise.attention._checks import check_are_tensors
+from spanwise._api import attention
+from spanwise._core.checks import check_are_tensors
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.context_parallel._placement import Placement
 from spanwise.masks._mask import Mask, assemble

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_layout, check_on_one_device
-from spanwise.collectives._group import find_group, ranks_of
+from spanwise._comm.group import find_group, ranks_of
+from spanwise._core.checks import check_layout, check_on_one_device
+from spanwise._core.dtypes import FLOATS
 from spanwise.collectives._matmul import gather_and_multiply
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.compat._paddle_groups import as_torch_group

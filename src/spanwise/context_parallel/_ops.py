@@ -5,23 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise._comm.link import is_checking
+from spanwise._runtime import handles
+from spanwise._runtime.ops import Differentiable, Op
 from spanwise.attention import _ops as local
-from spanwise.attention._checks import check_no_tangent
+from spanwise.attention._options import Options, shared_by_ranks
 from spanwise.attention._problem import Passes, Problem
-from spanwise.context_parallel._by_heads import ByHeads
-from spanwise.context_parallel._by_keys import ByKeys
-from spanwise.context_parallel._link import is_checking
+from spanwise.context_parallel._ring import Ring
 from spanwise.context_parallel._state import State
-from spanwise.platform import _tickets
+from spanwise.context_parallel._ulysses import Ulysses
 
-# What these ops send changes with their tickets, which a graph that Inductor captured would not notice.
+# What these ops send changes with their handles, which a graph that Inductor captured would not notice.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def compare_calls(placement: Tensor, call: str, mask: Tensor | None = None, **arguments: Any) -> None:
-    """Under `SPANWISE_CHECK=1`, raises on every rank unless all are about to make the same call. `mask` is a ticket."""
+    """Under `SPANWISE_CHECK=1`, raises on every rank unless all are about to make the same call. `mask` is a handle."""
     if is_checking():
-        state: State = _tickets.redeem(placement)
+        state: State = handles.resolve(placement)
         state.link.compare(call, state.describe_bound(mask), state.description, **arguments)
 
 
@@ -32,22 +33,22 @@ def _prepare(
     placement: Tensor,
     mask: Tensor | None,
     causal: bool,
-    *options: Any,
+    seed: Tensor | None,
+    options: Options,
     has_sinks: bool = False,
 ) -> tuple[Passes, Problem]:
-    state: State = _tickets.redeem(placement)
+    state: State = handles.resolve(placement)
     link = state.link
     if not link.carries(q.device):
         raise ValueError(f"q is on {q.device}, but the placement's group only moves tensors on {link.device}")
     planned = state.planned(mask, causal, q.device)
-    kernels, problem = local.prepare(q, k, v, planned.mask._plan, *options)
+    kernels, problem = local.prepare(q, k, v, planned.mask._plan, seed, options)
     if planned.schedule is None or (planned.is_lopsided and q.shape[2] % link.world_size == 0):
-        return ByHeads(kernels, link, state.shard(q.device), has_sinks), problem
-    return ByKeys(kernels, state.key_link, planned.schedule, state.spare_sms), problem
+        return Ulysses(kernels, link, state.shard(q.device), has_sinks), problem
+    return Ring(kernels, state.key_link, planned.schedule, state.spare_sms), problem
 
 
-@torch.library.custom_op("spanwise::sharded_attention", mutates_args=(), tags=_TAGS)
-def sharded_attention_op(
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -57,29 +58,21 @@ def sharded_attention_op(
     seed: Tensor | None,
     causal: bool,
     is_compiled: bool,
-    scale: float,
-    softcap: float | None,
-    dropout: float,
-    out_dtype: torch.dtype,
-    deterministic: bool,
-    backend: str | None,
+    options: Options,
     sinks_later: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """`spanwise::attention` on one rank's tokens. `placement` and `mask` are tickets.
+    """`spanwise::attention` on one rank's tokens. `placement` and `mask` are handles.
 
     With `sinks_later` the caller merges its sinks into a wide output, where other ranks may be passing theirs.
     """
     has_sinks = sinks_later or sinks is not None
     if is_compiled:
-        facts = {"causal": causal, "scale": scale, "softcap": softcap, "dropout": dropout, "sinks": has_sinks}
-        compare_calls(placement, "attention", mask, q=q, k=k, v=v, **facts, out_dtype=None if has_sinks else out_dtype)
-    options = (seed, scale, softcap, dropout, deterministic, backend)
-    passes, problem = _prepare(q, k, v, placement, mask, causal, *options, has_sinks=has_sinks)
-    return local.run_forward(passes, problem, sinks, out_dtype)
+        facts = shared_by_ranks(options) | ({"out_dtype": None} if has_sinks else {})
+        compare_calls(placement, "attention", mask, q=q, k=k, v=v, causal=causal, sinks=has_sinks, **facts)
+    return local.run_forward(*_prepare(q, k, v, placement, mask, causal, seed, options, has_sinks), sinks)
 
 
-@torch.library.custom_op("spanwise::sharded_attention_backward", mutates_args=(), tags=_TAGS)
-def sharded_attention_backward_op(
+def _backward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -92,38 +85,18 @@ def sharded_attention_backward_op(
     dout: Tensor,
     dlse: Tensor | None,
     causal: bool,
-    scale: float,
-    softcap: float | None,
-    dropout: float,
-    deterministic: bool,
-    backend: str | None,
+    options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, scale, softcap, dropout, deterministic, backend)
+    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, options)
     return local.run_backward(passes, problem, sinks, out, lse, dout, dlse)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, placement, mask, sinks, seed, causal, _, scale, softcap, dropout, _, deterministic, backend, _ = inputs
-    ctx.save_for_backward(q, k, v, sinks, seed, *output)
-    # Not among the saved tensors, as a hook may swap those for copies, which keep nothing alive.
-    ctx.tickets = (placement, mask)
-    ctx.options = (causal, scale, softcap, dropout, deterministic, backend)
-    ctx.set_materialize_grads(False)
-
-
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-    (q, k, v, sinks, seed, out, lse), (placement, mask) = ctx.saved_tensors, ctx.tickets
-    check_no_tangent(dout, dlse)
-    dout = torch.zeros_like(out) if dout is None else dout
-    tensors = (q, k, v, placement, sinks, mask, seed, out, lse, dout, dlse)
-    dq, dk, dv, dsinks = sharded_attention_backward_op(*tensors, *ctx.options)
-    return dq, dk, dv, None, None, None if sinks is None else dsinks, *(None,) * 10
-
-
-sharded_attention_op.register_fake(local.fake_forward)
-sharded_attention_op.register_autograd(_differentiate, setup_context=_save)
-sharded_attention_backward_op.register_fake(local.fake_backward)
-sharded_attention_backward_op.register_autograd(local.refuse_second_derivative)
+attend_sharded = Differentiable(
+    Op("sharded_attention", _forward, local.fake_forward, tags=_TAGS),
+    Op("sharded_attention_backward", _backward, local.fake_backward, without=["out_dtype"], tags=_TAGS),
+    inputs=("q", "k", "v", "sinks"),
+    handles=("placement", "mask"),
+)
 
 
 def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
@@ -135,7 +108,7 @@ def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
 @torch.library.custom_op("spanwise::unshard", mutates_args=(), tags=_TAGS)
 def unshard_op(x: Tensor, placement: Tensor, positions: Tensor, dim: int, length: int) -> Tensor:
     compare_calls(placement, "unshard", x=x, dim=dim)
-    state: State = _tickets.redeem(placement)
+    state: State = handles.resolve(placement)
     whole = _allocate_whole(x, placement, positions, dim, length)
     if whole.numel():
         link = state.link

@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import check_are_tensors
+from spanwise._comm.link import Link, open_link
+from spanwise._comm.overlap import overlapping
+from spanwise._core.checks import check_are_tensors, count, token_count
+from spanwise._runtime import handles
+from spanwise._runtime.compiling import never_compiled
+from spanwise._runtime.device import check_can_wait
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._layout import padded_layout
-from spanwise.context_parallel._link import Link, open_link
 from spanwise.context_parallel._ops import take_shard, unshard_op
-from spanwise.context_parallel._overlap import overlapping
 from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
-from spanwise.masks._checks import Device, check_can_wait, count, send, token_count
+from spanwise.masks._checks import Device, send
 from spanwise.masks._mask import Mask
-from spanwise.platform import _tickets
-from spanwise.platform._tracing import never_compiled
 
 _SPARE_SMS = 8
 
@@ -83,7 +84,7 @@ class Placement:
     _positions: Tensor
     """A copy that the caller's changes to `positions` cannot reach."""
     _host_positions: Tensor
-    _ticket: Tensor
+    _handle: Tensor
 
     def __init__(self) -> None:
         raise TypeError("build a Placement with spanwise.place, Placement.contiguous or Placement.zigzag")
@@ -109,7 +110,7 @@ class Placement:
         Calls with no mask, or with `causal=True`, need no binding: the first one plans itself, and waits for the
         device. Give the same arguments here to do that beforehand.
         """
-        state: State = _tickets.redeem(self._ticket)
+        state: State = handles.resolve(self._handle)
         with _agreement(state.link, "bind") as claims:
             if mask is not None:
                 _check_mask("mask", mask, self.length)
@@ -128,7 +129,7 @@ class Placement:
         check_are_tensors(x=x)
         x = self._padded(x, dim)
         dim = _check_axis(x, dim, len(self._positions), "a padded shard")
-        return unshard_op(x, self._ticket, self._positions_on(x.device), dim, self.length)
+        return unshard_op(x, self._handle, self._positions_on(x.device), dim, self.length)
 
     def _padded(self, x: Any, dim: Any) -> Any:
         """Pads a shard that its caller cut without padding. Anything else is left to the checks."""
@@ -169,7 +170,7 @@ def _wrap(state: State) -> Placement:
         placement.positions, placement._host_positions = shard.positions.clone(), shard.positions.cpu()
     placement.length, placement.strategy = state.layout.length, state.strategy
     placement.rank, placement.world_size = state.link.rank, state.link.world_size
-    placement._ticket = _tickets.issue(state)
+    placement._handle = handles.create(state)
     return placement
 
 

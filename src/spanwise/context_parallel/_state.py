@@ -7,15 +7,15 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from spanwise._comm.link import Link, checksum
+from spanwise._runtime import handles
+from spanwise._runtime.device import check_can_wait, is_capturing
 from spanwise.context_parallel._layout import Ints, Layout
-from spanwise.context_parallel._link import Link, checksum
 from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._routes import find_routes
 from spanwise.context_parallel._schedule import Schedule, busiest_link, make_schedule
 from spanwise.context_parallel._shard import Shard, shard_of
-from spanwise.masks._checks import check_can_wait, is_capturing
 from spanwise.masks._mask import Identity, Mask, complete
-from spanwise.platform import _tickets
 
 Strategy = Literal["auto", "ring", "gather", "heads"]
 STRATEGIES: tuple[Strategy, ...] = ("auto", "ring", "gather", "heads")
@@ -88,27 +88,27 @@ class State:
         self, mask: Mask | None, moved: Mask | None, description: str, causal: bool, pairs: Ints | None = None
     ) -> None:
         """`moved` is the mask on this state's device, and `pairs` its `pairs_before`, if that is at hand."""
-        if mask is not None and moved is not None and self._find(mask._ticket) is None:
+        if mask is not None and moved is not None and self._find(mask._handle) is None:
             copy = moved._with_data(moved._plan.data.clone())
-            mask._ticket = _tickets.issue(Identity()) if mask._ticket is None else mask._ticket
-            self._bindings[_tickets.redeem(mask._ticket)] = _Binding(copy, description, _is_causal(copy), {})
-        self.planned(None if mask is None else mask._ticket, causal, self.device, pairs)
+            mask._handle = handles.create(Identity()) if mask._handle is None else mask._handle
+            self._bindings[handles.resolve(mask._handle)] = _Binding(copy, description, _is_causal(copy), {})
+        self.planned(None if mask is None else mask._handle, causal, self.device, pairs)
 
-    def _find(self, ticket: Tensor | None) -> _Binding | None:
-        return None if ticket is None else self._bindings.get(_tickets.redeem(ticket))
+    def _find(self, handle: Tensor | None) -> _Binding | None:
+        return None if handle is None else self._bindings.get(handles.resolve(handle))
 
-    def describe_bound(self, ticket: Tensor | None) -> str:
-        binding = self._find(ticket)
+    def describe_bound(self, handle: Tensor | None) -> str:
+        binding = self._find(handle)
         return "no bound mask" if binding is None else binding.description
 
-    def planned(self, ticket: Tensor | None, causal: bool, device: torch.device, pairs: Ints | None = None) -> Planned:
-        """For the mask with that ticket, or for none. What was not planned ahead is planned now, by each rank alone."""
-        binding = self._unmasked if ticket is None else self._find(ticket)
+    def planned(self, handle: Tensor | None, causal: bool, device: torch.device, pairs: Ints | None = None) -> Planned:
+        """For the mask with that handle, or for none. What was not planned ahead is planned now, by each rank alone."""
+        binding = self._unmasked if handle is None else self._find(handle)
         if binding is None:
             raise unbound()
-        if ticket is not None and is_capturing():
+        if handle is not None and is_capturing():
             # The graph will read this binding's tables, whatever becomes of the mask.
-            self._captured.add(identity := _tickets.redeem(ticket))
+            self._captured.add(identity := handles.resolve(handle))
             identity.is_captured = True
         key = (causal and not binding.is_causal, device)
         if key not in binding.plans:

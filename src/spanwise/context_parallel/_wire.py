@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from spanwise.attention._problem import Problem, allocate_keys, split_keys
-from spanwise.platform._choice import BackendName, Needs, serve
+from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve
+
+register("key_transfer", {"triton": portable_refusal})
 
 
 def _serve(problem: Problem, work: Callable[[BackendName], None]) -> None:
@@ -15,7 +17,7 @@ def _serve(problem: Problem, work: Callable[[BackendName], None]) -> None:
         work("torch")
     else:
         named = "triton" if problem.target.kind == "interpreter" else None
-        serve(Needs(problem.k.device, problem.k.dtype, operation="key_transfer"), named, work)
+        serve(Needs("key_transfer", problem.k.device, problem.k.dtype), named, work)
 
 
 def pack(problem: Problem, slots: Tensor, count: int) -> Tensor:

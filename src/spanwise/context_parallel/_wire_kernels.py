@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise.attention._kernel_parts import Strided, padded_dim, strided
-from spanwise.platform._cache_keys import keep_keys_steady
+from spanwise._kernels.blocks import Strided, padded_dim, strided
+from spanwise._runtime.cache_keys import keep_keys_steady
 
 _BLOCK_ELEMENTS = 4096
 _SIZES = ["peers", "length", "heads"]

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_are_tensors, check_backend, check_dtype, check_scale
+from spanwise._core.checks import check_are_tensors, check_dtype, check_scale, count
+from spanwise._core.dtypes import FLOATS
 from spanwise.hadamard._ops import hadamard_op, quantize_op
 from spanwise.hadamard._widths import MAX_WIDTH, neighbours, order_of
-from spanwise.masks._checks import count
-from spanwise.platform._choice import BackendName
+from spanwise.platform._choice import BackendName, check_backend
 
 
 def hadamard(

@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import check_no_tangent
+from spanwise._runtime.device import made_current
+from spanwise._runtime.transforms import check_no_tangent
 from spanwise.hadamard import _torch
 from spanwise.hadamard._problem import Rotation
-from spanwise.platform._choice import BackendName, Needs, serve, target_for
-from spanwise.platform._target import made_current
+from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve, target_for
+
+register("hadamard", {"triton": portable_refusal})
 
 
 def _as_rows(x: Tensor) -> Tensor:
@@ -30,7 +32,7 @@ def _fill(call: str, x: Tensor, requested: str | None, *arguments: Any) -> None:
         else:
             getattr(_torch, call)(_as_rows(x), *arguments)
 
-    serve(Needs(x.device, x.dtype, x.shape[-1], operation="hadamard"), requested, run)
+    serve(Needs("hadamard", x.device, x.dtype, x.shape[-1]), requested, run)
 
 
 @torch.library.custom_op("spanwise::hadamard", mutates_args=())

@@ -1,39 +1,19 @@
 """Checks of the builders' arguments. Values on the host are validated; values on a device are never read back."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import MAX_TOKENS, count, is_readable, refuse
+from spanwise._runtime.device import is_capturing
 from spanwise.masks._forms import is_row, to_tensor
 
-MAX_TOKENS = 2**24
 MAX_SPANS = 256
 
 Device = torch.device | str | int | None
 Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
-
-
-def count(name: str, value: Any) -> int:
-    """A whole number that is not negative."""
-    try:
-        number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    if number < 0:
-        raise ValueError(f"{name} is {number}, and must be at least 0")
-    return number
-
-
-def token_count(name: str, value: Any) -> int:
-    number = count(name, value)
-    if number > MAX_TOKENS:
-        raise ValueError(f"{name} is {number:,} tokens, over the limit of {MAX_TOKENS:,}")
-    return number
 
 
 def window_sides(name: str, value: Any) -> tuple[int, int | None]:
@@ -84,27 +64,6 @@ def spans(name: str, value: Any, q_len: int) -> Tensor:
         refuse(name, edges, edges[..., 0] > edges[..., 1], "a span's start cannot be after its end")
     check_span_count(name, edges.shape[3])
     return edges
-
-
-def is_readable(tensor: Tensor) -> bool:
-    """Whether looking at the values costs neither a wait for a device nor a graph break."""
-    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def check_can_wait(what: str) -> None:
-    if not torch.compiler.is_compiling() and is_capturing():
-        raise ValueError(f"{what} waits for the device, so it cannot be captured in a CUDA graph; build it beforehand")
-
-
-def refuse(name: str, values: Tensor, is_bad: Tensor, rule: str) -> None:
-    """Raises for the first bad element of a readable tensor."""
-    if is_bad.any():
-        index = is_bad.nonzero()[0].tolist()
-        raise ValueError(f"{name}{index if index else ''} is {values[tuple(index)].tolist()}, but {rule}")
 
 
 def check_range(name: str, values: Tensor, limit: int | None = None, limit_name: str = "length") -> None:

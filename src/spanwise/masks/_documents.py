@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanwise._core.checks import MAX_TOKENS, is_readable, refuse, token_count
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device, Integers
 from spanwise.masks._forms import as_lists, is_row
@@ -99,8 +100,8 @@ def _cuts_from_lengths(lengths: Integers, length: int | None, device: Device) ->
         most = max(len(row) for row in rows)
         lengths = torch.stack([pad(row, (0, most - len(row))) for row in rows])
     sizes = _checks.integers("lengths", lengths, (1, 2), "[documents] or [batch, documents]")
-    _checks.check_range("lengths", sizes, _checks.MAX_TOKENS, "the limit")
-    cuts = pad(torch.atleast_2d(sizes).clamp(0, _checks.MAX_TOKENS).cumsum(1), (1, 0))
+    _checks.check_range("lengths", sizes, MAX_TOKENS, "the limit")
+    cuts = pad(torch.atleast_2d(sizes).clamp(0, MAX_TOKENS).cumsum(1), (1, 0))
     return _fit("the sum of lengths", cuts, "length", length, device)
 
 
@@ -110,22 +111,22 @@ def _checked_cuts(
     cuts = _checks.integers(name, values, (1,), "[documents + 1]").long()
     if not cuts.shape[0]:
         raise ValueError(f"{name} is empty, and must start with 0")
-    if _checks.is_readable(cuts):
-        _checks.refuse(name, cuts, cuts[:1] != 0, "it must start with 0")
-        _checks.refuse(name, cuts, cuts.diff(prepend=cuts[:1]) < 0, "its values cannot fall")
+    if is_readable(cuts):
+        refuse(name, cuts, cuts[:1] != 0, "it must start with 0")
+        refuse(name, cuts, cuts.diff(prepend=cuts[:1]) < 0, "its values cannot fall")
     return _fit(f"the end of {name}", cuts[None], length_name, length, device)
 
 
 def _fit(name: str, cuts: Tensor, length_name: str, length: int | None, device: Device) -> tuple[Tensor, int]:
-    needed = max(cuts[:, -1].tolist(), default=0) if _checks.is_readable(cuts) else None
+    needed = max(cuts[:, -1].tolist(), default=0) if is_readable(cuts) else None
     if length is not None:
-        length = _checks.token_count(length_name, length)
+        length = token_count(length_name, length)
         if needed is not None and needed > length:
             raise ValueError(f"{name} is {needed}, but it must be at most {length_name}, which is {length}")
     elif needed is None:
         raise ValueError(f"{length_name}= is needed, since {name} cannot be read on a device or under torch.compile")
     else:
-        length = _checks.token_count(name, needed)
+        length = token_count(name, needed)
     return _checks.send(cuts, device).clamp(0, length), length
 
 

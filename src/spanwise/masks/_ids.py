@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import token_count
+from spanwise._runtime.compiling import never_compiled
+from spanwise._runtime.device import check_can_wait
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, plane_size
 from spanwise.masks._plan_op import finish_plan
 from spanwise.masks._spans import run_edges
-from spanwise.platform._tracing import never_compiled
 
 _PASSES = 16
 """The spans are written in this many parts, so that the work on one is small beside the plan."""
@@ -17,8 +19,8 @@ _PASSES = 16
 @never_compiled
 def plan_ids(ids: Tensor, has_padding: bool, left: int | None, right: int | None, device: Device) -> Plan:
     """Plans [B, S] ids. A window's sides count a document's own tokens, and None is no limit."""
-    _checks.check_can_wait("documents(ids=)")
-    batch, length = ids.shape[0], _checks.token_count("the length of ids", ids.shape[1])
+    check_can_wait("documents(ids=)")
+    batch, length = ids.shape[0], token_count("the length of ids", ids.shape[1])
     # Sorted by id, a document's tokens are adjacent, and each of its runs is a stretch of consecutive tokens.
     sorted_ids, tokens = ids.sort(dim=1, stable=True)
     is_new_document = sorted_ids != sorted_ids.roll(1, 1)

@@ -7,12 +7,13 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import count, token_count
+from spanwise._runtime import handles
 from spanwise.masks import _checks, _drawing, _spans
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, pack_flags, unpack_flags
 from spanwise.masks._plan_op import build_plan
 from spanwise.masks._stored import read_state
-from spanwise.platform import _tickets
 
 
 class Identity:
@@ -35,7 +36,7 @@ class Mask:
     """False if `_plan.kept` keeps every row, and always will."""
     _lengths: Tensor | None = None
     """A pytree leaf, made when it is first asked for."""
-    _bound_ticket: Tensor | None = None
+    _bound_handle: Tensor | None = None
     _bound_version: int | None = None
 
     def __init__(self) -> None:
@@ -44,7 +45,7 @@ class Mask:
     @staticmethod
     def from_spans(spans: Tensor, q_len: int) -> Mask:
         """Key j is seen by the rows `start <= i < end` of its spans, [B|1, Hm, Sk, n, 2], which may overlap."""
-        q_len = _checks.token_count("q_len", q_len)
+        q_len = token_count("q_len", q_len)
         return assemble("spans", _spans.merged(_checks.spans("spans", spans, q_len), q_len), q_len)
 
     @staticmethod
@@ -58,7 +59,7 @@ class Mask:
         """
         name = "startend_row_indices"
         indices = _checks.integers(name, startend_row_indices, (4,), "[batch, heads, keys, n]")
-        q_len = indices.shape[2] if q_len is None else _checks.token_count("q_len", q_len)
+        q_len = indices.shape[2] if q_len is None else token_count("q_len", q_len)
         _checks.check_range(name, indices)
         return assemble(name, indices, q_len, causal=bool(causal))
 
@@ -102,7 +103,7 @@ class Mask:
 
     def rows(self, start: int, stop: int) -> Mask:
         """The mask of query rows `start <= i < stop` against all the keys."""
-        start, stop = _checks.count("start", start), _checks.count("stop", stop)
+        start, stop = count("start", start), count("stop", stop)
         if not start <= stop <= self._plan.q_len:
             raise ValueError(f"rows({start}, {stop}) needs start <= stop <= the mask's {self._plan.q_len} rows")
         kept = pack_flags(self._keep()[..., start:stop]) if self._drops_rows else None
@@ -117,7 +118,7 @@ class Mask:
         if data is self._plan.data:
             return self
         moved = self._with_data(data)
-        moved._ticket = self._ticket
+        moved._handle = self._handle
         return moved
 
     def copy_(self, other: Mask) -> Mask:
@@ -135,7 +136,7 @@ class Mask:
             raise ValueError(
                 "other was built with padding() and this mask was not; build it with `& padding(keep)` too"
             )
-        if self._ticket is not None and _tickets.redeem(self._ticket).is_captured:
+        if self._handle is not None and handles.resolve(self._handle).is_captured:
             raise ValueError(
                 "a CUDA graph holds a placement's transfers for this mask, and could not follow the change; "
                 "place a new mask, and capture again"
@@ -145,7 +146,7 @@ class Mask:
             spans = torch.nn.functional.pad(other._plan.read_spans(), (0, 0, 0, spare))
             other = assemble("other", spans, other._plan.q_len, kept=other._kept())
         self._plan.data.copy_(other._plan.data)
-        self._ticket = None
+        self._handle = None
         return self
 
     def __and__(self, other: Mask) -> Mask:
@@ -193,16 +194,16 @@ class Mask:
         self.__dict__ = assemble("a stored mask", spans, q_len, kept=kept).__dict__
 
     @property
-    def _ticket(self) -> Tensor | None:
+    def _handle(self) -> Tensor | None:
         """Set by a placement's `bind`: it names these contents, on any device, until they are overwritten."""
-        if self._bound_ticket is None or torch.compiler.is_compiling():
-            return self._bound_ticket
+        if self._bound_handle is None or torch.compiler.is_compiling():
+            return self._bound_handle
         # The plan is a pytree leaf, so it can be overwritten without `copy_`.
-        return self._bound_ticket if self._bound_version in (None, self._version()) else None
+        return self._bound_handle if self._bound_version in (None, self._version()) else None
 
-    @_ticket.setter
-    def _ticket(self, ticket: Tensor | None) -> None:
-        self._bound_ticket, self._bound_version = ticket, None if ticket is None else self._version()
+    @_handle.setter
+    def _handle(self, handle: Tensor | None) -> None:
+        self._bound_handle, self._bound_version = handle, None if handle is None else self._version()
 
     def _version(self) -> int | None:
         data = self._plan.data
@@ -243,8 +244,8 @@ def assemble(
     batch, heads, k_len, span_count = spans.shape[:4]
     if heads == 0:
         raise ValueError(f"{name} has 0 heads, and needs 1, the KV heads or the query heads")
-    _checks.token_count(f"the query length of {name}", q_len)
-    _checks.token_count(f"the key length of {name}", k_len)
+    token_count(f"the query length of {name}", q_len)
+    token_count(f"the key length of {name}", k_len)
     _checks.check_span_count(name, span_count)
     if spans.dtype != torch.int32:
         spans = spans.clamp(0, q_len).int()

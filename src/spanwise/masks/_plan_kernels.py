@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._runtime.launcher import Launcher
 from spanwise.masks import _plan
 from spanwise.masks._plan_reader import TILE, open_plane, spans_at, tile_count
-from spanwise.platform._launcher import Launcher
 
 _LINES = tl.constexpr(16)
 """Lines to a program."""

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from spanwise._runtime.device import made_current
 from spanwise.masks._flashmask import flashmask_span_count, flashmask_spans
 from spanwise.masks._plan import TILE, Plan, plane_size, tile_count
-from spanwise.platform._choice import BackendName, Needs, serve
-from spanwise.platform._target import made_current
+from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve
+
+register("masks", {"triton": portable_refusal})
 
 
 def build_plan(
@@ -67,7 +69,7 @@ def _write(plan: Plan, source: Tensor | None, kept: Tensor | None, causal: bool)
         # Asking for its back end would import Triton.
         _fill("torch", plan, source, kept, lead)
     else:
-        serve(Needs(device, operation="masks"), None, lambda backend: _fill(backend, plan, source, kept, lead))
+        serve(Needs("masks", device), None, lambda backend: _fill(backend, plan, source, kept, lead))
 
 
 def _fill(backend: BackendName, plan: Plan, source: Tensor | None, kept: Tensor | None, lead: int) -> None:

@@ -70,7 +70,7 @@ def _flatten(mask: Mask) -> tuple[list[Any], _Context]:
         if not is_traced and type(lengths) is type(plan.data):
             mask._lengths, _owners[lengths] = lengths, weakref.ref(mask)
     # A strict export needs constants as the context of its results.
-    source = None if is_traced and mask._ticket is None else _Source(mask)
+    source = None if is_traced and mask._handle is None else _Source(mask)
     return [plan.data, lengths], (plan.span_count, mask._drops_rows, source)
 
 
@@ -99,8 +99,8 @@ def _unflatten(leaves: Iterable[Any], context: _Context) -> Mask:
             return source
     mask = wrap(Plan(data, lengths.shape[1], lengths.shape[2], span_count), drops_rows)
     mask._lengths = lengths
-    if source is not None and source._ticket is not None and not _is_dynamic(data) and source.shape == mask.shape:
-        mask._ticket = source._ticket
+    if source is not None and source._handle is not None and not _is_dynamic(data) and source.shape == mask.shape:
+        mask._handle = source._handle
     return mask
 
 

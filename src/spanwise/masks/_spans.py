@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from spanwise.masks._checks import check_can_wait, check_span_count
+from spanwise._runtime.device import check_can_wait
+from spanwise.masks._checks import check_span_count
 
 _FEWEST_PAIRS, _MOST_PAIRS = 2**20, 2**26
 """The bounds on a block of a dense mask."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import is_readable, refuse, token_count
 from spanwise.masks import _checks
 from spanwise.masks._spans import merged
 
@@ -20,11 +21,11 @@ def read_state(state: Any) -> tuple[Tensor, Tensor | None, int]:
         )
     if not (isinstance(state, dict) and {"spans", "keep", "q_len"} <= state.keys()):
         raise ValueError("a stored mask must be a dict of spans, keep and q_len")
-    q_len = _checks.token_count("a stored mask's q_len", state["q_len"])
+    q_len = token_count("a stored mask's q_len", state["q_len"])
     spans = _checks.spans("a stored mask's spans", state["spans"], q_len)
-    if spans.shape[3] > 1 and _checks.is_readable(spans):
+    if spans.shape[3] > 1 and is_readable(spans):
         rows, distinct_rows = (each.diff().sum((3, 4)) for each in (spans, merged(spans, q_len)))
-        _checks.refuse("a stored mask's spans", spans, rows != distinct_rows, "a key's spans cannot overlap")
+        refuse("a stored mask's spans", spans, rows != distinct_rows, "a key's spans cannot overlap")
     if (keep := state["keep"]) is None:
         return spans, None, q_len
     shape = (*spans.shape[:2], q_len)

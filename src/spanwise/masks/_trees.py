@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import MAX_TOKENS, count, refuse, token_count
+from spanwise._runtime.device import check_can_wait
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device, Integers
 from spanwise.masks._forms import as_lists
@@ -33,14 +35,12 @@ def shared_prompt(
     groups = as_lists(groups)
     if not isinstance(groups, list):
         raise TypeError(f"groups must be a list of (prompt_len, [answer_len, ...]), not {groups!r}")
-    window = None if window is None else min(_checks.count("window", window), _checks.MAX_TOKENS)
+    window = None if window is None else min(count("window", window), MAX_TOKENS)
     is_batch = bool(groups) and all(isinstance(row, list) and not _is_group(row) for row in groups)
     batch: Sequence[Any] = groups if is_batch else [groups]
     rows = [[_checked_group(group) for group in row] for row in batch]
     needed = max(sum(prompt + sum(answers) for prompt, answers in row) for row in rows)
-    length = (
-        _checks.token_count("the sum of groups", needed) if length is None else _checks.token_count("length", length)
-    )
+    length = token_count("the sum of groups", needed) if length is None else token_count("length", length)
     if needed > length:
         raise ValueError(f"groups hold {needed} tokens, but length is {length}")
     span_count = 1 if window is None else max([1, *(len(answers) for row in rows for _, answers in row)])
@@ -64,8 +64,8 @@ def _is_group(value: Any) -> bool:
 def _checked_group(group: Any) -> Group:
     if not (_is_group(group) and isinstance(group[1], list)):
         raise TypeError(f"each of groups must be (prompt_len, [answer_len, ...]), not {group!r}")
-    answers = [_checks.count("an answer's length in groups", answer) for answer in group[1]]
-    return _checks.count("a prompt's length in groups", group[0]), answers
+    answers = [count("an answer's length in groups", answer) for answer in group[1]]
+    return count("a prompt's length in groups", group[0]), answers
 
 
 def _fill_group(spans: Tensor, prompt: int, answers: Sequence[int], window: int | None) -> None:
@@ -90,9 +90,9 @@ def tree(parents: Integers, *, device: Device = None) -> Mask:
     In depth-first order a key needs one span; in breadth-first order, one for each level below it.
     """
     links = _checks.integers("parents", parents, (1, 2), "[tokens] or [batch, tokens]")
-    _checks.check_can_wait("tree")
+    check_can_wait("tree")
     host, length = links.cpu(), links.shape[-1]
-    _checks.refuse("parents", host, (host < -1) | (host >= length), f"it must be -1 or one of the {length} tokens")
+    refuse("parents", host, (host < -1) | (host >= length), f"it must be -1 or one of the {length} tokens")
     rows = [_subtree_edges(row) for row in torch.atleast_2d(host).tolist()]
     width = max([2, *(len(edges) for row in rows for edges in row)])
     spans = torch.tensor([[edges + [0] * (width - len(edges)) for edges in row] for row in rows], device="cpu")

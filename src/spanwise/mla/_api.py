@@ -5,25 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import (
-    FLOATS,
-    autocast_dtype,
-    check_backend,
-    check_dtype,
-    check_layout,
-    check_scale,
-    check_sinks,
-)
-from spanwise.collectives._exchange import gather_heads, merge_heads
-from spanwise.collectives._group import compare_calls, ranks_of
-from spanwise.context_parallel._link import checksum
+from spanwise._comm.group import compare_calls, ranks_of
+from spanwise._comm.link import checksum
+from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks
+from spanwise._core.dtypes import FLOATS, autocast_dtype
+from spanwise._runtime.eager import is_plain, is_unobserved
+from spanwise._runtime.tracing import Traced
+from spanwise.collectives import gather_heads, merge_heads
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
 from spanwise.mla._problem import Dealing, Result
-from spanwise.platform._choice import BackendName
-from spanwise.platform._direct import is_plain, is_unobserved
-from spanwise.platform._recording import Replayed
+from spanwise.platform._choice import BackendName, check_backend
 
 
 def mla_decode(
@@ -65,7 +58,7 @@ def mla_decode(
     tensors = (q, _as_bytes(cache), block_table, lengths, draft_mask, sinks)
     options = (scale, v_dim, causal, batch_invariant, interleave, backend)
     if group is None and is_plain(*tensors):
-        return _replayed_decode(tensors, options)
+        return _traced_decode(*tensors, *options)
     return _decode(*tensors, *options, group)
 
 
@@ -108,7 +101,7 @@ def _decode(
     return out.to(q.dtype), lse
 
 
-_replayed_decode = Replayed(_decode)
+_traced_decode = Traced(_decode)
 
 
 def _digests(batch: int, **tensors: Tensor) -> dict[str, str]:
@@ -151,7 +144,7 @@ def attend_sparsely(
     tensors = (q, _as_bytes(cache), indices, sinks)
     options = (scale, v_dim, batch_invariant, backend, out_dtype)
     if is_plain(*tensors):
-        return Result(*_replayed_sparse(tensors, options))
+        return Result(*_traced_sparse(*tensors, *options))
     return Result(*_sparse(q, tensors[1], indices, sinks, *options))
 
 
@@ -173,7 +166,7 @@ def _sparse(
     return sparse(q, cache, indices, sinks, *options)
 
 
-_replayed_sparse = Replayed(_sparse)
+_traced_sparse = Traced(_sparse)
 
 
 def mla_append(
@@ -200,7 +193,7 @@ def mla_append(
     _checks.check_cache(cache, "kv", kv)
     check_layout("block_table", block_table, INTEGERS, batch=kv.shape[0], pages=None)
     check_layout("positions", positions, INTEGERS, batch=kv.shape[0], tokens=kv.shape[1])
-    check_backend(backend)
+    check_backend(backend, "mla")
     ranks = ranks_of(group)
     dealing = Dealing(ranks.rank, ranks.size, _checks.check_interleave(interleave))
     _checks.check_positions(positions, block_table, cache, dealing)
@@ -243,7 +236,7 @@ def _prepare(q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: An
     _checks.check_v_dim(v_dim, q)
     check_sinks(sinks, q)
     check_scale(scale)
-    check_backend(backend)
+    check_backend(backend, "mla")
     return q
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise.attention._checks import FLOATS, check_layout, check_on_one_device
-from spanwise.masks._checks import MAX_TOKENS, count, is_readable, refuse
+from spanwise._core.checks import MAX_TOKENS, check_layout, check_on_one_device, count, is_readable, refuse
+from spanwise._core.dtypes import FLOATS
 from spanwise.mla._format import BYTES, DIM, LATENT
 from spanwise.mla._problem import Dealing
 

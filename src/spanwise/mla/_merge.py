@@ -7,7 +7,7 @@ much, however the keys were split.
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import INF, finite_or_zero
+from spanwise._kernels.softmax import INF, finite_or_zero
 from spanwise.mla._results import Outputs, Pieces, Rows, Stats, close_result, piece_index, row_index, store_sums, weigh
 
 ROWS_MERGED = tl.constexpr(64)

@@ -8,28 +8,38 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from spanwise.mla import _format
+from spanwise._runtime.device import made_current
+from spanwise._runtime.warn import warn_once
+from spanwise.mla import _format, _hopper
 from spanwise.mla._checks import check_alignment, check_reach, is_aligned
 from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
-from spanwise.platform._choice import BackendName, Needs, choose, refusal, serve, target_for
-from spanwise.platform._recording import allocate
-from spanwise.platform._target import made_current
-from spanwise.platform._warn import warn_once
+from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
+
+register(
+    "mla",
+    {"hopper": _hopper.refusal, "triton": portable_refusal},
+    lambda device, dtype, head_dim: Needs("mla", device, dtype, _format.DIM, _format.LATENT),
+)
 
 
 @functools.cache
 def _load(backend: BackendName) -> Backend:
-    return cast(Backend, importlib.import_module(f"spanwise.mla._{backend}"))
+    return cast(
+        Backend,
+        importlib.import_module("spanwise.mla._torch" if backend == "torch" else f"spanwise.mla._{backend}._passes"),
+    )
 
 
 def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
-    return Needs(x.device, x.dtype, x.shape[3], v_dim, is_aligned=is_aligned(cache, 16), operation="mla")
+    return Needs(
+        "mla", x.device, x.dtype, int(x.shape[3]), v_dim, () if is_aligned(cache, 16) else ("unaligned cache",)
+    )
 
 
 def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
-    lse, top = (allocate(q, batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    return allocate(q, batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
+    lse, top = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
+    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
 
 
 def _attend(
@@ -46,7 +56,7 @@ def _attend(
     check_alignment(cache)
     needs = _needs(q, cache, v_dim)
     target = target_for(choose(needs, backend), q.device)
-    if backend is None and not needs.is_aligned and refusal("hopper", needs._replace(is_aligned=True)) is None:
+    if backend is None and needs.features and refusal("hopper", needs._replace(features=())) is None:
         warn_once(
             "spanwise is using its far slower 'triton' back end for MLA, as the cache's tokens are not each in one "
             "piece at a multiple of 16 bytes. Give the cache a tensor of its own, or name backend='triton'"

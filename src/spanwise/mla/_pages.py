@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import Strided
+from spanwise._kernels.blocks import Strided
 
 
 class Pages(NamedTuple):

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import LN2, LOG2E, Strided, finite_or_zero
+from spanwise._kernels.blocks import Strided
+from spanwise._kernels.softmax import LN2, LOG2E, finite_or_zero
 
 
 class Stats(NamedTuple):

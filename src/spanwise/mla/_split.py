@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from spanwise.attention._kernel_parts import LOG2E
+from spanwise._kernels.softmax import LOG2E
 from spanwise.mla._merge import ROWS_MERGED
 from spanwise.mla._pages import PAGE_ARGUMENTS
 from spanwise.mla._problem import Dealing, Paged, Problem, Result
 from spanwise.mla._results import Outputs, Pieces
-from spanwise.platform._recording import allocate
 
 _HELPERS = 3
 """The programs that merge, for each piece and block of rows."""
@@ -59,9 +58,9 @@ def split(problem: Problem, result: Result, block_rows: int, programs: int) -> t
         workers = starts_at = max(programs // row_blocks, 1)
         slots = 2 * workers if workers > 1 else 0
     pieces = Pieces(
-        allocate(problem.q, rows, slots, v_dim, dtype=torch.float32),
-        allocate(problem.q, rows, slots, 3, dtype=torch.float32),
-        allocate(problem.q, starts_at + workers, 4, dtype=torch.int32),
+        problem.q.new_empty(rows, slots, v_dim, dtype=torch.float32),
+        problem.q.new_empty(rows, slots, 3, dtype=torch.float32),
+        problem.q.new_empty(starts_at + workers, 4, dtype=torch.int32),
     )
     shared = (Outputs(*result, problem.sinks), pieces, tokens, heads, rows, slots)
     paging = (*problem.cache.shape[:2], listings.shape[-1], *dealing)

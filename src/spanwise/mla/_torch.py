@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from spanwise.attention._ops import wide_dtype
-from spanwise.attention._torch import exponentiate, finite_or_zero, without_autocast
+from spanwise._core.dtypes import wide_dtype, without_autocast
+from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
 from spanwise.mla import _format
 from spanwise.mla._problem import Dealing, Paged, Problem, Result
 

@@ -10,7 +10,7 @@ from triton.runtime.jit import JITFunction
 from spanwise.platform._target import Target, pretend
 from spanwise.platform._toolchain import ARCHITECTURES
 
-_PROCESSORS = 128
+_SM_COUNT = 128
 """It decides grids and counts, on which no kernel is specialised."""
 
 
@@ -23,9 +23,7 @@ class _Driver:
 
 def compile_instead_of_launching(arch: int | str, report: Callable[[Any], None]) -> Target:
     """From now on host tensors count as being on such a GPU, and a launch only passes its kernel to `report`."""
-    target = Target(
-        "cuda" if isinstance(arch, int) else "hip", arch, _PROCESSORS, 1024 * ARCHITECTURES[arch].shared_kib
-    )
+    target = Target("cuda" if isinstance(arch, int) else "hip", arch, _SM_COUNT, 1024 * ARCHITECTURES[arch].shared_kib)
     triton.runtime.driver.set_active(_Driver(target))
     pretend(target)
     run = JITFunction.run

@@ -1,8 +1,6 @@
 """The facts about a device that decide which kernels serve it, and with which tile sizes."""
 
-import contextlib
 import functools
-import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -19,7 +17,7 @@ class Target:
     kind: Literal["cuda", "hip", "xpu", "interpreter"]
     arch: int | str = 0
     """A compute capability such as 90, or a name such as "gfx942"."""
-    processors: int = 1
+    sm_count: int = 1
     shared_bytes: int = 64 * 1024
     """The shared memory that one thread block may use."""
 
@@ -62,29 +60,3 @@ def find_target(device: torch.device) -> Target | str:
     if (arch := cuda_arch(device)) < 80:
         return f"{card.name} is sm_{arch}, and the kernels need sm_80 or newer"
     return assembler_fault(arch) or Target("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin)
-
-
-class _Thread(threading.local):
-    has_context = False
-
-
-_AS_IT_IS, _thread = contextlib.nullcontext(), _Thread()
-
-
-@functools.cache
-def _switcher(device: torch.device) -> Any:
-    return torch.get_device_module(device) if device.type in ("cuda", "xpu") else None
-
-
-def made_current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever its arguments live."""
-    module = _switcher(device)
-    if module is None:
-        return _AS_IT_IS
-    if device.index != module.current_device():
-        return module.device(device)
-    if not _thread.has_context:
-        # A new thread has no context before its first launch, and the driver needs one to make a tensor map.
-        module.set_device(device)
-        _thread.has_context = True
-    return _AS_IT_IS

@@ -1,9 +1,10 @@
 """Triton, its assembler and its C compiler: what is installed, and what each architecture needs of them."""
 
 import os
-import re
 import shutil
 from typing import NamedTuple
+
+from spanwise._runtime.versions import version_numbers
 
 OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
 
@@ -41,22 +42,6 @@ def arch_name(arch: int | str) -> str:
 
 def is_set(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() in ("1", "true", "y", "yes")
-
-
-def version_numbers(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
-
-
-def triton_version() -> str | None:
-    try:
-        import triton
-    except Exception:
-        return None
-    return getattr(triton, "__version__", None)
-
-
-def triton_is_older(version: str) -> bool:
-    return version_numbers(triton_version() or "0.0") < version_numbers(version)
 
 
 def triton_fault() -> str | None:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 import cloudpickle
 import torch
 
-from spanwise.masks._checks import count
+from spanwise._core.checks import count
 from spanwise.platform._devices import private_device_type
 from spanwise.testing._rank_main import find_device
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from spanwise.context_parallel._link import Link, Transfer
+from spanwise._comm.link import Link, Transfer
 
 _Result = TypeVar("_Result")
 

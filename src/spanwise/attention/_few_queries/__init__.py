@@ -1,4 +1,4 @@
-"""The forward of both GPU back ends for a few queries, as in decoding. It splits the keys over the device."""
+"""The forward of both GPU back ends for a few queries, as in decoding. It is split-KV, as Flash-Decoding is."""
 
 import functools
 from collections.abc import Callable
@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise.attention._few_queries._kernels import few_queries_kernel, join_kernel
-from spanwise.attention._kernel_parts import padded_dim, sizes_of
+from spanwise._kernels.blocks import padded_dim
+from spanwise._kernels.scores import scoring_of
+from spanwise._runtime.launcher import Launcher
+from spanwise.attention._few_queries._kernels import combine_kernel, few_queries_kernel
 from spanwise.attention._problem import Partial, Problem
-from spanwise.platform._launcher import Launcher
-from spanwise.platform._recording import allocate
+from spanwise.attention._sizes import sizes_of
 from spanwise.platform._target import Target
 
 MOST_QUERIES = 64
-_LEAST_SHARE = 256
-"""The fewest keys that are worth a program of their own."""
+_LEAST_SPLIT = 256
+"""The fewest keys that are worth a CTA of their own."""
 
-_attend, _join = Launcher(few_queries_kernel), Launcher(join_kernel)
+_attend, _combine = Launcher(few_queries_kernel), Launcher(combine_kernel)
 _built: set[tuple[Any, ...]] = set()
 
 General = Callable[[Problem, Partial, Tensor | None, bool, bool], None]
@@ -29,8 +30,8 @@ class _Blocks(NamedTuple):
     rows: int
     keys: int
     stages: int
-    programs: int
-    """How many run at once on a processor."""
+    ctas: int
+    """How many run at once on an SM."""
 
 
 @functools.cache
@@ -54,22 +55,22 @@ def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _B
     assert problem.target is not None
     q, k, v, target, sizes = problem.q, problem.k, problem.v, problem.target, sizes_of(problem)
     dim, v_dim = q.shape[3], v.shape[3]
-    rows, keys, stages, programs = blocks
-    streams = sizes.batch * sizes.kv_heads * -(-sizes.q_len * (sizes.heads // sizes.kv_heads) // rows)
-    splits = 1 if only_build else max(min(programs * target.processors // streams, sizes.k_len // _LEAST_SHARE), 1)
+    rows, keys, stages, ctas = blocks
+    batch_heads = sizes.batch * sizes.kv_heads * -(-sizes.q_len * (sizes.heads // sizes.kv_heads) // rows)
+    splits = 1 if only_build else max(min(ctas * target.sm_count // batch_heads, sizes.k_len // _LEAST_SPLIT), 1)
     out_rows = sizes.batch * sizes.q_len * sizes.heads
-    pieces = result.lse if splits == 1 else allocate(q, out_rows, splits, v_dim + 4, dtype=torch.float32)
-    outputs, early = (*result, sinks, pieces, splits), {"launch_pdl": True} if target.is_hopper else {}
+    partials = result.lse if splits == 1 else q.new_empty(out_rows, splits, v_dim + 4, dtype=torch.float32)
+    outputs, pdl = (*result, sinks, partials, splits), {"launch_pdl": True} if target.is_hopper else {}
     (_attend.build if only_build else _attend)(
-        (streams * splits,),
+        (batch_heads * splits,),
         *(q, k, v, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], problem.plan.data, *sizes, problem.lead),
-        *(problem.scale, problem.softcap, *outputs, rows, keys, dim, v_dim, bool(early)),
+        *(scoring_of(problem.options), *outputs, rows, keys, dim, v_dim, bool(pdl)),
         num_stages=stages,
-        **early,
+        **pdl,
     )
     if only_build or splits > 1:
-        (_join.build if only_build else _join)(
-            (out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim, bool(early), **early
+        (_combine.build if only_build else _combine)(
+            (out_rows,), *outputs, sizes.q_len, sizes.heads, v_dim, bool(pdl), **pdl
         )
 
 
@@ -80,9 +81,10 @@ def forward_by(general: General, problem: Problem, result: Partial, sinks: Tenso
     """
     assert problem.target is not None
     q, v = problem.q, problem.v
-    (_, q_len, heads, dim), (_, _, kv_heads, v_dim) = q.shape, v.shape
+    (_, q_len, heads, _), kv_heads, dim, v_dim = q.shape, v.shape[2], int(q.shape[3]), int(v.shape[3])
     low, high = _choose_blocks(problem.target, padded_dim(dim), padded_dim(v_dim))
-    kind = (general, q.device, q.dtype, dim, v_dim, result.out.dtype, sinks is None, problem.softcap is None)
+    scoring = scoring_of(problem.options)
+    kind = (general, q.device, q.dtype, dim, v_dim, result.out.dtype, sinks is None, scoring.squash is None)
     if kind not in _built:
         general(problem, result, sinks, False, True)
         for blocks in (low, high):

@@ -1,37 +1,19 @@
-"""The forward for a few queries. A program takes rows of all the heads that share a KV head, and some keys."""
-
-from typing import NamedTuple
+"""The forward for a few queries. A CTA takes rows of all the heads that share a KV head, and some keys."""
 
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import (
-    INF,
-    LOG2E,
-    Sizes,
-    Strided,
-    close_rows,
-    finite_or_zero,
-    load_tokens,
-    padded_dim,
-    plane_of,
-    tanh,
-)
+from spanwise._kernels.blocks import Strided, load_tokens, padded_dim
+from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
+from spanwise._kernels.scores import Scoring, modify
+from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, finite_or_zero, start_softmax
+from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, next_run
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, keys_seen, read_line, spans_at
-from spanwise.platform._early import allow_next_kernel, await_earlier_kernel
 
-_MERGED = tl.constexpr(8192)
-"""The elements that a program of the merge reads at once."""
+_COMBINED = tl.constexpr(8192)
+"""The elements that a CTA of the combine reads at once."""
 _STRIDES = [f"{name}_{axis}" for name in "qkv" for axis in ("batch", "token", "head")]
-
-
-class Sums(NamedTuple):
-    """An online softmax over some of the keys."""
-
-    top: tl.tensor
-    total: tl.tensor
-    weighted: tl.tensor
 
 
 @triton.jit
@@ -62,7 +44,7 @@ def _store_result(
     out: tl.tensor,
     lse: tl.tensor,
     sinks: tl.tensor,
-    sums: Sums,
+    softmax: Softmax,
     index: tl.tensor,
     exists: tl.tensor,
     q_len: tl.tensor,
@@ -72,8 +54,8 @@ def _store_result(
     """`index` counts the rows of `out`."""
     head, token, dims = index % heads, index // heads, tl.arange(0, padded_dim(V_DIM))[None, :]
     sink = -INF if sinks is None else tl.load(sinks + head, exists)
-    own, _, row_lse = close_rows(sums.top, sums.total, sums.total != 0, sink, -INF)
-    values = tl.where(sums.total[:, None] != 0, sums.weighted * own[:, None], 0.0)
+    own, _, row_lse = close_rows(softmax.row_max, softmax.row_sum, softmax.row_sum != 0, sink, -INF)
+    values = tl.where(softmax.row_sum[:, None] != 0, softmax.acc * own[:, None], 0.0)
     tl.store(out + index[:, None] * V_DIM + dims, values.to(out.dtype.element_ty), exists[:, None] & (dims < V_DIM))
     tl.store(lse + (token // q_len * heads + head) * q_len + token % q_len, row_lse, exists)
 
@@ -102,28 +84,27 @@ def few_queries_kernel(
     mask_heads: tl.int32,
     span_count: tl.int32,
     lead: tl.int32,
-    scale: tl.float32,
-    softcap: tl.tensor,
+    scoring: Scoring,
     out: tl.tensor,
     lse: tl.tensor,
     sinks: tl.tensor,
-    pieces: tl.tensor,
+    partials: tl.tensor,
     splits: tl.int32,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
-    IS_EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """With several `splits` it fills `pieces`, [rows of out, splits, V_DIM + 4]: the sums, the top and the total."""
-    if IS_EARLY:
-        await_earlier_kernel()
+    """With several `splits` it fills `partials`, [rows of out, splits, V_DIM + 4]: each split's `Softmax`."""
+    if PDL:
+        pdl_wait()
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     rule, group = Rule(span_count == 0, lead, k_len), heads // kv_heads
-    # Neighbouring programs read the same keys, or the heads beside them in memory.
+    # Neighbouring CTAs read the same keys, or the heads beside them in memory.
     blocks = tl.cdiv(q_len * group, ROWS)
-    block, stream = tl.program_id(0) % blocks, tl.program_id(0) // blocks
-    kv_head, split, entry = stream % kv_heads, stream // kv_heads % splits, stream // kv_heads // splits
+    block, batch_head = tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    kv_head, split, entry = batch_head % kv_heads, batch_head // kv_heads % splits, batch_head // kv_heads // splits
     rows = block * ROWS + tl.arange(0, ROWS)
     tokens, own_heads, exists = rows // group, kv_head * group + rows % group, rows < q_len * group
 
@@ -132,18 +113,16 @@ def few_queries_kernel(
     if not rule.applies:
         _, first_key, end_key = read_line(plane.row_lines, 0)
         seeing = tl.where(is_kept(plane, tl.maximum(seeing, 0)), seeing, -1)
-    share = tl.cdiv(tl.maximum(end_key - first_key, 0), splits * TILE) * TILE
-    first_key += split * share
-    end_key = tl.minimum(tl.minimum(first_key + share, end_key), k_len)
+    length = tl.cdiv(tl.maximum(end_key - first_key, 0), splits * TILE) * TILE
+    first_key += split * length
+    end_key = tl.minimum(tl.minimum(first_key + length, end_key), k_len)
 
     q_in, dims = _aligned(q, q_batch, q_token, q_head), tl.arange(0, padded_dim(DIM))[None, :]
     k_in, v_in = _aligned(k, k_batch, k_token, k_head), _aligned(v, v_batch, v_token, v_head)
     starts = entry * q_in.batch_stride + tokens * q_in.token_stride + own_heads * q_in.head_stride
     queries = tl.load(q + starts[:, None] + dims, exists[:, None] & (dims < DIM), 0.0)
-    factor = (scale if softcap is None else softcap) * LOG2E
 
-    top, total = tl.full([ROWS], -INF, tl.float32), tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, padded_dim(V_DIM)], tl.float32)
+    softmax = start_softmax(ROWS, padded_dim(V_DIM))
     for slot_start in range(0, tl.maximum(plane.span_tiles, 1), plane.key_tiles):
         for base in range(first_key, end_key, SCAN * TILE):
             kinds = _live_tiles(plane, rule, slot_start, base, end_key)
@@ -151,56 +130,53 @@ def few_queries_kernel(
             while kind != DEAD:
                 for first in range(base + start * TILE, tl.minimum(base + stop * TILE, end_key), KEYS):
                     scores = tl.dot(queries, tl.trans(load_tokens(k_in, entry, kv_head, first, k_len, KEYS, DIM)))
-                    if softcap is not None:
-                        scores = tanh(scores * (scale / softcap))
+                    scores = modify(scores, scoring)
                     keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
                     scores = tl.where(_is_visible(plane, rule, slot_start, seeing, keys), scores, -INF)
-                    new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-                    shift = finite_or_zero(new_top)
-                    weights, decay = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - shift)
-                    top, total = new_top, total * decay + tl.sum(weights, 1)
+                    softmax, weights = add_scores(softmax, scores, scoring.factor)
                     values = load_tokens(v_in, entry, kv_head, first, k_len, KEYS, V_DIM)
-                    weighted = tl.dot(weights.to(values.dtype), values, weighted * decay[:, None])
+                    softmax = add_values(softmax, weights, values)
                 kind, start, stop = next_run(kinds, stop)
 
     index = (entry.to(tl.int64) * q_len + tokens) * heads + own_heads
     if splits == 1:
-        _store_result(out, lse, sinks, Sums(top, total, weighted), index, exists, q_len, heads, V_DIM)
+        _store_result(out, lse, sinks, softmax, index, exists, q_len, heads, V_DIM)
     else:
-        piece, v_dims = pieces + (index * splits + split) * (V_DIM + 4), tl.arange(0, padded_dim(V_DIM))[None, :]
-        weighted = tl.where(total[:, None] != 0, weighted, 0.0)
-        tl.store(piece[:, None] + v_dims, weighted, exists[:, None] & (v_dims < V_DIM))
-        tl.store(piece + V_DIM, top, exists)
-        tl.store(piece + V_DIM + 1, total, exists)
+        partial, v_dims = partials + (index * splits + split) * (V_DIM + 4), tl.arange(0, padded_dim(V_DIM))[None, :]
+        row_max, row_sum, acc = softmax
+        acc = tl.where(row_sum[:, None] != 0, acc, 0.0)
+        tl.store(partial[:, None] + v_dims, acc, exists[:, None] & (v_dims < V_DIM))
+        tl.store(partial + V_DIM, row_max, exists)
+        tl.store(partial + V_DIM + 1, row_sum, exists)
 
 
 @triton.jit(do_not_specialize=["splits", "q_len", "heads"], do_not_specialize_on_alignment=["sinks"])
-def join_kernel(
+def combine_kernel(
     out: tl.tensor,
     lse: tl.tensor,
     sinks: tl.tensor,
-    pieces: tl.tensor,
+    partials: tl.tensor,
     splits: tl.int32,
     q_len: tl.int32,
     heads: tl.int32,
     V_DIM: tl.constexpr,
-    IS_EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    """Merges the pieces of one row, in a fixed order."""
-    if IS_EARLY:
-        await_earlier_kernel()
-        allow_next_kernel()
-    AT_ONCE: tl.constexpr = _MERGED // max(padded_dim(V_DIM), 128)
+    """Combines the partials of one row, in a fixed order."""
+    if PDL:
+        pdl_wait()
+        pdl_launch_dependents()
+    AT_ONCE: tl.constexpr = _COMBINED // max(padded_dim(V_DIM), 128)
     index, dims = tl.program_id(0).to(tl.int64) + tl.arange(0, 1), tl.arange(0, padded_dim(V_DIM))[None, :]
-    top, total = tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32)
-    weighted = tl.zeros([1, padded_dim(V_DIM)], tl.float32)
+    row_max, row_sum = tl.full([1], -INF, tl.float32), tl.zeros([1], tl.float32)
+    acc = tl.zeros([1, padded_dim(V_DIM)], tl.float32)
     for first in range(0, splits, AT_ONCE):
         each = first + tl.arange(0, AT_ONCE)
-        piece, exists = pieces + (index * splits + each) * (V_DIM + 4), each < splits
-        tops, totals = tl.load(piece + V_DIM, exists, -INF), tl.load(piece + V_DIM + 1, exists, 0.0)
-        parts = tl.load(piece[:, None] + dims, exists[:, None] & (dims < V_DIM), 0.0)
-        new_top = tl.maximum(top, tl.max(tops))
-        weights, decay = tl.exp2(tops - finite_or_zero(new_top)), tl.exp2(top - finite_or_zero(new_top))
-        top, total = new_top, total * decay + tl.sum(totals * weights)
-        weighted = weighted * decay[:, None] + tl.sum(parts * weights[:, None], 0, keep_dims=True)
-    _store_result(out, lse, sinks, Sums(top, total, weighted), index, index >= 0, q_len, heads, V_DIM)
+        partial, exists = partials + (index * splits + each) * (V_DIM + 4), each < splits
+        maxima, sums = tl.load(partial + V_DIM, exists, -INF), tl.load(partial + V_DIM + 1, exists, 0.0)
+        parts = tl.load(partial[:, None] + dims, exists[:, None] & (dims < V_DIM), 0.0)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        weights, rescale = tl.exp2(maxima - finite_or_zero(new_max)), tl.exp2(row_max - finite_or_zero(new_max))
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(sums * weights)
+        acc = acc * rescale[:, None] + tl.sum(parts * weights[:, None], 0, keep_dims=True)
+    _store_result(out, lse, sinks, Softmax(row_max, row_sum, acc), index, index >= 0, q_len, heads, V_DIM)

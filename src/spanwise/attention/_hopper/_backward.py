@@ -1,24 +1,17 @@
 """The Hopper backward: a persistent kernel in which one warp loads and two warpgroups each own 64 of a tile's keys.
 
 Scores are transposed, [keys, rows], so dK and dV stay in registers. dQ needs both workers' keys: they leave the
-scores' gradient in shared memory, and each multiplies out one piece a step later, so neither waits for the other.
-The pieces are added up in no fixed order, so a deterministic backward leaves dQ to a pass of its own.
+scores' gradient in shared memory, and each multiplies out one block a step later, so neither waits for the other.
+The blocks are added up in no fixed order, so a deterministic backward leaves dQ to a pass of its own.
 """
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._by_keys import Shared, Sources, allocate, load
-from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS, barriers
-from spanwise.attention._hopper._dq_sum import PIECE, add_piece, reserve_staging, wait_for_pieces
-from spanwise.attention._hopper._hiding import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._key_gradients import Outlet, write
-from spanwise.attention._hopper._scoring import Scoring, guard, weigh
-from spanwise.attention._hopper._tiles import PART, accumulator, as_operand, narrow, only_tile, start_product
-from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
-from spanwise.attention._kernel_parts import Sizes, plane_of
-from spanwise.masks._plan_reader import TILE, Plane
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import (
+from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS, barriers
+from spanwise._kernels.hopper.wgmma import PART, accumulator, as_operand, narrow, only_tile, start_product
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.scores import Scoring
+from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
     gl,
@@ -28,6 +21,14 @@ from spanwise.platform._unstable import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from spanwise.attention._hopper._dq_sum import DQ_BLOCK, add_block, reserve_staging, wait_for_blocks
+from spanwise.attention._hopper._key_gradients import Outlet, write
+from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
+from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
+from spanwise.attention._hopper._scoring import guard, weigh
+from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
+from spanwise.attention._sizes import Sizes, plane_of
+from spanwise.masks._plan_reader import TILE, Plane
 
 
 class ForDq(NamedTuple):
@@ -52,7 +53,7 @@ def _negated(by_column: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _start_dq(shared: Shared, for_dq: ForDq, step: gl.tensor, WORKER: gl.constexpr) -> gl.tensor:
-    """A worker's piece of a step's dQ: half of the dims at head dim 128, half of the rows at 64."""
+    """A worker's block of a step's dQ: half of the dims at head dim 128, half of the rows at 64."""
     mbarrier.wait(for_dq.ready.index(step & 1), step >> 1 & 1)
     dscores, k = for_dq.dscores.index(step & 1), only_tile(shared.k, step)
     if k.shape[1] == PART:
@@ -80,7 +81,7 @@ def _step(
     ROWS: gl.constexpr = shared.q.shape[1]
     slot = shared.rows.take(step)
     q, dout = shared.q.index(slot), shared.dout.index(slot)
-    visit, number = shared.rows.note(slot, 0), shared.rows.note(slot, 1)
+    visit, number = shared.rows.metadata(slot, 0), shared.rows.metadata(slot, 1)
     lse, dprobs = _by_column(shared.lse.index(slot)), _negated(_by_column(shared.delta.index(slot)))
     scores = start_product(only_tile(shared.k, step).slice(WORKER * PART, PART), q.permute((1, 0)))
     v = only_tile(shared.v, step).slice(WORKER * PART, PART)
@@ -107,11 +108,11 @@ def _step(
         if owed is not None:
             dq = warpgroup_mma_wait(2, deps=[dq])
         for_dq.dscores.index(step & 1).slice(WORKER * PART, PART).store(dscores)
-        # A fence costs an eighth of a step, so the piece's own also publishes dscores.
+        # A fence costs an eighth of a step, so the block's own also publishes dscores.
         if owed is None:
             fence_async_shared()
         else:
-            add_piece(owed, dq, staging)
+            add_block(owed, dq, staging)
         barrier()
         mbarrier.arrive(for_dq.ready.index(step & 1))
     dv, dk, probs, dscores = warpgroup_mma_wait(0, deps=[pending_dv, pending_dk, probs, dscores])
@@ -123,8 +124,8 @@ def _step(
 
 
 @gluon.jit
-def _piece(for_dq: ForDq, number: gl.tensor, WORKER: gl.constexpr) -> gl.tensor:
-    return for_dq.total + (number.to(gl.int64) * WORKERS + WORKER) * PIECE
+def _dq_block(for_dq: ForDq, number: gl.tensor, WORKER: gl.constexpr) -> gl.tensor:
+    return for_dq.total + (number.to(gl.int64) * WORKERS + WORKER) * DQ_BLOCK
 
 
 @gluon.jit
@@ -143,32 +144,32 @@ def _work(
     WIDTH: gl.constexpr = shared.q.shape[2]
     staging = None if for_dq is None else reserve_staging()
     turn, step = 0, 0
-    key_tile = shared.items.note(shared.items.take(turn), 0)
+    key_tile = shared.items.metadata(shared.items.take(turn), 0)
     while key_tile >= 0:
-        plane = plane_of(plan, sizes, shared.items.note(0, 1), shared.items.note(0, 2))
+        plane = plane_of(plan, sizes, shared.items.metadata(0, 1), shared.items.metadata(0, 2))
         first_key = key_tile * TILE + WORKER * PART
         dk = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
         dv = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
         dk, dv, visit, number = _step(shared, for_dq, step, dk, dv, None, staging, plane, first_key, scoring, WORKER)
         while not is_last(visit):
             step += 1
-            owed = None if for_dq is None else _piece(for_dq, number, WORKER)
+            owed = None if for_dq is None else _dq_block(for_dq, number, WORKER)
             dk, dv, visit, number = _step(
                 shared, for_dq, step, dk, dv, owed, staging, plane, first_key, scoring, WORKER
             )
         if for_dq is not None:
             dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, for_dq, step, WORKER)])
-        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        batch, head = shared.items.metadata(0, 1), shared.items.metadata(0, 2)
         shared.items.release(0)
         if for_dq is not None:
-            add_piece(_piece(for_dq, number, WORKER), dq, staging)
+            add_block(_dq_block(for_dq, number, WORKER), dq, staging)
         write(outlets[0], dk * scale, sizes, batch, head, first_key, DIM, V_DIM)
         write(outlets[1], dv, sizes, batch, head, first_key, V_DIM, DIM)
         turn += 1
         step += 1
-        key_tile = shared.items.note(shared.items.take(turn), 0)
+        key_tile = shared.items.metadata(shared.items.take(turn), 0)
     if for_dq is not None:
-        wait_for_pieces()
+        wait_for_blocks()
 
 
 @gluon.jit(do_not_specialize=[*Sizes._fields, "heads_per_item", "mode"])
@@ -211,7 +212,7 @@ def backward_kernel(
         for_dq, stored_heads = ForDq(dscores, barriers(2, WORKERS), dq_sum), kv_heads
     outlets = Outlet(dk, mode, stored_heads), Outlet(dv, mode, stored_heads)
     fence_async_shared()
-    await_earlier_kernel()
+    pdl_wait()
     gl.warp_specialize(
         [
             (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, 0, DIM, V_DIM)),

@@ -2,29 +2,22 @@
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
-from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS
-from spanwise.attention._hopper._hiding import first_spans, hide_keys, visible_keys
-from spanwise.attention._hopper._scoring import Scoring, guard, weigh
-from spanwise.attention._hopper._tiles import (
-    PART,
-    accumulator,
-    add_product,
-    by_row,
-    locate,
-    only_tile,
-    start_product,
-    store_rounded,
-)
+from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, WORKER_REGISTERS
+from spanwise._kernels.hopper.stores import locate, store_rounded
+from spanwise._kernels.hopper.wgmma import PART, accumulator, add_product, by_row, only_tile, start_product
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.scores import Scoring
+from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
+from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
+from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
+from spanwise.attention._hopper._scoring import guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
-from spanwise.attention._kernel_parts import Sizes, plane_of
+from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 
 
 class Rows(NamedTuple):
-    top: gl.tensor
+    first_row: gl.tensor
     """The first of a worker's rows."""
     lse: gl.tensor
     delta: gl.tensor
@@ -37,14 +30,14 @@ def _step(
 ) -> tuple[gl.tensor, gl.tensor]:
     """One tile of keys: (dq, its visit)."""
     slot = shared.keys.take(step)
-    k, visit = shared.k.index(slot), shared.keys.note(slot, 0)
+    k, visit = shared.k.index(slot), shared.keys.metadata(slot, 0)
     scores = start_product(only_tile(shared.q, step).slice(WORKER * PART, PART), k.permute((1, 0)))
     v = shared.v.index(shared.vals.take(step))
     dprobs = start_product(only_tile(shared.dout, step).slice(WORKER * PART, PART), v.permute((1, 0)))
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
         spans = first_spans(plane, tile_of(visit), None, k.shape[0])
-        visible = visible_keys(plane, Rule(False, 0, 0), spans, rows.top, tile_of(visit), k.shape[0])
+        visible = visible_keys(plane, Rule(False, 0, 0), spans, rows.first_row, tile_of(visit), k.shape[0])
         slopes = hide_keys(weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1], visible, 0.0)
     else:
         slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), rows.lse, scoring)[1]
@@ -72,13 +65,13 @@ def _work(
     WIDTH: gl.constexpr = shared.q.shape[2]
     padded_len = tile_count(sizes.q_len) * TILE
     turn, step = 0, 0
-    row_tile = shared.items.note(shared.items.take(turn), 0)
+    row_tile = shared.items.metadata(shared.items.take(turn), 0)
     while row_tile >= 0:
-        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
-        plane, top = plane_of(plan, sizes, batch, head), row_tile * TILE + WORKER * PART
-        indices = top + gl.arange(0, PART, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
+        batch, head = shared.items.metadata(0, 1), shared.items.metadata(0, 2)
+        plane, first_row = plane_of(plan, sizes, batch, head), row_tile * TILE + WORKER * PART
+        indices = first_row + gl.arange(0, PART, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
         own_stats = stats + 2 * (batch.to(gl.int64) * sizes.heads + head) * padded_len + indices
-        rows = Rows(top, gl.load(own_stats)[:, None], gl.load(own_stats + padded_len)[:, None])
+        rows = Rows(first_row, gl.load(own_stats)[:, None], gl.load(own_stats + padded_len)[:, None])
         dq, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
         while not is_last(visit):
             dq, visit = _step(shared, step, dq, rows, plane, scoring, WORKER)
@@ -86,12 +79,12 @@ def _work(
         shared.items.release(0)
         dq = gl.where(by_row(is_kept(plane, indices), dq)[:, None], dq * scale, 0.0)
         if target.dtype.element_ty == gl.float32:
-            at, exists = locate(dq, batch, head, top, sizes.q_len, sizes.heads, DIM, DIM)
+            at, exists = locate(dq, batch, head, first_row, sizes.q_len, sizes.heads, DIM, DIM)
             gl.store(target + at, gl.load(target + at, exists) + dq, exists)
         else:
-            store_rounded(target, dq, batch, head, top, sizes.q_len, sizes.heads, DIM)
+            store_rounded(target, dq, batch, head, first_row, sizes.q_len, sizes.heads, DIM)
         turn += 1
-        row_tile = shared.items.note(shared.items.take(turn), 0)
+        row_tile = shared.items.metadata(shared.items.take(turn), 0)
 
 
 @gluon.jit(do_not_specialize=Sizes._fields)
@@ -121,7 +114,7 @@ def dq_kernel(
     sources, rule = Sources(q, k, v, dout), Rule(span_count == 0, k_len, k_len)
     shared = allocate(sources)
     fence_async_shared()
-    await_earlier_kernel()
+    pdl_wait()
     gl.warp_specialize(
         [
             (_work, (shared, stats, dq, plan, sizes, scale, scoring, 0, DIM)),

@@ -1,13 +1,13 @@
-"""The float32 sum of dQ over key tiles. It is kept in 64 x 64 pieces, in the order of the registers that hold them."""
+"""The float32 sum of dQ over key tiles. It is kept in 64 x 64 blocks, in the order of the registers that hold them."""
 
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import Strided, store_tokens
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import gl, gluon
+from spanwise._kernels.blocks import Strided, store_tokens
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._runtime.triton_private import gl, gluon
 
-PIECE = gl.constexpr(64 * 64)
+DQ_BLOCK = gl.constexpr(64 * 64)
 
 
 @gluon.jit
@@ -23,8 +23,8 @@ def reserve_staging() -> gl.tensor:
 
 
 @gluon.jit
-def add_piece(piece: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
-    """Adds dq, [64, 64], to the piece in global memory. Each warp stages and sends its own quarter, with no barrier.
+def add_block(block: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
+    """Adds dq, [64, 64], to the block in global memory. Each warp stages and sends its own quarter, with no barrier.
 
     It includes a `fence_async_shared`.
     """
@@ -54,7 +54,7 @@ def add_piece(piece: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
         cp.async.bulk.commit_group;
         }""",
         "=r,l,r",
-        [piece + quarter, staging + 4 * quarter],
+        [block + quarter, staging + 4 * quarter],
         gl.int32,
         is_pure=False,
         pack=1,
@@ -62,7 +62,7 @@ def add_piece(piece: gl.tensor, dq: gl.tensor, staging: gl.tensor) -> None:
 
 
 @gluon.jit
-def wait_for_pieces() -> None:
+def wait_for_blocks() -> None:
     """Shared memory must outlive the copies that read it."""
     gl.inline_asm_elementwise("cp.async.bulk.wait_group 0; // $0", "=r", [], gl.int32, is_pure=False, pack=1)
 
@@ -79,11 +79,11 @@ def unpack_kernel(
     DIM: tl.constexpr,
 ) -> None:
     """Scales 64 rows of the sum, and writes them to dq."""
-    await_earlier_kernel()
-    # The last streams were summed last, and are still in L2.
+    pdl_wait()
+    # The last heads were summed last, and are still in L2.
     index = tl.num_programs(0) - 1 - tl.program_id(0)
-    stream, block = index // blocks, index % blocks
-    pieces = tl.load(dq_sum + index.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH)) * scale
-    pieces = pieces.to(dq.data.dtype.element_ty)
-    rows = pieces.reshape(WIDTH // 64, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(64, WIDTH)
-    store_tokens(dq, stream // heads, stream % heads, block * 64, q_len, rows, DIM, ADD=False)
+    batch_head, block = index // blocks, index % blocks
+    sums = tl.load(dq_sum + index.to(tl.int64) * (64 * WIDTH) + tl.arange(0, 64 * WIDTH)) * scale
+    sums = sums.to(dq.data.dtype.element_ty)
+    rows = sums.reshape(WIDTH // 64, 4, 8, 8, 4, 2, 2).permute(1, 5, 3, 0, 2, 4, 6).reshape(64, WIDTH)
+    store_tokens(dq, batch_head // heads, batch_head % heads, block * 64, q_len, rows, DIM, ADD=False)

@@ -2,29 +2,24 @@
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._by_rows import Shared, Sources, allocate, load
-from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS
-from spanwise.attention._hopper._hiding import first_spans, hide_keys, visible_keys
-from spanwise.attention._hopper._scoring import Scoring, cap
-from spanwise.attention._hopper._tiles import (
+from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS
+from spanwise._kernels.hopper.stores import locate, store_rounded
+from spanwise._kernels.hopper.tma import store_tile
+from spanwise._kernels.hopper.wgmma import (
     BY_LANE,
     PART,
     accumulator,
     as_operand,
     by_row,
-    locate,
     narrow,
     rescale_rows,
     scale_rows,
     start_product,
-    store_rounded,
-    store_tile,
 )
-from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
-from spanwise.attention._kernel_parts import INF, Sizes, close_rows, finite_or_zero, plane_of
-from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import (
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.scores import Scoring
+from spanwise._kernels.softmax import INF, close_rows, finite_or_zero
+from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
     gl,
@@ -34,35 +29,43 @@ from spanwise.platform._unstable import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
+from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
+from spanwise.attention._hopper._scoring import score
+from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
+from spanwise.attention._sizes import Sizes, plane_of
+from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
 
 _HEADROOM = gl.constexpr(8.0)
 """So a weight is at most 256, which float16 holds."""
 
 
-class Sight(NamedTuple):
+class Visibility(NamedTuple):
     """Which keys a worker's rows see."""
 
     plane: Plane
     rule: Rule
-    top_row: gl.tensor
+    first_row: gl.tensor
 
 
 class Softmax(NamedTuple):
-    top: gl.tensor
-    """[64]: a scaled score that none so far passes by more than the headroom. Most tiles leave it as it is."""
-    totals: gl.tensor
-    """[64, 4]: each row's sum of exp2(score - top), still spread over the four lanes that hold the row."""
+    row_max: gl.tensor
+    """[64]: a scaled score that none so far exceeds by more than the headroom (FlashAttention-4's lazy rescaling)."""
+    row_sums: gl.tensor
+    """[64, 4]: each row's sum of exp2(score - row_max), still spread over the four lanes that hold the row."""
 
 
 @gluon.jit
 def _start_scores(
-    shared: Shared, q: gl.tensor, step: gl.tensor, sight: Sight
+    shared: Shared, q: gl.tensor, step: gl.tensor, visibility: Visibility
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """Starts `q @ k.T` for the next tile of keys. Returns it, the tile's visit, and its spans if it is masked."""
     slot = shared.keys.take(step)
-    visit = shared.keys.note(slot, 0)
+    visit = shared.keys.metadata(slot, 0)
     scores = start_product(q, shared.k.index(slot).permute((1, 0)))
-    spans = first_spans(sight.plane, tile_of(visit), is_masked(visit) and not sight.rule.applies, shared.k.shape[1])
+    spans = first_spans(
+        visibility.plane, tile_of(visit), is_masked(visit) and not visibility.rule.applies, shared.k.shape[1]
+    )
     return scores, visit, spans
 
 
@@ -72,7 +75,7 @@ def _finish_scores(
 ) -> gl.tensor:
     scores = warpgroup_mma_wait(BEHIND, deps=[pending])
     shared.keys.release(shared.keys.slot(step))
-    return cap(scores, scoring)
+    return score(scores, scoring)
 
 
 @gluon.jit
@@ -80,15 +83,15 @@ def _exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tupl
     """(the new state, the tile's weights, the factor that brings earlier sums up to date)."""
     # A row's maximum is taken in four strands, as one would be a chain of 32 waits.
     strands = gl.max(scores.reshape(PART, 2, scores.shape[1] // 16, 8), 2)
-    top = by_row(gl.max(gl.max(gl.max(strands.reshape(PART, 2, 4, 2), 3), 1), 1), scores) * scale
-    top = gl.where(top > softmax.top + _HEADROOM, top, softmax.top)
-    shift = finite_or_zero(top)
-    decay = gl.where(softmax.top == -INF, 1.0, gl.exp2(softmax.top - shift))
+    row_max = by_row(gl.max(gl.max(gl.max(strands.reshape(PART, 2, 4, 2), 3), 1), 1), scores) * scale
+    row_max = gl.where(row_max > softmax.row_max + _HEADROOM, row_max, softmax.row_max)
+    shift = finite_or_zero(row_max)
+    rescale = gl.where(softmax.row_max == -INF, 1.0, gl.exp2(softmax.row_max - shift))
     weights = gl.exp2(scores * scale - shift[:, None])
     sums = gl.convert_layout(
         gl.sum(gl.sum(weights.reshape(PART, scores.shape[1] // 8, 4, 2), 3), 1), BY_LANE, assert_trivial=True
     )
-    return Softmax(top, scale_rows(softmax.totals, decay) + sums), weights, decay
+    return Softmax(row_max, scale_rows(softmax.row_sums, rescale) + sums), weights, rescale
 
 
 @gluon.jit
@@ -99,20 +102,22 @@ def _update(
     pending: gl.tensor,
     visit: gl.tensor,
     spans: gl.tensor,
-    sight: Sight,
+    visibility: Visibility,
     scoring: Scoring,
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
-        visible = visible_keys(sight.plane, sight.rule, spans, sight.top_row, tile_of(visit), shared.k.shape[1])
+        visible = visible_keys(
+            visibility.plane, visibility.rule, spans, visibility.first_row, tile_of(visit), shared.k.shape[1]
+        )
         scores = hide_keys(_finish_scores(shared, step, pending, scoring, BEHIND), visible, -INF)
-        softmax, weights, decay = _exponentiate(softmax, scores, scoring.factor)
+        softmax, weights, rescale = _exponentiate(softmax, scores, scoring.factor)
     else:
         scores = _finish_scores(shared, step, pending, scoring, BEHIND)
-        softmax, weights, decay = _exponentiate(softmax, scores, scoring.factor)
-    return softmax, weights, decay
+        softmax, weights, rescale = _exponentiate(softmax, scores, scoring.factor)
+    return softmax, weights, rescale
 
 
 @gluon.jit
@@ -132,24 +137,26 @@ def _finish_values(shared: Shared, step: gl.tensor, pending: gl.tuple) -> gl.ten
 
 @gluon.jit
 def _attend(
-    shared: Shared, q: gl.tensor, step: gl.tensor, sight: Sight, scoring: Scoring
+    shared: Shared, q: gl.tensor, step: gl.tensor, visibility: Visibility, scoring: Scoring
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
     WIDTH: gl.constexpr = shared.v.shape[2]
-    top = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
-    softmax = Softmax(top, gl.zeros([PART, 4], gl.float32, BY_LANE))
+    row_max = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
+    softmax = Softmax(row_max, gl.zeros([PART, 4], gl.float32, BY_LANE))
     out = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
 
-    scores, visit, spans = _start_scores(shared, q, step, sight)
-    softmax, weights, _decay = _update(softmax, shared, step, scores, visit, spans, sight, scoring, BEHIND=0)
+    scores, visit, spans = _start_scores(shared, q, step, visibility)
+    softmax, weights, _decay = _update(softmax, shared, step, scores, visit, spans, visibility, scoring, BEHIND=0)
     words = narrow(weights, q.dtype)
     while not is_last(visit):
-        scores, visit, spans = _start_scores(shared, q, step + 1, sight)
+        scores, visit, spans = _start_scores(shared, q, step + 1, visibility)
         pending = _start_values(shared, step, words, out)
-        softmax, weights, decay = _update(softmax, shared, step + 1, scores, visit, spans, sight, scoring, BEHIND=1)
+        softmax, weights, rescale = _update(
+            softmax, shared, step + 1, scores, visit, spans, visibility, scoring, BEHIND=1
+        )
         out = _finish_values(shared, step, pending)
         words = narrow(weights, q.dtype)
-        out = rescale_rows(out, decay)
+        out = rescale_rows(out, rescale)
         step += 1
     return softmax, _finish_values(shared, step, _start_values(shared, step, words, out)), step + 1
 
@@ -174,9 +181,9 @@ def _work(
     SCORES: gl.constexpr = accumulator(shared.k.shape[1])
     IS_WIDEST: gl.constexpr = shared.v.shape[2] == 256
     turn, step = 0, 0
-    row_tile = shared.items.note(shared.items.take(turn), 0)
+    row_tile = shared.items.metadata(shared.items.take(turn), 0)
     while row_tile >= 0:
-        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        batch, head = shared.items.metadata(0, 1), shared.items.metadata(0, 2)
         q = shared.q.index(0).slice(WORKER * PART, PART)
         if not IS_WIDEST:
             # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
@@ -185,37 +192,37 @@ def _work(
             fence_async_shared()
             shared.items.release(0)
         plane = plane_of(plan, sizes, batch, head)
-        top_row = row_tile * TILE + WORKER * PART
-        rows = top_row + gl.arange(0, PART, gl.SliceLayout(1, SCORES))
+        first_row = row_tile * TILE + WORKER * PART
+        rows = first_row + gl.arange(0, PART, gl.SliceLayout(1, SCORES))
         kept = rows >= 0
         if not rule.applies:
             kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        softmax, values, step = _attend(shared, q, step, Sight(plane, rule, top_row), scoring)
+        softmax, values, step = _attend(shared, q, step, Visibility(plane, rule, first_row), scoring)
         if IS_WIDEST:
             shared.items.release(0)
 
         row_lse = lse + (batch.to(gl.int64) * sizes.heads + head) * sizes.q_len + rows
         earlier_lse = gl.load(row_lse, rows < sizes.q_len, -INF) if RESUME else -INF
-        total = gl.convert_layout(gl.sum(softmax.totals, 1), rows.type.layout, assert_trivial=True)
-        is_seeing = kept & (total != 0)
-        own, earlier, new_lse = close_rows(softmax.top, total, is_seeing, sink, earlier_lse)
+        row_sum = gl.convert_layout(gl.sum(softmax.row_sums, 1), rows.type.layout, assert_trivial=True)
+        is_seeing = kept & (row_sum != 0)
+        own, earlier, new_lse = close_rows(softmax.row_max, row_sum, is_seeing, sink, earlier_lse)
         values = scale_rows(gl.where(by_row(is_seeing, values)[:, None], values, 0.0), own)
         if FLOAT32:
-            at, exists = locate(values, batch, head, top_row, sizes.q_len, sizes.heads, V_DIM, V_DIM)
+            at, exists = locate(values, batch, head, first_row, sizes.q_len, sizes.heads, V_DIM, V_DIM)
             if RESUME:
                 values += scale_rows(gl.load(out + at, exists & by_row(earlier != 0, values)[:, None], 0.0), earlier)
                 # Four lanes read each row's LSE, and all must have done so before it changes.
                 barrier()
             gl.store(out + at, values, exists)
         elif IS_WIDEST:
-            store_rounded(out, values, batch, head, top_row, sizes.q_len, sizes.heads, V_DIM)
+            store_rounded(out, values, batch, head, first_row, sizes.q_len, sizes.heads, V_DIM)
         else:
-            store_tile(out, batch, head, top_row, values, staging.index(WORKER))
+            store_tile(out, batch, head, first_row, values, staging.index(WORKER))
         gl.store(row_lse, new_lse, rows < sizes.q_len)
         turn += 1
-        row_tile = shared.items.note(shared.items.take(turn), 0)
+        row_tile = shared.items.metadata(shared.items.take(turn), 0)
     tma_store_wait(0)
 
 
@@ -251,7 +258,7 @@ def forward_kernel(
     # Where no store passes through it, the compiler drops it.
     staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, v.block_shape[3]], shared.q.layout)
     fence_async_shared()
-    await_earlier_kernel()
+    pdl_wait()
     gl.warp_specialize(
         [
             (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),

@@ -3,9 +3,9 @@
 import math
 from typing import NamedTuple
 
-from spanwise.attention._hopper._tiles import locate, store_rounded
-from spanwise.attention._kernel_parts import Sizes
-from spanwise.platform._unstable import gl, gluon
+from spanwise._kernels.hopper.stores import locate, store_rounded
+from spanwise._runtime.triton_private import gl, gluon
+from spanwise.attention._sizes import Sizes
 
 ROUND, STORE, ADD = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 

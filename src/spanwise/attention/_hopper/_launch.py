@@ -1,24 +1,25 @@
 """The tile sizes, grid and arguments of each Hopper kernel."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from spanwise._kernels.blocks import padded_dim, strided
+from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
+from spanwise._kernels.hopper.tma import describe, readable
+from spanwise._kernels.scores import scoring_of
+from spanwise._runtime.launcher import Launcher, Tiled
+from spanwise._runtime.triton_private import gl
 from spanwise.attention._hopper._backward import backward_kernel
-from spanwise.attention._hopper._channel import LAUNCH_REGISTERS
 from spanwise.attention._hopper._dq_pass import dq_kernel
 from spanwise.attention._hopper._dq_sum import unpack_kernel
 from spanwise.attention._hopper._forward import forward_kernel
-from spanwise.attention._hopper._scoring import scoring_of
-from spanwise.attention._hopper._tiles import describe, readable, widths
 from spanwise.attention._hopper._wide_backward import wide_backward_kernel
-from spanwise.attention._kernel_parts import sizes_of, strided
 from spanwise.attention._problem import NO_PLAN, Partial, Problem
+from spanwise.attention._sizes import sizes_of
 from spanwise.masks._plan import TILE, tile_count
-from spanwise.platform._launcher import Launcher, Tiled
-from spanwise.platform._recording import allocate
-from spanwise.platform._unstable import gl
 
 _MOST_IN_A_PART = 4
 _OPTIONS = {"maxnreg": LAUNCH_REGISTERS, "launch_pdl": True}
@@ -28,8 +29,15 @@ _forward, _backward, _wide_backward, _dq, _unpack = map(
 )
 
 
+@functools.cache
+def widths(dim: int, v_dim: int) -> tuple[int, int]:
+    """The columns of a tile of q or k, and of a tile of v. Those past a head's own are zeros."""
+    width = max(padded_dim(max(dim, v_dim)), 64)
+    return width, 128 if width == 256 and v_dim <= 128 else width
+
+
 def widths_of(problem: Problem) -> tuple[int, int]:
-    return widths(problem.q.shape[3], problem.v.shape[3])
+    return widths(int(problem.q.shape[3]), int(problem.v.shape[3]))
 
 
 def is_wide(problem: Problem) -> bool:
@@ -61,9 +69,9 @@ def _key_items(problem: Problem) -> int:
 def _schedule(problem: Problem, items: int) -> tuple[tuple[int], tuple[Any, ...]]:
     """The grid; then the plan, the counter from which items are claimed if there are many, and the sizes."""
     assert problem.target is not None
-    programs = min(items, problem.target.processors)
-    claimed = allocate(problem.q, 1, dtype=torch.int32, is_cleared=True) if items > programs else NO_PLAN
-    return (programs,), (problem.plan.data, claimed, *sizes_of(problem))
+    ctas = min(items, problem.target.sm_count)
+    claimed = problem.q.new_zeros(1, dtype=torch.int32) if items > ctas else NO_PLAN
+    return (ctas,), (problem.plan.data, claimed, *sizes_of(problem))
 
 
 def with_readable_inputs(problem: Problem) -> Problem:
@@ -78,7 +86,7 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: boo
         grid,
         *_describe_inputs(problem, TILE),
         result.out if is_float32 or v_width == 256 else describe(result.out, TILE // 2, v_width),
-        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_of(problem)),
+        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_of(problem.options)),
         *(problem.v.shape[3], sinks is not None, is_float32, resume),
         **_OPTIONS,
     )
@@ -94,7 +102,7 @@ def heads_per_item(problem: Problem) -> int:
     group = sizes.heads // sizes.kv_heads
     if sizes.mask_heads > sizes.kv_heads:
         return 1
-    most = _key_items(problem) // (4 * problem.target.processors)
+    most = _key_items(problem) // (4 * problem.target.sm_count)
     if group <= most:
         return group
     return max(count for count in range(1, _MOST_IN_A_PART + 1) if group % count == 0 and count <= max(most, 1))
@@ -123,18 +131,18 @@ def key_pass(
         *_describe_inputs(problem, rows, dout),
         Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
         *(*for_dq, *outlets, mode.value, *schedule, together),
-        *(problem.scale, scoring_of(problem), dk.shape[3], dv.shape[3]),
+        *(problem.options.scale, scoring_of(problem.options), dk.shape[3], dv.shape[3]),
         **_OPTIONS,
     )
 
 
 def dq_pass(problem: Problem, dout: Tensor, stats: Tensor, dq: Tensor) -> None:
     grid, schedule = _schedule(problem, _row_items(problem))
-    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_of(problem)
-    _dq(grid, *inputs, stats, dq, *schedule, problem.scale, scoring, dq.shape[3], **_OPTIONS)
+    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_of(problem.options)
+    _dq(grid, *inputs, stats, dq, *schedule, problem.options.scale, scoring, dq.shape[3], **_OPTIONS)
 
 
 def unpack(dq_sum: Tensor, dq: Tensor, scale: float) -> None:
-    (streams, padded_len, width), (_, q_len, heads, dim) = dq_sum.shape, dq.shape
+    (batch_heads, padded_len, width), (_, q_len, heads, dim) = dq_sum.shape, dq.shape
     blocks = padded_len // 64
-    _unpack((streams * blocks,), dq_sum, strided(dq), scale, heads, q_len, blocks, width, dim, launch_pdl=True)
+    _unpack((batch_heads * blocks,), dq_sum, strided(dq), scale, heads, q_len, blocks, width, dim, launch_pdl=True)

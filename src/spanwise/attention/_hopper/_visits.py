@@ -4,8 +4,8 @@ A *visit* is one integer: the tile's index, whether it has hidden pairs, and whe
 visits its last tile, live or not, so workers need no case for an empty item and cannot disagree on a count.
 """
 
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.masks._plan_reader import TILE, Plane, Rule, classify, keys_seen
-from spanwise.platform._unstable import gl, gluon
 
 SCAN = gl.constexpr(32)
 NO_VISIT = gl.constexpr(2**31 - 1)
@@ -30,7 +30,7 @@ def is_last(visit: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def claim(claimed: gl.tensor, items: gl.tensor) -> gl.tensor:
-    """The next work item. Each program starts on the item with its own number, so few items need no counter."""
+    """The next work item. Each CTA starts on the item with its own number, so few items need no counter."""
     item = gl.num_programs(0)
     if item < items:
         item += gl.atomic_add(claimed, 1, sem="relaxed")
@@ -74,7 +74,7 @@ def scan_by_rule(rule: Rule, row_tile: gl.tensor, base: gl.tensor, last: gl.tens
 def scan_row_tiles(
     plane: Plane, key_tile: gl.tensor, base: gl.tensor, first: gl.tensor, last: gl.tensor, ROWS: gl.constexpr
 ) -> gl.tensor:
-    """A line of rows is walked from its end, so that under a causal mask the programs read the same rows at once.
+    """A line of rows is walked from its end, so that under a causal mask the CTAs read the same rows at once.
 
     These visits count steps of that walk: `from_end` gives their tiles.
     """

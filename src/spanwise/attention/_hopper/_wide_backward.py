@@ -6,21 +6,22 @@ Each makes two products a step, of the same total size.
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._by_keys import Shared, Sources, allocate, load
-from spanwise.attention._hopper._channel import LOADER_REGISTERS, WORKER_REGISTERS, Channel, open_channel
-from spanwise.attention._hopper._hiding import visible_rows, zero_hidden_rows
+from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, WORKER_REGISTERS, Pipeline, open_pipeline
+from spanwise._kernels.hopper.wgmma import PART, accumulator, add_product, only_tile, start_product
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.scores import Scoring
+from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 from spanwise.attention._hopper._key_gradients import ADD, Outlet, write
-from spanwise.attention._hopper._scoring import Scoring, guard, weigh
-from spanwise.attention._hopper._tiles import PART, accumulator, add_product, only_tile, start_product
+from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
+from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
+from spanwise.attention._hopper._scoring import guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
-from spanwise.attention._kernel_parts import Sizes, plane_of
+from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import Plane
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
 
 
 class Handover(NamedTuple):
-    channel: Channel
+    pipeline: Pipeline
     slopes: gl.shared_memory_descriptor
     """float32 [2, keys, rows]."""
 
@@ -44,16 +45,16 @@ def _add_dv(
 ) -> tuple[gl.tensor, gl.tensor]:
     slot = shared.rows.take(step)
     scores = start_product(only_tile(shared.k, step), shared.q.index(slot).permute((1, 0)))
-    visit, lse = shared.rows.note(slot, 0), shared.lse.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
+    visit, lse = shared.rows.metadata(slot, 0), shared.lse.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
     if is_masked(visit):
         visible = visible_rows(plane, first_key, tile_of(visit) * PART, PART)
         probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
         probs, slopes = zero_hidden_rows(probs, visible), zero_hidden_rows(slopes, visible)
     else:
         probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
-    place = handover.channel.reserve(step)
+    place = handover.pipeline.reserve(step)
     handover.slopes.index(place).store(slopes)
-    handover.channel.post(place)
+    handover.pipeline.post(place)
     dv = add_product(dv, probs, shared.dout.index(slot))
     _release_rows(shared, slot)
     return dv, visit
@@ -63,11 +64,11 @@ def _add_dv(
 def _add_dk(shared: Shared, handover: Handover, step: gl.tensor, dk: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     slot = shared.rows.take(step)
     dprobs = start_product(only_tile(shared.v, step), shared.dout.index(slot).permute((1, 0)))
-    visit, delta = shared.rows.note(slot, 0), shared.delta.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
+    visit, delta = shared.rows.metadata(slot, 0), shared.delta.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
     dprobs = warpgroup_mma_wait(0, deps=[dprobs])
-    place = handover.channel.take(step)
+    place = handover.pipeline.take(step)
     slopes = handover.slopes.index(place).load(accumulator(PART))
-    handover.channel.release(place)
+    handover.pipeline.release(place)
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
     dk = add_product(dk, slopes * (dprobs - delta[None, :]), shared.q.index(slot))
@@ -90,9 +91,9 @@ def _work(
 ) -> None:
     WIDTH: gl.constexpr = shared.v.shape[2] if FOR_DV else shared.k.shape[2]
     turn, step = 0, 0
-    first_key = shared.items.note(shared.items.take(turn), 0) * PART
+    first_key = shared.items.metadata(shared.items.take(turn), 0) * PART
     while first_key >= 0:
-        batch, head = shared.items.note(0, 1), shared.items.note(0, 2)
+        batch, head = shared.items.metadata(0, 1), shared.items.metadata(0, 2)
         plane = plane_of(plan, sizes, batch, head)
         gradient, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
         while not is_last(visit):
@@ -104,7 +105,7 @@ def _work(
         shared.items.release(0)
         write(outlet, gradient if FOR_DV else gradient * scale, sizes, batch, head, first_key, DIM, OTHER_DIM)
         turn += 1
-        first_key = shared.items.note(shared.items.take(turn), 0) * PART
+        first_key = shared.items.metadata(shared.items.take(turn), 0) * PART
 
 
 @gluon.jit(do_not_specialize=[*Sizes._fields, "heads_per_item", "mode"])
@@ -139,10 +140,10 @@ def wide_backward_kernel(
     shared = allocate(sources, 2)
     # Half a warp moves four rows of eight values at once, which this swizzle spreads over all the banks.
     slopes = gl.allocate_shared_memory(gl.float32, [2, PART, PART], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-    handover = Handover(open_channel(2, READERS=1), slopes)
+    handover = Handover(open_pipeline(2, READERS=1), slopes)
     stored_heads = gl.where(mode == ADD, kv_heads, heads // heads_per_item)
     fence_async_shared()
-    await_earlier_kernel()
+    pdl_wait()
     gl.warp_specialize(
         [
             (_work, (shared, handover, Outlet(dv, mode, stored_heads), plan, sizes, scale, scoring, True, V_DIM, DIM)),

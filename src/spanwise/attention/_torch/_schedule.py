@@ -71,11 +71,11 @@ def row_tiles(slab: Slab) -> Iterator[tuple[slice, list[Block]]]:
     some_start, some_end, every_start, every_end = slab.bounds.unbind(3)
     has_rows, has_all = (slab.kept != 0).any(2), (slab.kept == -1).all(2)
     for tile in range(tile_count(q_len)):
-        top, bottom = tile * TILE, min(tile * TILE + TILE, q_len)
-        live = (((some_start < bottom) & (some_end > top)).any(1) & has_rows[:, tile, None]).any(0)
-        full = (((every_start <= top) & (every_end >= bottom)).any(1) & has_all[:, tile, None]).all(0)
+        first_row, end_row = tile * TILE, min(tile * TILE + TILE, q_len)
+        live = (((some_start < end_row) & (some_end > first_row)).any(1) & has_rows[:, tile, None]).any(0)
+        full = (((every_start <= first_row) & (every_end >= end_row)).any(1) & has_all[:, tile, None]).all(0)
         tiles = torch.nonzero(live)[:, 0]
-        yield slice(top, bottom), list(_blocks(tiles.tolist(), full[tiles].tolist(), slab.most_tiles, k_len))
+        yield slice(first_row, end_row), list(_blocks(tiles.tolist(), full[tiles].tolist(), slab.most_tiles, k_len))
 
 
 def _blocks(tiles: list[int], is_full: list[bool], most_tiles: int, k_len: int) -> Iterator[Block]:

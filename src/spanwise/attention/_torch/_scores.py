@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from spanwise._kernels.torch_softmax import modify, slope_at
 from spanwise.attention._dropout import survivors
 from spanwise.attention._problem import Problem
 from spanwise.attention._torch._schedule import Block, Slab
@@ -40,9 +41,11 @@ class RowTile:
         return self.stack(self.tokens(x).to(self.dtype, memory_format=torch.contiguous_format))
 
     def scores(self, k: Tensor) -> Tensor:
-        scores = torch.baddbmm(self.q.new_empty(()), self.q, k.mT, beta=0, alpha=self.problem.scale)
-        softcap = self.problem.softcap
-        return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
+        scores = torch.baddbmm(self.q.new_empty(()), self.q, k.mT, beta=0, alpha=self.problem.options.scale)
+        return modify(scores, self.problem.options.softcap)
+
+    def slope(self, scores: Tensor) -> Tensor | None:
+        return slope_at(scores, self.problem.options.softcap)
 
     def hidden(self, block: Block) -> list[tuple[slice, Tensor]]:
         """For each masked stretch of a block, bool [b|1, mask heads, 1, rows, keys]."""
@@ -57,7 +60,7 @@ class RowTile:
 
     def dropout_factors(self, block: Block) -> Tensor:
         """0 for a dropped weight, and 1 / (1 - dropout) for a kept one."""
-        seed, dropout = self.problem.seed, self.problem.dropout
+        seed, dropout = self.problem.seed, self.problem.options.dropout
         assert seed is not None
         batch, head, row, key = map(self._indices, (self.slab.batch, self.slab.heads, self.rows, block.keys))
         if origin := self.problem.origin:

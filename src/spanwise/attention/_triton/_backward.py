@@ -5,7 +5,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import INF, Sizes, Strided, load_tokens, padded_dim, plane_of, store_tokens
+from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
+from spanwise._kernels.scores import Scoring, modify, times_slope
+from spanwise._kernels.softmax import INF
+from spanwise.attention._sizes import Sizes, plane_of
+from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import (
     DEAD,
@@ -19,7 +23,6 @@ from spanwise.attention._triton._runs import (
     scan_keys,
     scan_rows,
 )
-from spanwise.attention._triton._scores import Scoring, capped, dropout_factors, dropout_stream, product
 from spanwise.masks._plan_reader import TILE, read_line, tile_count
 
 
@@ -40,15 +43,15 @@ def _load_stats(upstream: Upstream, at: Place, rows: tl.tensor) -> tuple[tl.tens
 def _probabilities(
     scoring: Scoring, dots: tl.tensor, lse: tl.tensor, visible: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """(the probabilities, the same times the soft cap's slope). `visible` is None in a full tile."""
-    if visible is not None and scoring.softcap is not None:
+    """(the probabilities, the same times their scores' slopes). `visible` is None in a full tile."""
+    if visible is not None and scoring.squash is not None:
         dots = tl.where(visible, dots, 0.0)
-    scores, factor = capped(scoring, dots)
-    exponents = scores * factor - lse
+    scores = modify(dots, scoring)
+    exponents = scores * scoring.factor - lse
     if visible is not None:
         exponents = tl.where(visible, exponents, -INF)
     probs = tl.exp2(exponents)
-    return probs, probs if scoring.softcap is None else probs * (1 - scores * scores)
+    return probs, times_slope(probs, scores, scoring)
 
 
 @triton.jit
@@ -80,8 +83,8 @@ def _dq_run(
         visible = is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows) if IS_MASKED else None
         _, sloped = _probabilities(inputs.scoring, product(q, tl.trans(k), None), lse, visible)
         dprobs = product(dout, tl.trans(v), None)
-        if inputs.scoring.seed is not None:
-            dprobs *= dropout_factors(inputs.scoring, at.dropout_stream, rows, keys)
+        if inputs.dropout.seed is not None:
+            dprobs *= dropout_factors(inputs.dropout, at.dropout_key, rows, keys)
         dq = product(_dscores(sloped, dprobs, delta, visible), k, dq)
     return dq
 
@@ -92,6 +95,7 @@ def dq_kernel(
     k_in: Strided,
     v_in: Strided,
     scoring: Scoring,
+    dropout: Dropout,
     plan: tl.tensor,
     batch: tl.int32,
     heads: tl.int32,
@@ -101,6 +105,7 @@ def dq_kernel(
     mask_batch: tl.int32,
     mask_heads: tl.int32,
     span_count: tl.int32,
+    scale: tl.float32,
     dout_in: Strided,
     stats: tl.tensor,
     dq_out: Strided,
@@ -110,12 +115,12 @@ def dq_kernel(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
 ) -> None:
-    inputs, upstream = Inputs(q_in, k_in, v_in, scoring), Upstream(dout_in, stats)
+    inputs, upstream = Inputs(q_in, k_in, v_in, scoring, dropout), Upstream(dout_in, stats)
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    rank, offset, entry, head = find_work(q_len, batch, heads, HELD)
+    position, offset, entry, head = find_work(q_len, batch, heads, HELD)
     plane = plane_of(plan, sizes, entry, head)
-    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_stream(scoring, entry, head))
-    row_tile, first_key, end_key = read_line(plane.row_lines, rank)
+    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_key(dropout, entry, head))
+    row_tile, first_key, end_key = read_line(plane.row_lines, position)
     first_row = row_tile * TILE + offset
     rows = first_row + tl.arange(0, HELD)
     q = load_tokens(inputs.q, entry, head, first_row, q_len, HELD, DIM)
@@ -135,7 +140,7 @@ def dq_kernel(
                 else:
                     dq = _dq_run(dq, inputs, at, held, run, False, STREAMED, DIM, V_DIM)
                 kind, start, stop = next_run(kinds, stop)
-    store_tokens(dq_out, entry, head, first_row, q_len, dq * scoring.scale, DIM, ADD)
+    store_tokens(dq_out, entry, head, first_row, q_len, dq * scale, DIM, ADD)
 
 
 @triton.jit
@@ -163,12 +168,12 @@ def _dkv_run(
         lse, delta = _load_stats(upstream, at, rows)
         visible = is_inside(spans, kept_rows(at.plane, first, ROWS)[None, :]) if IS_MASKED else None
         probs, sloped = _probabilities(inputs.scoring, product(k, tl.trans(q), None), lse[None, :], visible)
-        if inputs.scoring.seed is not None:
-            factors = dropout_factors(inputs.scoring, at.dropout_stream, rows[None, :], keys)
+        if inputs.dropout.seed is not None:
+            factors = dropout_factors(inputs.dropout, at.dropout_key, rows[None, :], keys)
             probs *= factors
         dv = product(probs, dout, dv)
         dprobs = product(v, tl.trans(dout), None)
-        if inputs.scoring.seed is not None:
+        if inputs.dropout.seed is not None:
             dprobs *= factors
         dk = product(_dscores(sloped, dprobs, delta[None, :], visible), q, dk)
     return dk, dv
@@ -180,6 +185,7 @@ def dkv_kernel(
     k_in: Strided,
     v_in: Strided,
     scoring: Scoring,
+    dropout: Dropout,
     plan: tl.tensor,
     batch: tl.int32,
     heads: tl.int32,
@@ -189,6 +195,7 @@ def dkv_kernel(
     mask_batch: tl.int32,
     mask_heads: tl.int32,
     span_count: tl.int32,
+    scale: tl.float32,
     dout_in: Strided,
     stats: tl.tensor,
     dk_out: Strided,
@@ -199,11 +206,11 @@ def dkv_kernel(
     V_DIM: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = granule(STREAMED)
-    inputs, upstream = Inputs(q_in, k_in, v_in, scoring), Upstream(dout_in, stats)
+    inputs, upstream = Inputs(q_in, k_in, v_in, scoring, dropout), Upstream(dout_in, stats)
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    rank, offset, entry, kv_head = find_work(k_len, batch, kv_heads, HELD)
+    position, offset, entry, kv_head = find_work(k_len, batch, kv_heads, HELD)
     group = heads // kv_heads
-    key_tile, first_row, end_row = read_line(plane_of(plan, sizes, entry, kv_head * group).key_lines, rank)
+    key_tile, first_row, end_row = read_line(plane_of(plan, sizes, entry, kv_head * group).key_lines, position)
     # That line is the first query head's. If the others have masks of their own, all the rows are scanned.
     first_row = tl.where(mask_heads > kv_heads, 0, first_row // ROWS * ROWS)
     end_row = tl.where(mask_heads > kv_heads, q_len, end_row)
@@ -216,7 +223,7 @@ def dkv_kernel(
     for member in range(group):
         head = kv_head * group + member
         plane = plane_of(plan, sizes, entry, head)
-        at = Place(sizes, plane, entry, head, kv_head, dropout_stream(scoring, entry, head))
+        at = Place(sizes, plane, entry, head, kv_head, dropout_key(dropout, entry, head))
         for slot_start in range(0, plane.span_tiles, plane.key_tiles):
             for base in range(first_row, end_row, SCAN * ROWS):
                 kinds = scan_rows(plane, slot_start + key_tile, base, end_row, ROWS)
@@ -229,5 +236,5 @@ def dkv_kernel(
                         sums = _dkv_run(sums, inputs, upstream, at, held, run, False, STREAMED, DIM, V_DIM)
                     kind, start, stop = next_run(kinds, stop)
     dk, dv = sums
-    store_tokens(dk_out, entry, kv_head, first_key, k_len, dk * scoring.scale, DIM, ADD=False)
+    store_tokens(dk_out, entry, kv_head, first_key, k_len, dk * scale, DIM, ADD=False)
     store_tokens(dv_out, entry, kv_head, first_key, k_len, dv, V_DIM, ADD=False)

@@ -9,7 +9,7 @@ Pass = Literal["forward", "dq", "dkv"]
 
 class Blocks(NamedTuple):
     held: int
-    """The tokens that a program owns: rows, or keys in the dK and dV pass."""
+    """The tokens that a CTA owns: rows, or keys in the dK and dV pass."""
     streamed: int
     """The tokens of the other kind in one step."""
     warps: int

@@ -1,28 +1,21 @@
-"""The Triton forward: one program for a block of rows."""
+"""The Triton forward: one CTA for a block of rows."""
 
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import (
-    INF,
-    Sizes,
-    Strided,
-    close_rows,
-    finite_or_zero,
-    load_tokens,
-    padded_dim,
-    plane_of,
-    store_tokens,
-)
+from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
+from spanwise._kernels.scores import Scoring, modify
+from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, start_softmax
+from spanwise.attention._sizes import Sizes, plane_of
+from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, is_inside, kept_rows, load_spans, next_run, scan_keys
-from spanwise.attention._triton._scores import Scoring, capped, dropout_factors, dropout_stream, product
 from spanwise.masks._plan_reader import TILE, read_line
 
 
 @triton.jit
 def _attend_run(
-    state: tl.tuple,
+    softmax: Softmax,
     inputs: Inputs,
     at: Place,
     q: tl.tensor,
@@ -32,24 +25,20 @@ def _attend_run(
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    top, total, values = state
+) -> Softmax:
     slot_start, start, stop = run
     for first in range(start, stop, KEYS):
         keys = first + tl.arange(0, KEYS)[None, :]
         k = load_tokens(inputs.k, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, DIM)
-        scores, factor = capped(inputs.scoring, product(q, tl.trans(k), None))
+        scores = modify(product(q, tl.trans(k), None), inputs.scoring)
         if IS_MASKED:
             scores = tl.where(is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows), scores, -INF)
-        new_top = tl.maximum(top, tl.max(scores, 1) * factor)
-        shift = finite_or_zero(new_top)
-        weights, decay = tl.exp2(scores * factor - shift[:, None]), tl.exp2(top - shift)
-        top, total = new_top, total * decay + tl.sum(weights, 1)
-        if inputs.scoring.seed is not None:
-            weights *= dropout_factors(inputs.scoring, at.dropout_stream, rows, keys)
+        softmax, weights = add_scores(softmax, scores, inputs.scoring.factor)
+        if inputs.dropout.seed is not None:
+            weights *= dropout_factors(inputs.dropout, at.dropout_key, rows, keys)
         v = load_tokens(inputs.v, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, V_DIM)
-        values = product(weights, v, values * decay[:, None])
-    return top, total, values
+        softmax = add_values(softmax, weights, v)
+    return softmax
 
 
 @triton.jit(do_not_specialize=Sizes._fields, do_not_specialize_on_alignment=["sinks"])
@@ -58,6 +47,7 @@ def forward_kernel(
     k_in: Strided,
     v_in: Strided,
     scoring: Scoring,
+    dropout: Dropout,
     plan: tl.tensor,
     batch: tl.int32,
     heads: tl.int32,
@@ -76,18 +66,17 @@ def forward_kernel(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
 ) -> None:
-    inputs = Inputs(q_in, k_in, v_in, scoring)
+    inputs = Inputs(q_in, k_in, v_in, scoring, dropout)
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
-    rank, offset, entry, head = find_work(q_len, batch, heads, HELD)
+    position, offset, entry, head = find_work(q_len, batch, heads, HELD)
     plane = plane_of(plan, sizes, entry, head)
-    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_stream(scoring, entry, head))
-    row_tile, first_key, end_key = read_line(plane.row_lines, rank)
+    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_key(dropout, entry, head))
+    row_tile, first_key, end_key = read_line(plane.row_lines, position)
     first_row = row_tile * TILE + offset
     seeing = kept_rows(plane, first_row, HELD)[:, None]
     q = load_tokens(inputs.q, entry, head, first_row, q_len, HELD, DIM)
 
-    zeros = tl.zeros([HELD], tl.float32)
-    state = (zeros - INF, zeros, tl.zeros([HELD, padded_dim(V_DIM)], tl.float32))
+    softmax = start_softmax(HELD, padded_dim(V_DIM))
     for slot_start in range(0, plane.span_tiles, plane.key_tiles):
         for base in range(first_key, end_key, SCAN * TILE):
             kinds = scan_keys(plane, slot_start, first_row, base, end_key, HELD)
@@ -95,19 +84,19 @@ def forward_kernel(
             while kind != DEAD:
                 run = (slot_start, base + start * TILE, tl.minimum(base + stop * TILE, k_len))
                 if kind == MASKED:
-                    state = _attend_run(state, inputs, at, q, seeing, run, True, STREAMED, DIM, V_DIM)
+                    softmax = _attend_run(softmax, inputs, at, q, seeing, run, True, STREAMED, DIM, V_DIM)
                 else:
-                    state = _attend_run(state, inputs, at, q, seeing, run, False, STREAMED, DIM, V_DIM)
+                    softmax = _attend_run(softmax, inputs, at, q, seeing, run, False, STREAMED, DIM, V_DIM)
                 kind, start, stop = next_run(kinds, stop)
-    top, total, values = state
+    row_max, row_sum, values = softmax
 
     rows = first_row + tl.arange(0, HELD)
     row_lse = lse + (entry.to(tl.int64) * heads + head) * q_len + rows
     earlier_lse = tl.load(row_lse, rows < q_len, -INF) if RESUME else -INF
     own, earlier, new_lse = close_rows(
-        top, total, total != 0, -INF if sinks is None else tl.load(sinks + head), earlier_lse
+        row_max, row_sum, row_sum != 0, -INF if sinks is None else tl.load(sinks + head), earlier_lse
     )
-    values = tl.where(total[:, None] != 0, values * own[:, None], 0.0)
+    values = tl.where(row_sum[:, None] != 0, values * own[:, None], 0.0)
     if RESUME:
         earlier_out = load_tokens(out, entry, head, first_row, q_len, HELD, V_DIM)
         values += tl.where(earlier[:, None] != 0, earlier_out * earlier[:, None], 0.0)

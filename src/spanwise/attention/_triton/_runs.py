@@ -1,4 +1,4 @@
-"""Which tiles a program visits. It classifies a stretch of them at once, and then takes runs of tiles of one kind.
+"""Which tiles a CTA visits. It classifies a stretch of them at once, and then takes runs of tiles of one kind.
 
 Triton pipelines only a counted loop with no branch and no loop inside it, so each run gets a loop of its own. For the
 same reason a mask with n spans is taken as n masks with one. A key's spans are disjoint, so no pair counts twice.
@@ -29,21 +29,21 @@ def _kinds(live: tl.tensor, full: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scan_keys(
-    plane: Plane, slot_start: tl.tensor, top: tl.tensor, base: tl.tensor, end: tl.tensor, ROWS: tl.constexpr
+    plane: Plane, slot_start: tl.tensor, first_row: tl.tensor, base: tl.tensor, end: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The kinds of SCAN key tiles, from key `base` up to key `end`, for ROWS rows from `top`."""
+    """The kinds of SCAN key tiles, from key `base` up to key `end`, for ROWS rows from `first_row`."""
     keys = base + TILE * tl.arange(0, SCAN)
     tiles = slot_start + tl.minimum(keys, end - 1) // TILE
-    live, full = classify(plane, top // granule(ROWS) * granule(ROWS), tiles, granule(ROWS), ALL_SLOTS=False)
+    live, full = classify(plane, first_row // granule(ROWS) * granule(ROWS), tiles, granule(ROWS), ALL_SLOTS=False)
     return _kinds(live & (keys < end), full)
 
 
 @triton.jit
 def scan_rows(plane: Plane, span_tile: tl.tensor, base: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
     """The kinds of SCAN tiles of ROWS rows, from row `base` up to row `end`."""
-    tops = base + ROWS * tl.arange(0, SCAN)
-    live, full = classify(plane, tl.where(tops < end, tops, base), span_tile, ROWS, ALL_SLOTS=False)
-    return _kinds(live & (tops < end), full)
+    first_rows = base + ROWS * tl.arange(0, SCAN)
+    live, full = classify(plane, tl.where(first_rows < end, first_rows, base), span_tile, ROWS, ALL_SLOTS=False)
+    return _kinds(live & (first_rows < end), full)
 
 
 @triton.jit

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from spanwise._runtime.device import made_current
 from spanwise.collectives._fifo import _host
 from spanwise.collectives._fifo._protocol import row_words
 from spanwise.collectives._workspace import Workspace, check_health, new_failures
-from spanwise.platform._choice import BackendName, Needs, decide, serve, target_for
-from spanwise.platform._target import made_current
+from spanwise.platform._choice import BackendName, Needs, decide, portable_refusal, register, serve, target_for
 
 _opened: dict[tuple[torch.device, int, int], tuple[int, float, Tensor]] = {}
 """By address, since a tensor from another framework is a new object in each call. It keeps no workspace alive."""
+
+
+register("workspace_exchange", {"triton": portable_refusal})
 
 
 def open_fifos(rows: Tensor, rank: int, timeout: float) -> None:
@@ -34,7 +37,7 @@ def find_fifos(rows: Tensor, rank: int) -> Workspace:
 # The rows are not declared as changed. Peers write to them, so a compiler must never work on a copy.
 @torch.library.custom_op("spanwise::fifo_exchange", mutates_args=())
 def fifo_exchange_op(tensors: list[Tensor], rows: Tensor, rank: int) -> list[Tensor]:
-    workspace, needs = find_fifos(rows, rank), Needs(rows.device, operation="workspace_exchange")
+    workspace, needs = find_fifos(rows, rank), Needs("workspace_exchange", rows.device)
     check_health(workspace)
 
     def run(backend: BackendName) -> list[Tensor]:

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from spanwise._comm.link import as_bytes
 from spanwise.collectives._fifo import _protocol as wire
 from spanwise.collectives._workspace import LATE, MISMATCHED, ROUNDS, SLOTS, Workspace, digest
-from spanwise.context_parallel._link import as_bytes
 
 
 def _fence() -> None:

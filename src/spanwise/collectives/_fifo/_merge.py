@@ -7,12 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise.attention._kernel_parts import INF, Strided, finite_or_zero, strided
+from spanwise._kernels.blocks import Strided, strided
+from spanwise._kernels.softmax import INF, finite_or_zero
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._fifo import _protocol as wire
 from spanwise.collectives._fifo._triton import INBOX_WORDS, ROUND_AT, SLOT_BYTES, slot_at
 from spanwise.collectives._flags import ROUNDS, SLOTS, await_flags, poll_nanoseconds, row_of, set_flags
 from spanwise.collectives._workspace import Workspace, digest
-from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._target import Target
 
 _PIECE, _ALL_PIECES = wire.SLOT_BYTES // 8, 8192

@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._fifo import _protocol as wire
 from spanwise.collectives._flags import ROUNDS, SLOTS, await_flag, poll_nanoseconds, row_of, set_flag
 from spanwise.collectives._workspace import Workspace, digest
-from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._target import Target
 
 SLOT_BYTES = tl.constexpr(wire.SLOT_BYTES)

@@ -1,6 +1,6 @@
 """The programs that publish this rank's shard and pull the others into the gathered matrix, part by part.
 
-Programs take their tasks by ticket, and the first publish. So one that waits never holds up what it waits for.
+Programs take their tasks by handle, and the first publish. So one that waits never holds up what it waits for.
 """
 
 from typing import Any
@@ -9,6 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._kernels.pdl import leave_shared_memory, pdl_launch_dependents
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import THREADS, await_flag, poll_nanoseconds, row_of, set_flags
 from spanwise.collectives._staging import _protocol as wire
 from spanwise.collectives._staging import _tiles
@@ -22,8 +24,6 @@ from spanwise.collectives._staging._rounds import (
     slot_of,
 )
 from spanwise.collectives._workspace import Workspace
-from spanwise.platform._cache_keys import keep_keys_steady
-from spanwise.platform._early import allow_next_kernel, leave_shared_memory
 from spanwise.platform._target import Target
 
 WARP_WORDS = 32 * 64
@@ -160,7 +160,7 @@ def gather_kernel(
     IS_BESIDE: tl.constexpr,
 ) -> None:
     if IS_BESIDE:
-        allow_next_kernel()
+        pdl_launch_dependents()
     copy_shards(
         take_ticket(own), tl.num_programs(0), x_data, gathered_data, x_scale, gathered_scale, m, own, offsets, failures,
         quads, rank, size, parts, slot_bytes, digest, timeout, STRIP, POLL,
@@ -216,9 +216,9 @@ def start_beside(target: Target, copying: dict[str, Any]) -> None:
     """On Hopper: starts copiers so small that each shares its processor with a tile of the next kernel.
 
     That kernel takes `launch_pdl` and at most TILE_REGISTERS, and starts once every copier has. No other may come
-    between the two. One of its programs must end with `await_earlier_kernel`.
+    between the two. One of its programs must end with `pdl_wait`.
     """
-    kernel = gather_kernel[(count_for(copying, target.processors),)](
+    kernel = gather_kernel[(count_for(copying, target.sm_count),)](
         **copying,
         STRIP=_BESIDE_WARPS * WARP_WORDS // 2,
         POLL=poll_nanoseconds(target),

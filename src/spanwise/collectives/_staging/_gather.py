@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import poll_nanoseconds
 from spanwise.collectives._product import Weights, is_bare, multiply
 from spanwise.collectives._staging import _copiers, _tiles
@@ -18,8 +20,6 @@ from spanwise.collectives._staging import _protocol as wire
 from spanwise.collectives._staging._copiers import await_shards, copy_shards, take_ticket
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
-from spanwise.platform._cache_keys import keep_keys_steady
-from spanwise.platform._early import await_earlier_kernel
 from spanwise.platform._target import Target
 
 _SHORT_ROWS = 512
@@ -92,7 +92,7 @@ def gather_matmul_kernel(
     tl.store(at, result, (rows < size * m)[:, None] & (columns < n)[None, :])
     # What follows in the stream waits only for this kernel.
     if IS_BESIDE and task == tl.num_programs(0) - 1:
-        await_earlier_kernel()
+        pdl_wait()
 
 
 keep_keys_steady(gather_matmul_kernel)
@@ -165,7 +165,7 @@ def fused_round(
         x, gathered = copying["x_data"], copying["gathered_data"]
         if not is_beside:
             # The processors that have no tile of the local shard to start on.
-            idle = target.processors - tile.covering(m // tile.rows * tile.rows, n)
+            idle = target.sm_count - tile.covering(m // tile.rows * tile.rows, n)
             copiers = _copiers.count_for(copying, idle)
     elif x.is_cuda:
         # A descriptor needs a current context, which autograd's thread lacks until its first launch.

@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives import _workspace
 from spanwise.collectives._flags import ROUNDS, SLOTS
 from spanwise.collectives._staging import _protocol as wire
-from spanwise.platform._cache_keys import keep_keys_steady
 
 ROUND_AT, FAILURE_AT, TICKET_AT = map(tl.constexpr, (wire.ROUND_AT, wire.FAILURE_AT, wire.TICKET_AT))
 LANDED_AT, _FLAGS_AT, _SLOTS_AT = map(tl.constexpr, (wire.LANDED_AT, wire.FLAGS_AT, wire.SLOTS_AT))

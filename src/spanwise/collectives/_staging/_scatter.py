@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import await_flags, poll_nanoseconds, row_of, set_flags
 from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol as wire
@@ -12,7 +13,6 @@ from spanwise.collectives._staging import _tiles
 from spanwise.collectives._staging._rounds import FAILURE_AT, ROUND_AT, begin_round, flags_at, slot_of
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
-from spanwise.platform._cache_keys import keep_keys_steady
 from spanwise.platform._target import Target
 
 _STRIP = tl.constexpr(8192)
@@ -120,7 +120,7 @@ def launch(
             **ranks,
             **_tiles.product_arguments(weights, tile),
         )
-        scatter_sum_kernel[(min(triton.cdiv(m * n, _STRIP.value), 2 * target.processors),)](
+        scatter_sum_kernel[(min(triton.cdiv(m * n, _STRIP.value), 2 * target.sm_count),)](
             out=out[rows],
             bias=None if weights.bias is None else weights.bias.contiguous(),
             failures=workspace.failures,

@@ -40,7 +40,7 @@ def choose_tile(target: Target, rows: int, columns: int, dtype: torch.dtype) -> 
         # The widest tile leaves no registers for FP8's second set of sums, or for stores that are not aligned.
         if stages >= 2 and not (width > 128 and (dtype in FP8 or columns % 16)):
             tiles.append(Tile(height, width, depth_bytes // dtype.itemsize, stages))
-    return min(tiles, key=lambda t: triton.cdiv(t.covering(rows, columns), target.processors) * (t.rows + t.columns))
+    return min(tiles, key=lambda t: triton.cdiv(t.covering(rows, columns), target.sm_count) * (t.rows + t.columns))
 
 
 def is_aligned(x: Tensor) -> bool:

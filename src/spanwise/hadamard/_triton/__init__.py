@@ -7,13 +7,13 @@ import torch
 import triton
 from torch import Tensor
 
+from spanwise._runtime.device import is_capturing
 from spanwise.hadamard import _torch
 from spanwise.hadamard._matrices import doubled_factor
 from spanwise.hadamard._problem import Rotation
 from spanwise.hadamard._triton._kernel import hadamard_kernel
 from spanwise.hadamard._triton._signs import signs_of
 from spanwise.hadamard._triton._tiles import Tile, choose_tile
-from spanwise.masks._checks import is_capturing
 from spanwise.platform._target import Target
 
 _factors: dict[tuple[int, int, bool, torch.dtype, torch.device], Tensor] = {}

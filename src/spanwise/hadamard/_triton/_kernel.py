@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
+from spanwise._kernels.fp8 import as_bits, as_float, to_e4m3
+from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.hadamard import _problem
 from spanwise.hadamard._triton._signs import add_by_signs
-from spanwise.platform._cache_keys import keep_keys_steady
-from spanwise.platform._float_bits import as_bits, as_float, to_e4m3
 
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
 _FP8_LARGEST, _LEAST_AMAX = tl.constexpr(_problem.FP8_LARGEST), tl.constexpr(_problem.LEAST_AMAX)

@@ -1,6 +1,6 @@
 """Importing this module makes `attn_implementation="spanwise"` available to Transformers' models."""
 
-from spanwise.platform._toolchain import version_numbers
+from spanwise._runtime.versions import version_numbers
 
 try:
     from transformers import AttentionInterface, AttentionMaskInterface, __version__

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from spanwise.attention._api import attention
+from spanwise._api import attention
 from spanwise.integrations.transformers import _dense, _shard_rules
 from spanwise.integrations.transformers._architecture import has_cross_attention, other_layer_type
 from spanwise.integrations.transformers._documents import Packing

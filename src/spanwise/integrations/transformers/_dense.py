@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers.masking_utils import sdpa_mask
 
+from spanwise._runtime.compiling import never_compiled
 from spanwise.masks._mask import Mask, assemble
 from spanwise.masks._spans import from_blocks
-from spanwise.platform._tracing import never_compiled
 
 _HIDDEN = -9984.0
 """Older code hides a key by adding -10,000, which bfloat16 rounds to this."""

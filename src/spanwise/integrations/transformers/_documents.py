@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanwise._runtime.device import is_capturing
 from spanwise.integrations.transformers._rules import Keys
 from spanwise.masks import _checks
 from spanwise.masks._spans import pair
@@ -104,7 +105,7 @@ def _boundaries(packing: Packing, batch: int, length: int, device: torch.device)
     is_cut = is_cut[:-1].view(batch, length)
     is_right = (cuts == key_cuts).all() & (cuts.diff() >= 0).all() & (cuts[0] == 0) & (cuts[-1] == total)
     is_right = is_right & is_cut[:, 0].all()
-    if torch.compiler.is_compiling() or _checks.is_capturing():
+    if torch.compiler.is_compiling() or is_capturing():
         torch._assert_async(is_right, rule)
     elif not is_right:
         raise ValueError(

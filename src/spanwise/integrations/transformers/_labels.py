@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanwise._runtime.warn import warn_once
 from spanwise.integrations.transformers._documents import last_kept
 from spanwise.masks._mask import Mask
-from spanwise.platform._warn import warn_once
 
 IGNORED = -100
 

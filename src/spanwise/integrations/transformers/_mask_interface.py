@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spanwise._runtime.compiling import never_compiled
+from spanwise._runtime.device import is_capturing
+from spanwise._runtime.warn import warn_once
 from spanwise.integrations.transformers import _architecture, _call, _dense, _labels, _rules, _shard_rules
 from spanwise.integrations.transformers._call import Call
 from spanwise.integrations.transformers._documents import Packing
 from spanwise.integrations.transformers._layer_mask import LayerMask
-from spanwise.masks._checks import is_capturing
-from spanwise.platform._tracing import never_compiled
-from spanwise.platform._warn import warn_once
 
 _FOR_THE_LAYERS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "spanwise_mask", "output_router_logits")
 

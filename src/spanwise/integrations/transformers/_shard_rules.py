@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 
+from spanwise._runtime.warn import warn_once
 from spanwise.integrations.transformers._architecture import other_layer_type
 from spanwise.integrations.transformers._call import Call
-from spanwise.platform._warn import warn_once
 
 _ROUTERS = (
     "the routers' balancing loss would cover {}; turn output_router_logits off (in TRL, with router_aux_loss_coef=0)"

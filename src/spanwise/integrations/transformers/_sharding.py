@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig
 
-from spanwise.context_parallel._link import checksum, open_link
+from spanwise._comm.link import checksum, open_link
+from spanwise._runtime.compiling import never_compiled
 from spanwise.context_parallel._placement import _agreement, place
 from spanwise.context_parallel._state import Strategy
 from spanwise.integrations.transformers import _labels, _rules, _shard_rules
@@ -19,7 +20,6 @@ from spanwise.integrations.transformers._rules import Rule
 from spanwise.masks import _checks
 from spanwise.masks._checks import Device
 from spanwise.masks._mask import Mask
-from spanwise.platform._tracing import never_compiled
 
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask", "labels", "shift_labels")
 _BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")

@@ -4,7 +4,9 @@ The *scorer* takes a tile's scores and softmax, and hands the weights to its *pa
 With at most 16 rows, the one warpgroup of `_narrow.py` does the work of both.
 """
 
-from spanwise.attention._kernel_parts import Strided
+from spanwise._kernels.blocks import Strided
+from spanwise._kernels.pdl import pdl_wait
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._boxes import load_boxes
 from spanwise.mla._hopper._gather import gather
 from spanwise.mla._hopper._narrow import attend_few
@@ -16,8 +18,6 @@ from spanwise.mla._pages import Pages
 from spanwise.mla._results import Outputs, Pieces, Rows
 from spanwise.mla._shares import SCAN, open_share
 from spanwise.mla._split import unspecialized
-from spanwise.platform._early import await_earlier_kernel
-from spanwise.platform._unstable import gl, gluon
 
 
 @gluon.jit
@@ -89,7 +89,7 @@ def attend_kernel(
     paging, blocks = Pages(pages, page_size, listed, rank, world_size, interleave), (row_count + BLOCK - 1) // BLOCK
     # Neighbouring programs read the same keys, which L2 then serves.
     worker, top_row = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
-    await_earlier_kernel()
+    pdl_wait()
     lanes = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
     share = open_share(paging, lengths, sequences, worker, workers, starts_at, lanes, KEYS)
     job = Job(share, paging, Rows(tokens, heads, row_count), worker, slots, starts_at, top_row)

@@ -6,19 +6,11 @@ fills its front is earlier tokens, or the zeros that TMA gives outside a page. `
 
 from torch import Tensor
 
+from spanwise._runtime.launcher import Tiled
+from spanwise._runtime.triton_private import barrier, gl, gluon, mbarrier, reinterpret, tensor_descriptor, tma_load
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, Tiles, end_of, far_turn
 from spanwise.mla._pages import look_up
 from spanwise.mla._shares import next_stretch
-from spanwise.platform._launcher import Tiled
-from spanwise.platform._unstable import (
-    barrier,
-    gl,
-    gluon,
-    mbarrier,
-    reinterpret,
-    tensor_descriptor,
-    tma_load,
-)
 
 _COLUMNS = gl.constexpr(64)
 

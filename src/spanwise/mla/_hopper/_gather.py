@@ -3,12 +3,12 @@
 What does not exist is never read, and becomes zeros: masking its score would not do, since 0 * NaN is NaN.
 """
 
-from spanwise.attention._kernel_parts import Strided
+from spanwise._kernels.blocks import Strided
+from spanwise._runtime.triton_private import copy_async, gl, gluon
 from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, far_turn
 from spanwise.mla._pages import locate_keys, look_up
 from spanwise.mla._results import locate_rows
 from spanwise.mla._shares import next_stretch
-from spanwise.platform._unstable import copy_async, gl, gluon
 
 
 @gluon.constexpr_function

@@ -1,11 +1,11 @@
 """The Hopper kernel that joins the pieces of split sequences. With few keys it is much of a call's time."""
 
+from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import LATENT
 from spanwise.mla._merge import merge_pieces, read_label
 from spanwise.mla._results import Outputs, Pieces, Rows
 from spanwise.mla._shares import MOST_PIECES
-from spanwise.platform._early import allow_next_kernel, await_earlier_kernel
-from spanwise.platform._unstable import gl, gluon
 
 _AT_ONCE = gl.constexpr(4096)
 _DEPTHS = gl.constexpr(MOST_PIECES.value.bit_length())
@@ -31,8 +31,8 @@ def _axes(PIECES: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
 def merge_kernel(
     outputs: Outputs, pieces: Pieces, tokens: gl.int32, heads: gl.int32, row_count: gl.int32, slots: gl.int32
 ) -> None:
-    await_earlier_kernel()
-    allow_next_kernel()
+    pdl_wait()
+    pdl_launch_dependents()
     label, shape = read_label(pieces), Rows(tokens, heads, row_count)
     # Each part waits for memory once, so its shape follows the count of pieces.
     for depth in gl.static_range(1, _DEPTHS):

@@ -5,8 +5,9 @@ A product has at least 64 rows, but may have 16 columns. So everything here is t
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._tiles import accumulator, start_product
-from spanwise.attention._kernel_parts import INF, finite_or_zero
+from spanwise._kernels.hopper.wgmma import accumulator, start_product
+from spanwise._kernels.softmax import INF, finite_or_zero
+from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._shared import (
     FEW_ROWS,
     KEYS,
@@ -33,7 +34,6 @@ from spanwise.mla._results import (
     weigh,
 )
 from spanwise.mla._shares import Stretch, clear_labels, label_piece, next_stretch, slot_of
-from spanwise.platform._unstable import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 
 _LAYOUT = gl.constexpr(accumulator(FEW_ROWS.value))
 _BY_ROW = gl.constexpr(gl.SliceLayout(0, _LAYOUT.value))

@@ -1,12 +1,12 @@
 """The partner: the warpgroup that sums the far channels, under the weights that the scorer hands it."""
 
-from spanwise.attention._hopper._tiles import scale_rows
+from spanwise._kernels.hopper.wgmma import scale_rows
+from spanwise._runtime.triton_private import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._shared import KEYS, Job, Shared, end_of, far_turn, is_rescaling
 from spanwise.mla._hopper._softmax import BY_ROW
 from spanwise.mla._hopper._sums import store_piece, store_result, zero_sums
 from spanwise.mla._results import Pieces
 from spanwise.mla._shares import clear_labels, label_piece, next_stretch
-from spanwise.platform._unstable import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.jit

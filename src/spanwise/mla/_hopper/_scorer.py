@@ -1,6 +1,7 @@
 """The scorer: the warpgroup that takes a tile's scores and softmax, and sums the near channels."""
 
-from spanwise.attention._hopper._tiles import as_operand, scale_rows, start_product
+from spanwise._kernels.hopper.wgmma import as_operand, scale_rows, start_product
+from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._shared import (
     KEYS,
     ROWS,
@@ -27,7 +28,6 @@ from spanwise.mla._hopper._softmax import (
 from spanwise.mla._hopper._sums import store_piece, store_result, zero_sums
 from spanwise.mla._results import Outputs, Pieces, Stats, close_piece, close_result, piece_index
 from spanwise.mla._shares import Stretch, next_stretch, slot_of
-from spanwise.platform._unstable import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 
 
 @gluon.jit

@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._channel import Channel, open_channel
+from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
+from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.mla import _format
 from spanwise.mla._pages import Pages
 from spanwise.mla._results import Rows
 from spanwise.mla._shares import Share, Stretch
-from spanwise.platform._unstable import fence_async_shared, gl, gluon
 
 ROWS, KEYS = gl.constexpr(64), gl.constexpr(64)
 FEW_ROWS = gl.constexpr(16)
@@ -39,12 +39,12 @@ class Tiles(NamedTuple):
 
 
 class Shared(NamedTuple):
-    queries: Channel
-    near: Channel
+    queries: Pipeline
+    near: Pipeline
     """Carries `k.near`, `k.rope` and `present`. The scorer frees it."""
-    far: Channel
+    far: Pipeline
     """Carries `k.far`, or a q that is to be held. The last to read a message frees it."""
-    weights: Channel
+    weights: Pipeline
     """From the scorer to its partner. Carries `p` and `factors`, and at the end of a whole sequence `factors` alone."""
     q: Tiles
     k: Tiles
@@ -81,10 +81,10 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
     q = Tiles(_tiles(1, BLOCK, NEAR, DTYPE), _tiles(1, BLOCK, ROPE, DTYPE), q_far)
     k = Tiles(_tiles(2, KEYS, NEAR, DTYPE), _tiles(2, KEYS, ROPE, DTYPE), k_far)
     shared = Shared(
-        open_channel(1, READERS=1),
-        open_channel(k.near.shape[0], READERS=1),
-        open_channel(k.far[0].shape[0], READERS=1),
-        open_channel(1, READERS=1),
+        open_pipeline(1, READERS=1),
+        open_pipeline(k.near.shape[0], READERS=1),
+        open_pipeline(k.far[0].shape[0], READERS=1),
+        open_pipeline(1, READERS=1),
         q,
         k,
         gl.allocate_shared_memory(gl.int32, [k.near.shape[0], 4], _PLAIN),
@@ -115,8 +115,8 @@ def unknown_zero() -> gl.tensor:
 
 
 @gluon.jit
-def take_keys(channel: Channel, turn: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
-    """`Channel.take`, before a product. What TMA did not write needs a fence, and a loader's would stall its reads."""
+def take_keys(channel: Pipeline, turn: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+    """`Pipeline.take`, before a product. What TMA did not write needs a fence, and a loader's would stall its reads."""
     slot = channel.take(turn)
     if BOX == 0:
         fence_async_shared()

@@ -1,10 +1,10 @@
 """Which keys of a tile each row sees, as 64 bits a row. Most tiles need none of this."""
 
-from spanwise.attention._kernel_parts import INF
+from spanwise._kernels.softmax import INF
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, Job
 from spanwise.mla._pages import global_position, local_count
 from spanwise.mla._shares import Stretch
-from spanwise.platform._unstable import gl, gluon
 
 
 @gluon.jit

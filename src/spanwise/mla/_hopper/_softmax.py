@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from spanwise.attention._hopper._tiles import BY_LANE, accumulator, narrow, scale_rows
-from spanwise.attention._kernel_parts import INF, finite_or_zero
+from spanwise._kernels.hopper.wgmma import BY_LANE, accumulator, narrow, scale_rows
+from spanwise._kernels.softmax import INF, finite_or_zero
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, ROWS
 from spanwise.mla._results import Stats
-from spanwise.platform._unstable import gl, gluon
 
 SCORES = gl.constexpr(accumulator(KEYS.value))
 BY_ROW = gl.constexpr(gl.SliceLayout(1, SCORES.value))

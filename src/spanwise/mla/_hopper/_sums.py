@@ -1,10 +1,10 @@
 """A warpgroup's weighted sums of values: [ROWS, channels] in float32, in its registers."""
 
-from spanwise.attention._hopper._tiles import accumulator, by_row
+from spanwise._kernels.hopper.wgmma import accumulator, by_row
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import LATENT, ROWS, Job
 from spanwise.mla._results import Pieces, piece_index, row_index, store_sums, weigh
 from spanwise.mla._shares import Stretch, slot_of
-from spanwise.platform._unstable import gl, gluon
 
 
 @gluon.constexpr_function

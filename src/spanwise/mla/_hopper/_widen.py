@@ -1,13 +1,13 @@
 """The loader for the FP8 cache: a warpgroup that gathers a tile into its registers, and stores it in 16 bits."""
 
-from spanwise.attention._hopper._tiles import scale_rows
-from spanwise.attention._kernel_parts import Strided
+from spanwise._kernels.blocks import Strided
+from spanwise._kernels.hopper.wgmma import scale_rows
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla import _format
 from spanwise.mla._hopper._gather import count_tokens, elements, mark_present, send_queries
 from spanwise.mla._hopper._shared import FEW_ROWS, KEYS, ROPE, Job, Shared, end_of
 from spanwise.mla._pages import locate_keys, look_up
 from spanwise.mla._shares import next_stretch
-from spanwise.platform._unstable import gl, gluon
 
 _GROUP, _BYTES = gl.constexpr(_format.GROUP), gl.constexpr(_format.BYTES)
 _SCALES_AT, _ROPE_AT = gl.constexpr(_format.SCALES_AT), gl.constexpr(_format.ROPE_AT)

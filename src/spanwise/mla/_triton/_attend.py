@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import INF, Strided, finite_or_zero
-from spanwise.attention._triton._scores import product
+from spanwise._kernels.blocks import Strided, product
+from spanwise._kernels.softmax import INF, finite_or_zero
 from spanwise.mla._pages import Pages, global_position, local_count, locate_keys, look_up
 from spanwise.mla._results import (
     Outputs,

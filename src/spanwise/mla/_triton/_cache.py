@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import Strided
+from spanwise._kernels.blocks import Strided
 from spanwise.mla._pages import PAGE_ARGUMENTS, Pages, global_position, local_count, locate
 from spanwise.mla._triton._fp8 import ROPE, load_fp8, store_fp8
 

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from spanwise._kernels.fp8 import as_bits, as_float, from_e4m3, rounded, to_e4m3
 from spanwise.mla import _format
-from spanwise.platform._float_bits import as_bits, as_float, from_e4m3, rounded, to_e4m3
 
 LATENT, GROUP = tl.constexpr(_format.LATENT), tl.constexpr(_format.GROUP)
 GROUPS, ROPE = tl.constexpr(_format.LATENT // _format.GROUP), tl.constexpr(_format.DIM - _format.LATENT)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from spanwise.attention._kernel_parts import padded_dim
+from spanwise._kernels.blocks import padded_dim
 from spanwise.mla._merge import merge_pieces, read_label
 from spanwise.mla._results import Outputs, Pieces, Rows
 from spanwise.mla._shares import MOST_PIECES

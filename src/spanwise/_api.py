@@ -1,0 +1,167 @@
+"""The public calls that span operations: `attention`, on one device or across a placement's ranks."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from spanwise._comm.link import is_checking
+from spanwise._core.checks import check_sinks
+from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
+from spanwise.attention import _checks
+from spanwise.attention._merge import merge
+from spanwise.attention._ops import attend
+from spanwise.attention._options import Options, resolved, shared_by_ranks
+from spanwise.context_parallel._ops import attend_sharded, compare_calls
+from spanwise.context_parallel._placement import Placement
+from spanwise.context_parallel._state import unbound
+from spanwise.masks._mask import Mask, complete
+from spanwise.platform._choice import BackendName
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: Literal[False] = False,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    placement: Placement | None = None,
+    backend: BackendName | None = None,
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: Literal[True],
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    placement: Placement | None = None,
+    backend: BackendName | None = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    seed: int | Tensor | None = None,
+    return_lse: bool = False,
+    out_dtype: torch.dtype | None = None,
+    deterministic: bool = False,
+    placement: Placement | None = None,
+    backend: BackendName | None = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`softmax(scale * q @ k.T) @ v` over the pairs that `mask` leaves visible. A row that sees no key gives 0.
+
+    Args:
+        q: [batch, queries, heads, dim], with any strides.
+        k: [batch, keys, kv_heads, dim]; `kv_heads` divides `heads`.
+        v: [batch, keys, kv_heads, v_dim].
+        mask: None lets every query see every key. A mask on the host is copied to q's device in each call.
+        causal: also hide the keys after each query, aligned bottom-right.
+        scale: `dim ** -0.5` by default.
+        softcap: replaces each scaled score s by `softcap * tanh(s / softcap)`.
+        sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        dropout: the probability of dropping a weight.
+        seed: decides which weights drop, alike on every back end. By default it is drawn from torch's generator.
+        return_lse: also return the log of each row's sum of exponentials: float32 [batch, heads, queries].
+        out_dtype: q's dtype by default; float32 for a partial result that `merge` will combine.
+        deterministic: make the gradients bitwise repeatable, as `torch.use_deterministic_algorithms` also does.
+        placement: attend across its ranks, which all make this call. q, k, v and the results are this rank's shards,
+            and `mask` is the global one, bound to the placement.
+        backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
+
+    Returns:
+        The output, [batch, queries, heads, v_dim], or (output, lse).
+    """
+    options = Options(scale, softcap, dropout, out_dtype, deterministic, backend)  # type: ignore[arg-type]
+    if is_under_autocast(q):
+        q, k, v = autocast(q), autocast(k), autocast(v)
+    given = q
+    if placement is not None:
+        q, k, v = _padded_shards(placement, mask, options, q=q, k=k, v=v, sinks=sinks, causal=causal)
+    _checks.check_inputs(q, k, v)
+    if placement is not None:
+        _checks.check_shards(q, k, len(placement._positions), placement.length)
+    if mask is not None:
+        _checks.check_mask(mask, q, k, None if placement is None else placement.length)
+    if seed is not None:
+        _checks.check_seed(seed)
+    q, options = resolved(options, q)
+    out_dtype, own_sinks, sinks_later = options.out_dtype, None, False
+    if sinks is not None:
+        check_sinks(sinks, q)
+        # The op's LSE includes its sinks. A merge adds them instead where the plain LSE is needed: by the caller, or
+        # by the backward of a wider output, which finds the empty rows by it.
+        if sinks_later := bool(return_lse) or out_dtype != q.dtype:
+            options = options._replace(out_dtype=wide_dtype(q.dtype))
+        else:
+            own_sinks = sinks.to(wide_dtype(q.dtype))
+    seed, causal = _seed_tensor(seed, q.device) if dropout else None, bool(causal)
+
+    if placement is not None:
+        if mask is not None and mask._handle is None:
+            raise unbound()
+        bound, is_compiled = None if mask is None else mask._handle, torch.compiler.is_compiling()
+        out, lse = attend_sharded(
+            q, k, v, placement._handle, bound, own_sinks, seed, causal, is_compiled, options, sinks_later
+        )
+    elif mask is None:
+        out, lse = attend(q, k, v, None, own_sinks, seed, 0, options, causal)
+    else:
+        plan = complete(mask, causal, q.shape[1], k.shape[1], q.device)._plan
+        out, lse = attend(q, k, v, plan.data, own_sinks, seed, plan.span_count, options, False)
+    if sinks_later:
+        out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
+    if placement is not None and out.shape[1] != given.shape[1]:
+        out, lse = out[:, : given.shape[1]], lse[:, :, : given.shape[1]]
+    return (out, lse.float()) if return_lse else out
+
+
+def _padded_shards(placement: Any, mask: Any, options: Options, **arguments: Any) -> list[Tensor]:
+    """q, k and v. The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+    shards = {name: placement._padded(arguments[name], 1) for name in ("q", "k", "v")}
+    if not torch.compiler.is_compiling() and is_checking():
+        backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
+        facts = {"masked": mask is not None, "backward": backward} | arguments | shards | shared_by_ranks(options)
+        compare_calls(placement._handle, "attention", getattr(mask, "_handle", None), **facts)
+    return list(shards.values())
+
+
+def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
+    """On the device, so that a captured graph draws a new seed in each replay, and checkpointing the same one."""
+    if seed is None:
+        return torch.randint(2**62, (), device=device)
+    if isinstance(seed, Tensor):
+        return seed.to(device, torch.int64).reshape(())
+    return torch.full((), int(seed) - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)

@@ -1,0 +1,97 @@
+"""What the collectives need of a process group, for much of which PyTorch has only private names.
+
+A registered op takes no Python object, so a group reaches it by name.
+"""
+
+import datetime
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spanwise._comm.link import Link, as_process_group, is_checking, open_link
+
+
+class Ranks(NamedTuple):
+    name: str
+    """Empty for one rank by itself."""
+    rank: int
+    size: int
+
+
+def ranks_of(group: Any) -> Ranks:
+    group = as_process_group(group)
+    if group is None or group.size() == 1:
+        return Ranks("", 0, 1)
+    return Ranks(group.group_name, group.rank(), group.size())
+
+
+def _group_named(name: str) -> "dist.ProcessGroup":
+    c10d: Any = dist.distributed_c10d
+    # PyTorch's own ops find their groups this way, and it has no public name for it.
+    group: dist.ProcessGroup = c10d._resolve_process_group(name)
+    return group
+
+
+def find_group(label: str, name: str) -> "dist.ProcessGroup":
+    """The group with this `group_name`, or whose HCCL communicator has this name."""
+    c10d: Any = dist.distributed_c10d
+    for group in c10d._world.pg_map:
+        if name and name in (group.group_name, _hccl_name(group)):
+            found: dist.ProcessGroup = group
+            return found
+    raise ValueError(f"{label} is {name!r}, and no process group or HCCL communicator of this rank has that name")
+
+
+def _hccl_name(group: Any) -> str | None:
+    for device in group._device_types:
+        if get_name := getattr(group._get_backend(device), "get_hccl_comm_name", None):
+            # Making a communicator is collective, and one that does not exist yet is not the one named.
+            return get_name(dist.get_rank(), init_comm=False)
+    return None
+
+
+def link_for(name: str, label: str, x: Tensor) -> Link:
+    """To move `x`, which the caller knows as `label`."""
+    link = open_link(_group_named(name) if name else None)
+    if not link.carries(x.device):
+        raise ValueError(f"{label} is on {x.device}, but the group only moves tensors on {link.device}")
+    link.adopt(x.device)
+    return link
+
+
+def compare_calls(ranks: Ranks, call: str, label: str, x: Tensor, describe: Callable[[], dict[str, Any]]) -> None:
+    """Under `SPANWISE_CHECK=1`, compares what an op cannot see of an eager call. `label` and `x` are `link_for`'s."""
+    if ranks.size > 1 and not torch.compiler.is_compiling() and is_checking():
+        link_for(ranks.name, label, x).compare(call, **describe())
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def _symmetric_memory() -> Any:
+    return importlib.import_module("torch.distributed._symmetric_memory")
+
+
+def allocate_shared(words: int, device: torch.device) -> Tensor:
+    """int64 memory that peers can map. It is in no pool, which could hand it on while a peer still reads it."""
+    # There every allocation waits for all the ranks of the job.
+    if _symmetric_memory().get_backend(device) == "NVSHMEM":
+        raise ValueError("PyTorch's symmetric memory is on its NVSHMEM back end. Leave it on its default, 'CUDA'")
+    return _symmetric_memory()._SymmetricMemory.empty_strided_p2p((words,), (1,), torch.int64, device)
+
+
+def map_shared(own: Tensor, group: Any, seconds: float) -> list[Tensor]:
+    """Collective: every rank's `allocate_shared`. The mappings last as long as `own`."""
+    store = group.get_group_store()
+    usual = store.timeout
+    store.set_timeout(datetime.timedelta(seconds=seconds))
+    try:
+        handle = _symmetric_memory().rendezvous(own, group)
+    finally:
+        store.set_timeout(usual)
+    return [own if r == group.rank() else handle.get_buffer(r, own.shape, own.dtype) for r in range(group.size())]

@@ -1,0 +1,1 @@
+"""Checks of arguments and facts about dtypes, which every operation shares."""

@@ -1,0 +1,104 @@
+"""Checks of arguments that several operations share. Values on a device are never read back."""
+
+import math
+import numbers
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise._core.dtypes import FLOATS
+from spanwise._runtime.transforms import refuse_tangent
+
+MAX_TOKENS = 2**24
+MAX_DIM = 256
+"""The widest head of attention."""
+
+
+def count(name: str, value: Any) -> int:
+    """A whole number that is not negative."""
+    try:
+        number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if number < 0:
+        raise ValueError(f"{name} is {number}, and must be at least 0")
+    return number
+
+
+def token_count(name: str, value: Any) -> int:
+    number = count(name, value)
+    if number > MAX_TOKENS:
+        raise ValueError(f"{name} is {number:,} tokens, over the limit of {MAX_TOKENS:,}")
+    return number
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether looking at the values costs neither a wait for a device nor a graph break."""
+    return tensor.device.type == "cpu" and not torch.compiler.is_compiling()
+
+
+def refuse(name: str, values: Tensor, is_bad: Tensor, rule: str) -> None:
+    """Raises for the first bad element of a readable tensor."""
+    if is_bad.any():
+        index = is_bad.nonzero()[0].tolist()
+        raise ValueError(f"{name}{index if index else ''} is {values[tuple(index)].tolist()}, but {rule}")
+
+
+def check_are_tensors(**tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        refuse_tangent(name, x)
+
+
+def check_on_one_device(**tensors: Any) -> None:
+    check_are_tensors(**tensors)
+    first_name, first = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        if x is not first and x.device != first.device:
+            raise ValueError(f"{name} is on {x.device}, and must be on {first_name}'s device, {first.device}")
+
+
+def check_dtype(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...]) -> None:
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} is {x.dtype}, and must be {' or '.join(str(dtype) for dtype in dtypes)}")
+
+
+def check_layout(name: str, x: Tensor, dtypes: tuple[torch.dtype, ...], **sizes: int | None) -> None:
+    """`sizes` names the axes. None allows any size."""
+    check_dtype(name, x, dtypes)
+    shape = x.shape
+    fits = len(shape) == len(sizes)
+    for axis, size in enumerate(sizes.values()):
+        fits = fits and (size is None or size == shape[axis])
+    if not fits:
+        axes = ", ".join(axis if size is None else f"{axis} {size}" for axis, size in sizes.items())
+        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{axes}]")
+
+
+def check_sinks(sinks: Any, like: Tensor) -> None:
+    """`like` is q, or an output."""
+    if sinks is None:
+        return
+    check_are_tensors(sinks=sinks)
+    if sinks.dtype not in FLOATS:
+        raise TypeError(f"sinks is {sinks.dtype}, and must be a floating-point tensor")
+    if sinks.shape != like.shape[2:3]:
+        raise ValueError(f"sinks has shape {list(sinks.shape)}, and needs one logit for each head: [{like.shape[2]}]")
+    if sinks.device != like.device:
+        raise ValueError(f"sinks is on {sinks.device}, and must be on {like.device} with the other tensors")
+
+
+def check_scale(scale: Any) -> None:
+    if not -math.inf < check_number("scale", scale) < math.inf:
+        raise ValueError(f"scale is {scale}, and must be finite")
+
+
+def check_number(name: str, value: Any) -> Any:
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real, torch.SymFloat)):
+        raise TypeError(f"{name} must be a Python number, not {type(value).__name__}")
+    return value

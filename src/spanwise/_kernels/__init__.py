@@ -1,0 +1,1 @@
+"""The parts that kernels share, whatever their operation."""

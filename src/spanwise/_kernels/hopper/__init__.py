@@ -1,0 +1,1 @@
+"""The parts that Gluon kernels for sm_90 share."""

@@ -1,0 +1,71 @@
+"""Tiles of [batch, tokens, heads, dim] tensors, moved by TMA between global and shared memory."""
+
+import torch
+from torch import Tensor
+
+from spanwise._kernels.blocks import has_aligned_rows
+from spanwise._runtime.launcher import Tiled
+from spanwise._runtime.triton_private import (
+    barrier,
+    fence_async_shared,
+    gl,
+    gluon,
+    tensor_descriptor,
+    tma_load,
+    tma_store,
+    tma_store_wait,
+)
+
+
+def readable(x: Tensor) -> Tensor:
+    """x itself, unless its rows are scattered, repeated or not 16-byte aligned."""
+    return x if has_aligned_rows(x) else x.clone(memory_format=torch.contiguous_format)
+
+
+def describe(x: Tensor, tokens: int, width: int) -> Tiled:
+    """All four axes are given to TMA, so a tile that passes the last token or dim gets zeros, not what lies there."""
+    (batch, length, heads, dim), (batch_step, token_step, head_step, _) = x.shape, x.stride()
+    # The stride of an axis of size 1 is arbitrary, but TMA checks it.
+    strides = batch_step if batch > 1 else dim, head_step if heads > 1 else dim, token_step if length > 1 else dim, 1
+    return Tiled(x, (batch, heads, length, dim), strides, (1, 1, tokens, width))
+
+
+@gluon.jit
+def allocate_tiles(COUNT: gl.constexpr, source: tensor_descriptor) -> gl.shared_memory_descriptor:
+    SHAPE: gl.constexpr = [COUNT, source.block_shape[2], source.block_shape[3]]
+    return gl.allocate_shared_memory(source.dtype, SHAPE, gl.NVMMASharedLayout(128, 16, 2))
+
+
+@gluon.jit
+def _as_block(tile: gl.shared_memory_descriptor, of: tensor_descriptor) -> gl.shared_memory_descriptor:
+    return tile.reshape(of.block_shape)
+
+
+@gluon.jit
+def load_tile(
+    source: tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    landed: gl.shared_memory_descriptor,
+    tile: gl.shared_memory_descriptor,
+) -> None:
+    tma_load(source, [batch, head, first, 0], landed, _as_block(tile, source))
+
+
+@gluon.jit
+def store_tile(
+    target: tensor_descriptor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    first: gl.tensor,
+    x: gl.tensor,
+    staging: gl.shared_memory_descriptor,
+) -> None:
+    """Starts a store through `staging`, once the last one has read it. A kernel waits for its final one."""
+    tma_store_wait(0)
+    barrier()
+    staging.store(x.to(target.dtype))
+    fence_async_shared()
+    barrier()
+    tma_store(target, [batch, head, first, 0], _as_block(staging, target))

@@ -1,0 +1,1 @@
+"""Registered ops, launching kernels, and the private names of PyTorch and Triton."""

@@ -1,0 +1,179 @@
+"""Turns host code that only checks, allocates and launches into straight-line Python, with lengths as its arguments.
+
+Choosing a back end, tiles and arguments costs several times what a launch does. So after a call has run, its code is
+run again on stand-ins (`symbolic.py`), and later calls run the function that those wrote. A size or a stride is a
+constant of that function until it has been seen to vary, as under `torch.compile`.
+"""
+
+import inspect
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from spanwise._runtime import eager
+from spanwise._runtime.device import made_current
+from spanwise._runtime.symbolic import MISS, Buffer, Input, Source, StandIn
+from spanwise._runtime.torch_private import empty_strided
+
+_Result = TypeVar("_Result")
+
+REFUSED = object()
+"""What a trace returns for a call that must run its host code."""
+_MOST_OPTIONS, _MOST_TRACES = 256, 32
+_ALIGNMENT = 512
+_IMMUTABLE = (int, float, str, torch.dtype, type(None))
+
+
+class Trace(Source):
+    """A `Source`, with the allocations and launches that follow its last guard."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers: list[Buffer] = []
+        self.launches: list[Callable[[], str]] = []
+        """Each adds its guards, and returns its line. It is called once the host code has returned."""
+
+    def text(self, value: Any) -> str:
+        """A tensor stands for its address."""
+        if isinstance(value, Input):
+            return value.data_ptr().name
+        if isinstance(value, Buffer):
+            return f"{self._variable(value)}_address"
+        if isinstance(value, Tensor):
+            if value.untyped_storage().nbytes():
+                raise TypeError("a launch takes a tensor that is no argument of the call")
+            return "0"
+        return super().text(value)
+
+    def body(self, result: Any, device: torch.device) -> list[str]:
+        returned = result if type(result) is tuple else (result,)
+        names = ", ".join("None" if x is None else self._variable(x) for x in returned)
+        effects = [*self._allocations(returned, device), *(launch() for launch in self.launches)]
+        opening = f"with {self.text(made_current)}({self.text(device)}):"
+        return [*self.lines, opening, *(f" {line}" for line in effects), f"return {names}{',' * (returned is result)}"]
+
+    def _variable(self, buffer: Buffer) -> str:
+        return f"b{[id(each) for each in self.buffers].index(id(buffer))}"
+
+    def _allocations(self, returned: tuple[Any, ...], device: torch.device) -> Iterator[str]:
+        """What only the kernels see is carved from one allocation."""
+        empty, offsets, end = self.text(empty_strided[device.type]), {}, 0
+        for buffer in self.buffers:
+            name = self._variable(buffer)
+            if buffer.device != device:
+                raise TypeError("a call allocates on two devices")
+            if buffer.is_zeroed or any(buffer is x for x in returned):
+                layout = self.text((buffer.shape, buffer.stride(), buffer.dtype))
+                yield f"{name} = {empty}{layout}{'.zero_()' * buffer.is_zeroed}; {name}_address = {name}.data_ptr()"
+            else:
+                offsets[name] = end
+                end += (buffer.itemsize * buffer.numel() + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT
+        if offsets:
+            yield f"scratch = {empty}{self.text(((end // 4,), (1,), torch.float32))}; start = scratch.data_ptr()"
+            yield from (f"{name}_address = start + {self.text(offset)}" for name, offset in offsets.items())
+
+
+class _Thread(threading.local):
+    trace: Trace | None = None
+    has_launched = False
+    """Whether a kernel that a trace could launch has run."""
+
+
+thread = _Thread()
+
+
+class _NoOps(TorchFunctionMode):
+    """A trace would leave out any op of PyTorch's. Only the description of an empty constant may be read."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ != "__get__" or isinstance(args[0], StandIn) or args[0].numel():
+            raise TypeError(f"{function} cannot be traced")
+        return function(*args)
+
+
+class _Traces:
+    """Those of the calls with one set of options."""
+
+    def __init__(self) -> None:
+        self.functions: tuple[Callable[..., Any], ...] = ()
+        """The one that served last comes first."""
+        self._first: dict[str, int] = {}
+        self._varying: set[str] = set()
+
+    def varies(self, size: str, value: int) -> bool:
+        if self._first.setdefault(size, value) != value and size not in self._varying:
+            self._varying.add(size)
+            # They took it for a constant, and will be traced again in the wider form.
+            self.functions = ()
+        return size in self._varying
+
+
+class Traced(Generic[_Result]):
+    """Calls `function`, or a trace of it. It takes tensors or None, then options, and returns tensors that it made.
+
+    Its work depends on nothing but its arguments, and changes nothing but through a `Launcher`. If it runs an op of
+    PyTorch's or uses a view, calls that take that branch are not traced. The tensors must be `eager.is_unobserved`.
+    """
+
+    def __init__(self, function: Callable[..., _Result]) -> None:
+        self.function = function
+        kinds = (each.annotation for each in inspect.signature(function).parameters.values())
+        self._tensors = len(list(itertools.takewhile(lambda kind: kind in (Tensor, Tensor | None), kinds)))
+        self._known: dict[tuple[Any, ...], _Traces] = {}
+
+    def __call__(self, *arguments: Any) -> _Result:
+        try:
+            traces = self._known.get(arguments[self._tensors :])
+        except TypeError:
+            return self.function(*arguments)
+        if traces is not None and eager.is_on:
+            functions = traces.functions
+            for function in functions:
+                if (result := function(*arguments)) is not MISS:
+                    if function is not functions[0]:
+                        traces.functions = (function, *(each for each in functions if each is not function))
+                    return self.function(*arguments) if result is REFUSED else result
+        thread.has_launched = False
+        result = self.function(*arguments)
+        if thread.has_launched and _is_immutable(options := arguments[self._tensors :]):
+            # Options that come once are not worth a trace, which takes about a millisecond.
+            if traces is None:
+                if len(self._known) >= _MOST_OPTIONS:
+                    self._known.clear()
+                self._known[options] = _Traces()
+            elif len(traces.functions) < _MOST_TRACES:
+                function = self._trace(arguments, traces)
+                traces.functions = (function, *traces.functions)
+        return result
+
+    def _trace(self, arguments: tuple[Any, ...], traces: _Traces) -> Callable[..., Any]:
+        trace, names, stand_ins = Trace(), [f"a{i}" for i in range(len(arguments))], []
+        for name, x in zip(names, arguments, strict=True):
+            if isinstance(x, Tensor):
+                x = Input(trace, name, x, trace.buffers, traces.varies)
+            else:
+                # True equals 1, which equals 1.0, but a check may take one and refuse another.
+                trace.guard(f"{name} is None" if x is None else f"type({name}) is {trace.text(type(x))}")
+            stand_ins.append(x)
+        try:
+            thread.trace = trace
+            with _NoOps():
+                result = self.function(*stand_ins)
+            body = trace.body(result, arguments[0].device)
+        except Exception:
+            # The real call has just succeeded, so this is something that a stand-in cannot do.
+            body = [*trace.lines, f"return {trace.text(REFUSED)}"]
+        finally:
+            thread.trace = None
+        source = "\n ".join([f"def traced({', '.join(names)}):", *body])
+        exec(compile(source, f"<trace of {self.function.__qualname__}>", "exec"), trace.globals)
+        return trace.globals["traced"]
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if isinstance(value, tuple) else isinstance(value, _IMMUTABLE)

@@ -1,0 +1,100 @@
+"""Every name of Triton's that is private, experimental, or not the same in all of 3.6 to 3.9.
+
+A name is looked up when it is first imported from here. So a missing one fails only the kernels that use it, and their
+calls go to the next back end with a warning.
+"""
+
+import copy
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from triton.runtime import driver
+
+from spanwise._runtime.warn import warn_once
+
+_GL = "triton.experimental.gluon.language"
+_HOPPER = f"{_GL}.nvidia.hopper"
+
+# The newer name comes first, since some releases keep the old one only to raise.
+_PLACES = {
+    "gluon": ["triton.experimental.gluon"],
+    "gl": [_GL],
+    "aggregate": ["triton.language.core:_aggregate"],
+    "barrier": [f"{_GL}:barrier", f"{_GL}:thread_barrier"],
+    "reinterpret": [f"{_GL}:shared_memory_descriptor.reinterpret", f"{_GL}:shared_memory_descriptor._reinterpret"],
+    "async_copy": [f"{_HOPPER}:async_copy"],
+    "copy_async": [f"{_HOPPER}:async_copy.async_load", f"{_HOPPER}:async_copy.async_copy_global_to_shared"],
+    "fence_async_shared": [f"{_HOPPER}:fence_async_shared"],
+    "mbarrier": [f"{_HOPPER}:mbarrier"],
+    "warpgroup_mma": [f"{_HOPPER}:warpgroup_mma"],
+    "warpgroup_mma_wait": [f"{_HOPPER}:warpgroup_mma_wait"],
+    "tensor_descriptor": [f"{_HOPPER}:tma.tensor_descriptor"],
+    "tma_load": [f"{_HOPPER}:tma.async_load", f"{_HOPPER}:tma.async_copy_global_to_shared"],
+    "tma_store": [f"{_HOPPER}:tma.async_store", f"{_HOPPER}:tma.async_copy_shared_to_global"],
+    "tma_store_wait": [f"{_HOPPER}:tma.store_wait"],
+    "TensorDescriptor": ["triton.experimental.gluon.nvidia.hopper:TensorDescriptor"],
+    "specialize": ["triton._C.libtriton:native_specialize_impl"],
+    "make_backend": ["triton.compiler:make_backend"],
+    "tma_dtypes": ["triton.backends.nvidia.driver:TMA_DTYPE_DEVICE_TO_HOST"],
+}
+
+
+@functools.cache
+def _find(name: str) -> Any:
+    for place in _PLACES[name]:
+        try:
+            return pkgutil.resolve_name(place)
+        except (ImportError, AttributeError):
+            continue
+    raise ImportError(f"Triton {triton.__version__} lacks {_PLACES[name][0].replace(':', '.')}")
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _PLACES:
+        raise AttributeError(name)
+    return _find(name)
+
+
+@functools.cache
+def _backend() -> Any:
+    return _find("make_backend")(driver.active.get_current_target())
+
+
+def specialisation(arguments: tuple[Any, ...]) -> Any:
+    """All that Triton looks at in these, when it chooses among a kernel's compiled forms."""
+    return _find("specialize")(_backend(), arguments, False, True, True)
+
+
+def can_launch_directly() -> bool:
+    """Whether a launch can skip Triton's look-up."""
+    try:
+        specialisation(())
+    except (ImportError, TypeError) as error:
+        warn_once(f"spanwise is using Triton's slower launch, as {error}; upgrade Spanwise")
+        return False
+    return True
+
+
+@functools.cache
+def without_descriptors(run: Any) -> Callable[..., None]:
+    """A compiled kernel's launcher, less the wrapper that turns a descriptor into a tensor map, a shape and strides."""
+    if inspect.isfunction(run.launch):
+        run = copy.copy(run)
+        run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
+    return run
+
+
+def tensor_map_makers(compiled: Any) -> list[Callable[..., Any]]:
+    """For each of a kernel's descriptors: from an address, a shape and strides to a tensor map that pads with zeros."""
+
+    def maker(form: dict[str, Any]) -> Callable[..., Any]:
+        utils = driver.active.utils
+        fill = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
+        facts = form["swizzle"], form["elem_size"], _find("tma_dtypes")[form["elem_type"]], form["block_size"]
+        return lambda address, shape, strides: fill(address, *facts, shape, strides, 0)
+
+    return [maker(form) for form in getattr(compiled.metadata, "tensordesc_meta", None) or ()]

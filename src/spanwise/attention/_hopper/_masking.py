@@ -1,0 +1,142 @@
+"""Which scores of a tile to hide. Spans become words of bits, so a score costs one select however many spans there are.
+
+In a warpgroup's accumulator, lane 4 * g + q of a warp holds rows g and g + 8 of the warp's 16, and columns
+8 * i + 2 * q + e for every i and for e in (0, 1).
+"""
+
+from spanwise._runtime.triton_private import gl, gluon
+from spanwise.masks._plan_reader import TILE, WORD, Plane, Rule, spans_at
+
+
+@gluon.jit
+def _rows_inside(start: gl.tensor, end: gl.tensor, first_row: gl.tensor) -> gl.tensor:
+    """Bit r is set if start <= first_row + r < end. PTX defines a shift by 32 or more, as Triton's << does not."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 a, b; shl.b32 a, -1, $1; shl.b32 b, -1, $2; not.b32 b, b; and.b32 $0, a, b; }",
+        "=r,r,r",
+        [gl.maximum(start - first_row, 0), gl.maximum(end - first_row, 0)],
+        gl.int32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@gluon.jit
+def _select(x: gl.tensor, word: gl.tensor, bit: gl.tensor, otherwise: gl.tensor) -> gl.tensor:
+    """x where `word` has `bit`. Given a plain `where`, LLVM computes every predicate first and runs out of them."""
+    return gl.inline_asm_elementwise(
+        "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.f32 $0, $1, $4, p; }",
+        "=f,f,r,r,f",
+        [x, word, bit, otherwise],
+        gl.float32,
+        is_pure=True,
+        pack=1,
+    )
+
+
+@gluon.jit
+def _transpose_bytes(words: gl.tensor, g: gl.tensor) -> gl.tensor:
+    """In every byte, bit r of the lane with index g trades places with bit g of the lane with index r."""
+    for level in gl.static_range(3):
+        is_upper = g & (1 << level) != 0
+        lower_bits = (0x55555555, 0x33333333, 0x0F0F0F0F)[level]
+        own = gl.where(is_upper, ~lower_bits, lower_bits)
+        theirs = gl.inline_asm_elementwise(
+            "{ .reg .b32 t; shfl.sync.bfly.b32 t, $1, $2, 31, -1; shf.l.wrap.b32 $0, t, t, $3; }",
+            "=r,r,r,r",
+            [words, 4 << level, gl.where(is_upper, 32 - (1 << level), 1 << level)],
+            gl.int32,
+            is_pure=False,
+            pack=1,
+        )
+        words = (words & own) | (theirs & ~own)
+    return words
+
+
+@gluon.jit
+def _span_offsets(key_tile: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """[128 threads, 2, 4]: where a thread's four spans lie in a slot."""
+    LOAD: gl.constexpr = gl.BlockedLayout([1, 1, 4], [32, 1, 1], [4, 1, 1], [2, 1, 0])
+    thread = gl.arange(0, 128)[:, None, None]
+    at = (thread & 31) * 4 + gl.arange(0, 2)[None, :, None] * TILE + gl.arange(0, 4)[None, None, :]
+    return key_tile // (TILE // KEYS) * (2 * TILE) + gl.set_auto_layout(at, LOAD)
+
+
+@gluon.jit
+def first_spans(plane: Plane, key_tile: gl.tensor, is_needed: gl.tensor, KEYS: gl.constexpr) -> gl.tensor:
+    """Starts the load that `visible_keys` needs."""
+    return gl.load(plane.spans + _span_offsets(key_tile, KEYS), is_needed)
+
+
+@gluon.jit
+def visible_keys(
+    plane: Plane, rule: Rule, spans: gl.tensor, first_row: gl.tensor, key_tile: gl.tensor, KEYS: gl.constexpr
+) -> gl.tensor:
+    """[64 rows, 4 q]: for a thread's keys of each row, bit 16 * (i // 8) + 8 * e + i % 8 is set if it is visible.
+
+    Each lane reads the spans of four keys only, and the warp then trades bits. A tile has 128 KEYS, or 64.
+    """
+    at = _span_offsets(key_tile, KEYS)
+    start, end = gl.split(spans.reshape(128, 4, 2))
+    if rule.applies:
+        keys = gl.split(at.reshape(128, 4, 2))[0] >> 1
+        start, end = keys - rule.lead, gl.where(keys < rule.k_len, first_row + 64, 0)
+    SPANS: gl.constexpr = start.type.layout
+    thread = gl.arange(0, 128, gl.SliceLayout(1, SPANS))
+    warp_row = (first_row + (thread >> 5) * 16)[:, None]
+    rows = _rows_inside(start, end, warp_row)
+    for skipped in range(plane.key_tiles, plane.span_tiles, plane.key_tiles):
+        start, end = gl.split(gl.load(spans_at(plane, skipped) + at).reshape(128, 4, 2))
+        rows |= _rows_inside(start, end, warp_row)
+    byte = 8 * gl.arange(0, 4, gl.SliceLayout(0, SPANS))[None, :]
+    upper = _transpose_bytes(gl.reduce_or((rows & 255) << byte, 1), thread >> 2)
+    lower = _transpose_bytes(gl.reduce_or((rows >> 8 & 255) << byte, 1), thread >> 2)
+    words = gl.join(upper, lower).reshape(4, 8, 4, 2).permute(0, 3, 1, 2).reshape(64, 4)
+    return words >> 16 * (key_tile % (TILE // KEYS))
+
+
+@gluon.jit
+def hide_keys(x: gl.tensor, visible: gl.tensor, HIDDEN: gl.constexpr) -> gl.tensor:
+    """Sets to HIDDEN the elements of x, [64 rows, keys], whose bit in `visible_keys` is clear."""
+    GROUPS: gl.constexpr = x.shape[1] // 8
+    parts = x.reshape(64, GROUPS, 4, 2)
+    PARTS: gl.constexpr = parts.type.layout
+    i, e = gl.arange(0, GROUPS)[None, :, None, None], gl.arange(0, 2)[None, None, None, :]
+    bit = gl.set_auto_layout(1 << (16 * (i >> 3) + 8 * e + (i & 7)), PARTS)
+    words = gl.convert_layout(visible, gl.SliceLayout(1, gl.SliceLayout(3, PARTS)), assert_trivial=True)
+    parts = _select(parts, words[:, None, :, None], bit, HIDDEN)
+    return gl.convert_layout(parts.reshape(x.shape), x.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def visible_rows(plane: Plane, first_key: gl.tensor, first_row: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    """[64 keys, ROWS / 32]: bit r of word w is set if row first_row + 32 * w + r is kept and sees the key."""
+    COUNT: gl.constexpr = ROWS // WORD
+    WORDS: gl.constexpr = gl.DistributedLinearLayout(
+        reg_bases=[[8, 0], [0, 1]] if COUNT == 2 else [[8, 0], [0, 1], [0, 2]],
+        lane_bases=[[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[64, COUNT],
+    )
+    keys = first_key + gl.arange(0, 64, gl.SliceLayout(1, WORDS))
+    words = gl.arange(0, COUNT, gl.SliceLayout(0, WORDS))
+    kept = gl.load(plane.kept + (first_row >> 5) + words)
+    rows = gl.zeros([64, COUNT], gl.int32, WORDS)
+    for skipped in range(0, plane.span_tiles, plane.key_tiles):
+        spans = spans_at(plane, skipped) + 2 * keys
+        rows |= _rows_inside(gl.load(spans)[:, None], gl.load(spans + 1)[:, None], (first_row + words * WORD)[None, :])
+    return rows & kept[None, :]
+
+
+@gluon.jit
+def zero_hidden_rows(x: gl.tensor, visible: gl.tensor) -> gl.tensor:
+    """Sets to 0 the elements of x, [64 keys, rows], whose bit in `visible_rows` is clear."""
+    parts = x.reshape(64, x.shape[1] // WORD, 4, 4, 2)
+    PARTS: gl.constexpr = parts.type.layout
+    i, e = gl.arange(0, 4)[None, None, :, None, None], gl.arange(0, 2)[None, None, None, None, :]
+    q = gl.set_auto_layout(gl.arange(0, 4)[None, None, None, :, None], PARTS)
+    WORDS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(3, gl.SliceLayout(4, PARTS)))
+    words = gl.convert_layout(visible, WORDS, assert_trivial=True)[:, :, None, None, None] >> 2 * q
+    parts = _select(parts, words, gl.set_auto_layout(1 << (8 * i + e), PARTS), 0.0)
+    return gl.convert_layout(parts.reshape(x.shape), x.type.layout, assert_trivial=True)

@@ -1,0 +1,71 @@
+"""The options of attention, in one record. Schemas, saved state, back-end choice and rank checks follow from it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from spanwise._core.checks import check_number, check_scale
+from spanwise.platform._choice import Needs, check_backend
+
+_LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
+
+VARIANTS: dict[str, Any] = {"softcap": 30.0, "dropout": 0.1, "deterministic": True}
+"""The options that take kernels of their own when they are set, each with a value for `precompile` to set."""
+_UNSHARED = ("deterministic", "backend")
+"""The options in which the ranks of one call may differ."""
+
+
+class Options(NamedTuple):
+    """As the user gave them, or in the form below once they are `resolved`. A new field needs a default."""
+
+    scale: float
+    """Positive."""
+    softcap: float | None
+    dropout: float
+    out_dtype: torch.dtype
+    deterministic: bool
+    backend: str | None
+
+
+def resolved(options: Options, q: Tensor) -> tuple[Tensor, Options]:
+    """Checks what the user gave, and returns it as the ops take it, with a q that makes up for the scale's sign."""
+    scale, softcap, dropout, out_dtype, deterministic, backend = options
+    dtype = q.dtype
+    if softcap is not None:
+        softcap = _cap_in_range(softcap, dtype)
+    if not 0 <= check_number("dropout", dropout) < 1:
+        raise ValueError(f"dropout is {dropout}, and must be at least 0 and below 1")
+    if out_dtype is not None and out_dtype not in (dtype, torch.float32):
+        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {dtype} or torch.float32")
+    if backend is not None:
+        check_backend(backend, "attention")
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[3])
+    else:
+        check_scale(scale)
+        scale = float(scale)
+    # The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only.
+    if scale < _LEAST_FLOAT32:
+        q, scale = (-q, -scale) if scale <= -_LEAST_FLOAT32 else (q * scale, 1.0)
+    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    return q, Options(scale, softcap, float(dropout), out_dtype or dtype, deterministic, backend)
+
+
+def _cap_in_range(softcap: float, dtype: torch.dtype) -> float | None:
+    """One that float32 can divide by. In float32 no larger cap changes a score, and no smaller one a weight."""
+    if not 0 < check_number("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
+    if dtype == torch.float64:
+        return float(softcap)
+    return None if softcap > _WIDEST_CAP else max(float(softcap), 1 / _WIDEST_CAP)
+
+
+def needs_of(options: Options, q: Tensor, v: Tensor) -> Needs:
+    features = tuple(name for name in VARIANTS if getattr(options, name))
+    return Needs("attention", q.device, q.dtype, int(q.shape[3]), int(v.shape[3]), features)
+
+
+def shared_by_ranks(options: Options) -> dict[str, Any]:
+    return {name: value for name, value in options._asdict().items() if name not in _UNSHARED}
