@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import spanwise as sw
-from spanwise._runtime.eager import EMPTY
+from spanwise._runtime.torch_private import empty_strided
 from spanwise.attention._dropout import survivors
 from spanwise.testing._reference import dense_attention
 
@@ -90,8 +90,8 @@ def poisoned_allocations():
 
         return allocate
 
-    in_replays = mock.patch.dict(EMPTY, {kind: poisoned(empty) for kind, empty in EMPTY.items()})
-    with mock.patch.object(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty)), in_replays:
+    in_traces = mock.patch.dict(empty_strided, {kind: poisoned(empty) for kind, empty in empty_strided.items()})
+    with mock.patch.object(torch.Tensor, "new_empty", poisoned(torch.Tensor.new_empty)), in_traces:
         yield
 
 

@@ -27,9 +27,9 @@ def has_idle_sms(request):
 @pytest.fixture(autouse=True)
 def splits_the_keys():
     class Watched:
-        build, __call__ = _few_queries._join.build, mock.Mock(wraps=_few_queries._join)
+        build, __call__ = _few_queries._combine.build, mock.Mock(wraps=_few_queries._combine)
 
-    with mock.patch.object(_few_queries, "_join", Watched()):
+    with mock.patch.object(_few_queries, "_combine", Watched()):
         yield
     assert Watched.__call__.called
 

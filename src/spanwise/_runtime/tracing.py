@@ -62,7 +62,7 @@ class Trace(Source):
 
     def _allocations(self, returned: tuple[Any, ...], device: torch.device) -> Iterator[str]:
         """What only the kernels see is carved from one allocation."""
-        empty, offsets, end = self.text(empty_strided[device.type]), {}, 0
+        empty, offsets, end = f"{self.text(empty_strided)}[{device.type!r}]", {}, 0
         for buffer in self.buffers:
             name = self._variable(buffer)
             if buffer.device != device:
