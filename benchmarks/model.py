@@ -1,4 +1,4 @@
-"""A whole training step of a Transformers Llama on one packed row, under each attention implementation."""
+"""A Transformers Llama under each attention implementation: a training step on one packed row, and `generate`."""
 
 import functools
 import random
@@ -17,6 +17,17 @@ OURS, PEERS = "spanwise", ("sdpa", "flex_attention")
 _HEADS = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 32_000}
 LLAMA_1B = _HEADS | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 LLAMA_8B_PART = _HEADS | {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 4}
+
+
+def _llama(shape: dict[str, int], device: torch.device, **settings: Any) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
+
+    import spanwise.integrations.transformers  # noqa: F401
+
+    torch.manual_seed(0)
+    with device:
+        dtype = torch.bfloat16 if device == GPU else torch.float32
+        return AutoModelForCausalLM.from_config(LlamaConfig(**shape, **settings), dtype=dtype)
 
 
 def _first_attention(model: Any, batch: dict[str, Tensor]) -> Tensor:
@@ -39,20 +50,15 @@ def measure(
 
     Every layer is checkpointed, since `sdpa` would otherwise keep a dense mask for each.
     """
-    from transformers import AutoModelForCausalLM, DataCollatorWithFlattening, LlamaConfig
+    from transformers import DataCollatorWithFlattening
 
-    import spanwise.integrations.transformers  # noqa: F401
-
-    torch.manual_seed(0)
     torch.compiler.reset()
     # With a cache, the peers would not look for the documents.
-    config = LlamaConfig(**shape, max_position_embeddings=length, use_cache=False)
-    with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16 if device == GPU else torch.float32)
+    model = _llama(shape, device, max_position_embeddings=length, use_cache=False)
     model.train().gradient_checkpointing_enable()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
     cuts = random_cuts(length, documents, random.Random(0))
-    texts = [{"input_ids": torch.randint(config.vocab_size, (b - a,))} for a, b in pairwise(cuts)]
+    texts = [{"input_ids": torch.randint(model.config.vocab_size, (b - a,))} for a, b in pairwise(cuts)]
     batch = {name: x.to(device) for name, x in DataCollatorWithFlattening()(texts).items()}
 
     outs = {}
@@ -73,10 +79,42 @@ def measure(
     return {"ms": {}, "figures": figures | {f"{OURS} / {peer}": times[peer][0] / times[OURS][0] for peer in peers}}
 
 
+def generate(
+    shape: dict[str, int], prompts: Sequence[int], rounds: int, new_tokens: int = 64, device: torch.device = GPU
+) -> Row:
+    """Transformers' default `generate`, greedy, on left-padded prompts of these lengths. The prefill is in the time.
+
+    Each round repeats the lengths, which spares `sdpa` whatever it builds for a new shape.
+    """
+    model = _llama(shape, device, max_position_embeddings=max(prompts) + new_tokens).eval()
+    ids = torch.randint(model.config.vocab_size, (len(prompts), max(prompts)), device=device)
+    kept = torch.arange(max(prompts), 0, -1, device=device) <= torch.tensor(prompts, device=device)[:, None]
+    call = {"attention_mask": kept.long(), "do_sample": False, "pad_token_id": 0, "eos_token_id": None}
+
+    def step(name: str, mark: Callable[[], None], **options: Any) -> Any:
+        if model.config._attn_implementation != name:
+            model.set_attn_implementation(name)
+        return model.generate(ids, **call | {"max_new_tokens": new_tokens} | options)
+
+    # The first layer's attention in the last step, with the tokens held to the same ones.
+    outs, names = {}, (OURS, "sdpa")
+    for name in names:
+        with model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: outs.update({name: out[0]})):  # noqa: B023
+            step(name, lambda: None, max_new_tokens=8, sequence_bias=[[[1], 1e4]])
+    check_close(OURS, outs[OURS], "sdpa", outs["sdpa"])
+    times = race({name: functools.partial(step, name) for name in names}, device, rounds)
+    figures = {f"{name}, tokens/s": 1000 * len(prompts) * new_tokens / ms for name, (ms,) in times.items()}
+    return {"ms": {}, "figures": figures | {f"{OURS} / sdpa": times["sdpa"][0] / times[OURS][0]}}
+
+
 SUITES: dict[str, dict[str, Case]] = {
     "model": {
         "Llama 1B, 8 documents": functools.partial(measure, LLAMA_1B, 8),
         "Llama 1B, 32 documents": functools.partial(measure, LLAMA_1B, 32),
         "4 layers of Llama 8B, 8 documents": functools.partial(measure, LLAMA_8B_PART, 8),
-    }
+    },
+    "generate": {
+        "Llama 1B, a prompt of 512": functools.partial(generate, LLAMA_1B, [512]),
+        "Llama 1B, 4 prompts of 100 to 1,000": functools.partial(generate, LLAMA_1B, [100, 400, 700, 1000]),
+    },
 }

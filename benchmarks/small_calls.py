@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import spanwise as sw
 from benchmarks import contenders
@@ -12,6 +13,7 @@ from benchmarks.cases import DIM, GPU, Case, Row, backends, check_close
 from benchmarks.timing import Step, captured, race, uncaptured
 
 HEADS, KV_HEADS, LAYERS = 32, 8, 8
+GROWTH = 300
 
 
 def _inputs(batch: int, queries: int, keys: int) -> list[Tensor]:
@@ -23,8 +25,11 @@ def _time(ours: Callable[[], Tensor], peer: Callable[[], Tensor], as_step: Calla
     backend = backends()[0]
     steps = {backend: as_step(ours, LAYERS), "SDPA": as_step(peer, LAYERS)}
     times = {name: 1000 * ms / LAYERS for name, (ms,) in race(steps, GPU, rounds).items()}
-    figures = {f"{name}, µs": time for name, time in times.items()}
-    return {"ms": {}, "figures": figures | {f"{backend} / SDPA": times["SDPA"] / times[backend]}}
+    return _row(backend, times[backend], times["SDPA"])
+
+
+def _row(backend: str, ours: float, peer: float) -> Row:
+    return {"ms": {}, "figures": {f"{backend}, µs": ours, "SDPA, µs": peer, f"{backend} / SDPA": peer / ours}}
 
 
 def _few_queries(batch: int, queries: int, keys: int, rounds: int) -> Row:
@@ -46,12 +51,42 @@ def _eager(queries: int, rounds: int, has_mask: bool = False, requires_grad: boo
     return _time(ours, peer, uncaptured, rounds)
 
 
+def _growing(first: int, rounds: int) -> Row:
+    """One query on a cache whose length and strides differ from the last call's, as a `DynamicCache` has them.
+
+    The lengths come round again after `GROWTH` calls, so SDPA is spared whatever it builds for a new shape. It runs on
+    the kernel that PyTorch chooses and on FlashAttention, and the faster counts.
+    """
+    q, *memory = _inputs(1, 1, first + GROWTH)
+    lengths = range(first, first + GROWTH)
+    theirs = [[x.flatten()[: KV_HEADS * n * DIM].view(1, KV_HEADS, n, DIM) for x in memory] for n in lengths]
+    ours, backend = [[x.transpose(1, 2) for x in pair] for pair in theirs], backends()[0]
+    attend = functools.partial(sw.attention, q, backend=backend)
+    sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, q.transpose(1, 2), enable_gqa=True)
+    for own, other in zip(ours, theirs, strict=True):
+        check_close(backend, attend(*own), "SDPA", sdpa(*other).transpose(1, 2))
+
+    def on_flash(mark: Callable[[], None]) -> None:
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            steps["default"](mark)
+
+    steps: dict[str, Step] = {
+        backend: lambda mark: [attend(k, v) for k, v in ours],
+        "default": lambda mark: [sdpa(k, v) for k, v in theirs],
+        "flash": on_flash,
+    }
+    times = {name: 1000 * ms / GROWTH for name, (ms,) in race(steps, GPU, rounds).items()}
+    return _row(backend, times[backend], min(times["default"], times["flash"]))
+
+
 SUITES: dict[str, dict[str, Case]] = {
     "small-calls": {
         "eager, 1 query on 128 keys": functools.partial(_eager, 1),
         "eager, causal 128": functools.partial(_eager, 128),
         "eager, a mask of 128": functools.partial(_eager, 128, has_mask=True),
         "eager, causal 128, with autograd": functools.partial(_eager, 128, requires_grad=True),
+        "eager, 1 query on a cache that grows from 100": functools.partial(_growing, 100),
+        "eager, 1 query on a cache that grows from 2,000": functools.partial(_growing, 2000),
         "1 query on 4K keys": functools.partial(_few_queries, 1, 1, 4096),
         "1 query on 32K keys": functools.partial(_few_queries, 1, 1, 32_768),
         "4 queries on 128K keys": functools.partial(_few_queries, 1, 4, 131_072),

@@ -8,6 +8,8 @@ from torch import Tensor
 from spanwise._comm.link import is_checking
 from spanwise._core.checks import check_sinks
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
+from spanwise._runtime.eager import is_plain
+from spanwise._runtime.tracing import Length, Traced
 from spanwise.attention import _checks
 from spanwise.attention._merge import merge
 from spanwise.attention._ops import attend
@@ -15,8 +17,11 @@ from spanwise.attention._options import Options, resolved, shared_by_ranks
 from spanwise.context_parallel._ops import attend_sharded, compare_calls
 from spanwise.context_parallel._placement import Placement
 from spanwise.context_parallel._state import unbound
-from spanwise.masks._mask import Mask, complete
+from spanwise.masks._mask import Mask, complete, wrap
+from spanwise.masks._plan import Plan
 from spanwise.platform._choice import BackendName
+
+_NO_PLAN = Plan(None, 0, 0, 0)  # type: ignore[arg-type]
 
 
 @overload
@@ -102,7 +107,44 @@ def attention(
     Returns:
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
-    options = Options(scale, softcap, dropout, out_dtype, deterministic, backend)  # type: ignore[arg-type]
+    options = (causal, return_lse, scale, softcap, dropout, out_dtype, deterministic, backend)
+    if placement is None and seed is None and (mask is None or isinstance(mask, Mask)):
+        plan = _NO_PLAN if mask is None else mask._plan
+        if is_plain(q, k, v, sinks, plan.data):
+            return _traced(q, k, v, sinks, plan.data, plan.q_len, plan.k_len, plan.span_count, *options)
+    return _attention(q, k, v, sinks, mask, seed, placement, *options)
+
+
+@Traced
+def _traced(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    plan: Tensor | None,
+    q_len: Length,
+    k_len: Length,
+    span_count: Length,
+    *options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`_attention`, with its mask in the parts that a trace can follow."""
+    mask = None if plan is None else wrap(Plan(plan, q_len, k_len, span_count), drops_rows=True)
+    return _attention(q, k, v, sinks, mask, None, None, *options)
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    sinks: Tensor | None,
+    mask: Mask | None,
+    seed: int | Tensor | None,
+    placement: Placement | None,
+    causal: bool,
+    return_lse: bool,
+    *given_options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    options = Options(*given_options)
     if is_under_autocast(q):
         q, k, v = autocast(q), autocast(k), autocast(v)
     given = q
@@ -125,7 +167,7 @@ def attention(
             options = options._replace(out_dtype=wide_dtype(q.dtype))
         else:
             own_sinks = sinks.to(wide_dtype(q.dtype))
-    seed, causal = _seed_tensor(seed, q.device) if dropout else None, bool(causal)
+    seed, causal = _seed_tensor(seed, q.device) if options.dropout else None, bool(causal)
 
     if placement is not None:
         if mask is not None and mask._handle is None:

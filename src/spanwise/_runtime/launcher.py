@@ -88,7 +88,7 @@ class Launcher:
         if self._known and eager.is_on and not _is_hooked():
             device = driver.active.get_current_device()
             if compiled := self._known.get(self._key(device, arguments, options)):
-                thread.has_launched = True
+                thread.launches += 1
                 stream = driver.active.get_current_stream(device)
                 return compiled.run(*(*grid, 1, 1)[:3], stream, *_identity(compiled), *arguments)
         # This is None in the interpreter, and in a process that only compiles.

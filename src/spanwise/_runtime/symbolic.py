@@ -104,7 +104,14 @@ def example(value: Any) -> Any:
     return value.value if isinstance(value, Symbol) else value
 
 
-class StandIn(Tensor):
+class Opaque(Tensor):
+    """A view or a copy of a stand-in. Making it changes nothing, and any use of it ends the trace."""
+
+    def __new__(cls, *arguments: Any) -> Any:
+        return Tensor.__new__(cls)
+
+
+class StandIn(Opaque):
     """A tensor's description. It answers the questions below, and any other ends a trace."""
 
     dtype: Any = None
@@ -113,9 +120,6 @@ class StandIn(Tensor):
     is_meta = requires_grad = False
     made: list["Buffer"]
     """The call's buffers so far."""
-
-    def __new__(cls, *arguments: Any) -> Any:
-        return Tensor.__new__(cls)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
@@ -135,12 +139,14 @@ class StandIn(Tensor):
     def contiguous(self) -> "StandIn":  # type: ignore[override]
         return self
 
+    def to(self, dtype: torch.dtype) -> Any:  # type: ignore[override]
+        return self if self.dtype == dtype else Opaque()
+
     def float(self) -> Any:
-        return self if self.dtype == torch.float32 else object()
+        return self.to(torch.float32)
 
     def __getitem__(self, index: Any) -> Any:
-        """Making a view changes nothing. Using it ends the trace."""
-        return object()
+        return Opaque()
 
     def new_empty(self, *shape: Any, dtype: torch.dtype | None = None) -> "Buffer":  # type: ignore[override]
         return Buffer(self, shape, dtype, False)
@@ -184,7 +190,7 @@ class Input(StandIn):
 
     def contiguous(self) -> Any:  # type: ignore[override]
         self.source.guard(f"{self.variable}.is_contiguous() is {self._is_contiguous}")
-        return self if self._is_contiguous else object()
+        return self if self._is_contiguous else Opaque()
 
     def _integers(self, what: str) -> tuple[Any, ...]:
         """Symbols for those that have been seen to vary. The rest are guarded to stay as they are."""

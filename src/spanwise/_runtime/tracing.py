@@ -9,7 +9,7 @@ import inspect
 import itertools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,13 @@ from torch.overrides import TorchFunctionMode
 
 from spanwise._runtime import eager
 from spanwise._runtime.device import made_current
-from spanwise._runtime.symbolic import MISS, Buffer, Input, Source, StandIn
+from spanwise._runtime.symbolic import MISS, Buffer, Input, Opaque, Source, Symbol
 from spanwise._runtime.torch_private import empty_strided
 
 _Result = TypeVar("_Result")
+
+Length = Annotated[int, "length"]
+"""Marks a parameter that varies as a tensor's size does."""
 
 REFUSED = object()
 """What a trace returns for a call that must run its host code."""
@@ -45,7 +48,7 @@ class Trace(Source):
         if isinstance(value, Buffer):
             return f"{self._variable(value)}_address"
         if isinstance(value, Tensor):
-            if value.untyped_storage().nbytes():
+            if isinstance(value, Opaque) or value.untyped_storage().nbytes():
                 raise TypeError("a launch takes a tensor that is no argument of the call")
             return "0"
         return super().text(value)
@@ -80,8 +83,8 @@ class Trace(Source):
 
 class _Thread(threading.local):
     trace: Trace | None = None
-    has_launched = False
-    """Whether a kernel that a trace could launch has run."""
+    launches = 0
+    """It grows whenever a kernel runs that a trace could launch."""
 
 
 thread = _Thread()
@@ -91,7 +94,7 @@ class _NoOps(TorchFunctionMode):
     """A trace would leave out any op of PyTorch's. Only the description of an empty constant may be read."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ != "__get__" or isinstance(args[0], StandIn) or args[0].numel():
+        if function.__name__ != "__get__" or isinstance(args[0], Opaque) or args[0].numel():
             raise TypeError(f"{function} cannot be traced")
         return function(*args)
 
@@ -114,7 +117,7 @@ class _Traces:
 
 
 class Traced(Generic[_Result]):
-    """Calls `function`, or a trace of it. It takes tensors or None, then options, and returns tensors that it made.
+    """Calls `function`, or a trace of it. It takes tensors or None, lengths, then options, and returns new tensors.
 
     Its work depends on nothing but its arguments, and changes nothing but through a `Launcher`. If it runs an op of
     PyTorch's or uses a view, calls that take that branch are not traced. The tensors must be `eager.is_unobserved`.
@@ -123,12 +126,15 @@ class Traced(Generic[_Result]):
     def __init__(self, function: Callable[..., _Result]) -> None:
         self.function = function
         kinds = (each.annotation for each in inspect.signature(function).parameters.values())
-        self._tensors = len(list(itertools.takewhile(lambda kind: kind in (Tensor, Tensor | None), kinds)))
+        self._varying = list(itertools.takewhile(lambda kind: kind in (Tensor, Tensor | None, Length), kinds))
+        self._options = slice(len(self._varying), None)
         self._known: dict[tuple[Any, ...], _Traces] = {}
 
     def __call__(self, *arguments: Any) -> _Result:
+        if thread.trace:
+            return self.function(*arguments)
         try:
-            traces = self._known.get(arguments[self._tensors :])
+            traces = self._known.get(arguments[self._options])
         except TypeError:
             return self.function(*arguments)
         if traces is not None and eager.is_on:
@@ -137,10 +143,13 @@ class Traced(Generic[_Result]):
                 if (result := function(*arguments)) is not MISS:
                     if function is not functions[0]:
                         traces.functions = (function, *(each for each in functions if each is not function))
-                    return self.function(*arguments) if result is REFUSED else result
-        thread.has_launched = False
+                    if result is REFUSED:
+                        return self.function(*arguments)
+                    thread.launches += 1
+                    return result
+        launches = thread.launches
         result = self.function(*arguments)
-        if thread.has_launched and _is_immutable(options := arguments[self._tensors :]):
+        if thread.launches > launches and _is_immutable(options := arguments[self._options]):
             # Options that come once are not worth a trace, which takes about a millisecond.
             if traces is None:
                 if len(self._known) >= _MOST_OPTIONS:
@@ -153,9 +162,11 @@ class Traced(Generic[_Result]):
 
     def _trace(self, arguments: tuple[Any, ...], traces: _Traces) -> Callable[..., Any]:
         trace, names, stand_ins = Trace(), [f"a{i}" for i in range(len(arguments))], []
-        for name, x in zip(names, arguments, strict=True):
+        for name, x, kind in itertools.zip_longest(names, arguments, self._varying):
             if isinstance(x, Tensor):
                 x = Input(trace, name, x, trace.buffers, traces.varies)
+            elif kind == Length:
+                x = Symbol(trace, name, x) if traces.varies(name, x) else int(Symbol(trace, name, x))
             else:
                 # True equals 1, which equals 1.0, but a check may take one and refuse another.
                 trace.guard(f"{name} is None" if x is None else f"type({name}) is {trace.text(type(x))}")

@@ -61,7 +61,7 @@ def check_mask(mask: Any, q: Tensor, k: Tensor, global_length: int | None) -> No
     """`global_length` is the placement's, if q and k are shards."""
     if not isinstance(mask, Mask):
         raise TypeError(f"mask must be a Mask, not {type(mask).__name__}; Mask.from_dense converts a bool tensor")
-    batch, heads, q_len, k_len = mask.shape
+    (batch, heads, _), q_len, k_len = mask._plan.data.shape, mask._plan.q_len, mask._plan.k_len
     if global_length is not None:
         if q_len != global_length or k_len != global_length:
             raise ValueError(

@@ -42,10 +42,10 @@ def attend(
             )
     if keywords.get("output_attentions"):
         raise ValueError("output_attentions needs attn_implementation='eager': Spanwise never forms the weights")
-    if len(query) == 1 and len(key) > 1:
+    if key.shape[0] > 1 and query.shape[0] == 1:
         # Learned queries, which serve the whole batch.
         query = query.expand(len(key), -1, -1, -1)
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     if isinstance(attention_mask, LayerMask):
         # Some models drop the caller's keywords on the way to their layers.

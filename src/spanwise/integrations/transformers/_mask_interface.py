@@ -29,7 +29,14 @@ def _create(arguments: dict[str, Any]) -> LayerMask:
     q_len, q_offset, device = arguments["q_length"], arguments.get("q_offset", 0), arguments.get("device", "cpu")
     keys = _rules.keys_of(q_len, k_len, q_offset, k_offset, device)
     rule, runs = _rules.read(arguments["mask_function"], arguments.get("use_vmap", False))
-    spans = _dense.evaluated_spans(arguments, q_len) if rule.kind == "unknown" else _rules.spans_of(rule, keys)
+    # A step of `generate` is bound by the host, so each op that it saves counts.
+    is_step = q_len == 1 and isinstance(q_offset, int)
+    if is_step and _rules.hides_nothing(rule, q_offset, k_offset, k_offset + k_len - 1):
+        spans = torch.arange(2, dtype=torch.int32, device=device).expand(1, k_len, 1, 2)
+    elif rule.kind == "unknown":
+        spans = _dense.evaluated_spans(arguments, q_len)
+    else:
+        spans = _rules.spans_of(rule, keys)
     if spans.shape[2] > 1 and "blocks" in rule.kinds():
         # A block mostly touches the causal span, and one span is quicker than two. Finding the blocks waited already.
         spans = spans[:, :, : max(int((spans[..., 0] < spans[..., 1]).sum(2).max()), 1)]
@@ -116,4 +123,4 @@ def _key_padding(attention_mask: Any, batch: int, k_len: int, k_offset: int) -> 
     if attention_mask.ndim != 2 or len(attention_mask) != batch:
         raise ValueError(f"attention_mask has shape {list(attention_mask.shape)}, and must be [{batch}, tokens]")
     keep = attention_mask[:, k_offset : k_offset + k_len].bool()
-    return pad(keep, (0, k_len - keep.shape[1]))
+    return keep if keep.shape[1] == k_len else pad(keep, (0, k_len - keep.shape[1]))

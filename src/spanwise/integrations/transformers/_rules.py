@@ -78,6 +78,15 @@ def spans_of(rule: Rule, keys: Keys) -> Tensor:
     return pair(first, last)[:, :, None]
 
 
+def hides_nothing(rule: Rule, query: int, first_key: int, last_key: int) -> bool:
+    """Whether it is plain, from these token numbers alone, that one query sees all of those keys."""
+    if rule.kind == "and":
+        return all(hides_nothing(part, query, first_key, last_key) for part in rule.parts)
+    if rule.kind == "window":
+        return first_key > query - rule.size
+    return rule.kind == "causal" and last_key <= query
+
+
 def intersect(a: Tensor, b: Tensor, q_len: int) -> Tensor:
     return _spans.merged(_spans.intersection(a, b, q_len), q_len)
 

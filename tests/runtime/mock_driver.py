@@ -1,6 +1,6 @@
 """Runs Triton's own launcher on host tensors, against a CUDA driver that only notes what it is asked to launch.
 
-    python -m tests.platform.mock_driver
+    python -m tests.runtime.mock_driver
 
 It makes a series of calls through Triton's look-up, past it, and as traces, and prints the launches as JSON.
 """
@@ -127,12 +127,18 @@ def changing(inputs, mask, seed):
         yield from sw.mla_decode(rows[:batch, : draw.randint(1, 3)], cache, pages, lengths[:batch], scale=1.0)
 
 
+@functools.cache
+def steps_mask(keys):
+    return sw.masks.causal(1, keys)
+
+
 def growing(inputs, mask, first):
     """One query on a cache that Transformers makes anew for each token."""
     q = inputs[0]
     for keys in range(first, 1000, 7):
         k = q.flatten()[: keys * 64].view(1, 1, keys, 64).transpose(1, 2)
         yield sw.attention(q[:1, :1], k, k, backend="hopper")
+        yield sw.attention(q[:1, :1], k, k, steps_mask(keys), backend="hopper")
 
 
 def others(inputs, mask):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 def test_known_and_traced_launches_equal_tritons_own():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command, root = [sys.executable, "-m", "tests.platform.mock_driver"], Path(__file__).parents[2]
+    command, root = [sys.executable, "-m", "tests.runtime.mock_driver"], Path(__file__).parents[2]
     done = subprocess.run(command, env=environment | {"CUDA_VISIBLE_DEVICES": ""}, cwd=root, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()[-3000:]
     report = json.loads(done.stdout)

@@ -1,0 +1,34 @@
+"""A step of `generate` skips the spans of a rule that hides nothing from its query."""
+
+import itertools
+
+import pytest
+import torch
+from transformers import masking_utils
+
+from benchmarks import model
+from spanwise.integrations.transformers import _mask_interface, _rules
+
+FUNCTIONS = {
+    "causal": masking_utils.causal_mask_function,
+    "window": masking_utils.sliding_window_causal_mask_function(3),
+    "chunk": masking_utils.chunked_causal_mask_function(3, torch.zeros(1, dtype=torch.long)),
+}
+
+
+@pytest.mark.parametrize("kind", FUNCTIONS)
+def test_one_querys_mask_is_transformers_own_at_every_offset(kind):
+    function, zero = FUNCTIONS[kind], torch.tensor(0)
+    for query, first, count in itertools.product(range(6), range(4), range(1, 6)):
+        lengths = {"batch_size": 1, "q_length": 1, "q_offset": query, "kv_length": count, "kv_offset": first}
+        expected = function(zero, zero, torch.tensor(query), torch.arange(first, first + count))
+        assert torch.equal(_mask_interface.create(mask_function=function, **lengths).mask.to_dense()[0, 0, 0], expected)
+        is_skipped = _rules.hides_nothing(_rules.read(function, False)[0], query, first, first + count - 1)
+        assert is_skipped == (kind != "chunk" and expected.all())
+
+
+def test_the_benchmark_of_generate_compares_with_sdpa():
+    shape = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    row = model.generate(shape | {"vocab_size": 50}, [3, 9], rounds=1, new_tokens=4, device=torch.device("cpu"))
+    ours, theirs, ratio = row["figures"].values()
+    assert ratio == pytest.approx(ours / theirs)
