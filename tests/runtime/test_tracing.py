@@ -1,5 +1,6 @@
 """A trace does what its host code would have done, or leaves the call to that code."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -85,7 +86,13 @@ def test_a_size_that_the_host_code_needs_as_a_number_is_held_to_it():
         assert launches[-1] == (sum(range(rows)),)
 
 
+def shrugs(x, out):
+    with contextlib.suppress(Exception):
+        x.add_(0)
+
+
 FAULTS = {
+    "an op whose error is caught": shrugs,
     "an op on its result": lambda x, out: out.fill_(1).mul_(2),
     "an op on an input": lambda x, out: x.add_(1),
     "an op on another tensor": lambda x, out: STATE.add_(1),

@@ -93,10 +93,19 @@ thread = _Thread()
 class _NoOps(TorchFunctionMode):
     """A trace would leave out any op of PyTorch's. Only the description of an empty constant may be read."""
 
+    has_refused = False
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function.__name__ != "__get__" or isinstance(args[0], Opaque) or args[0].numel():
-            raise TypeError(f"{function} cannot be traced")
+            self.has_refused = True
+            raise RuntimeError(f"{function} cannot be traced")
         return function(*args)
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        # The host code may have caught the refusal, and gone on another way.
+        if self.has_refused:
+            raise RuntimeError("an op cannot be traced")
 
 
 class _Traces:
