@@ -10,7 +10,9 @@ import torch
 import triton
 
 import spanwise as sw
+from spanwise._runtime import triton_private
 from spanwise.attention import _backends
+from spanwise.cli import _doctor
 from spanwise.platform import _choice
 from spanwise.platform._choice import Needs
 from spanwise.platform._target import Target, find_target
@@ -135,13 +137,46 @@ def test_an_old_gpu_warns_once(gpu):
     assert_warns_once("Card is sm_75")
 
 
-@pytest.mark.parametrize("version", ["3.5.1", "3.10.0+git", "4.0.0"])
-def test_a_triton_outside_the_range_warns_once(gpu, monkeypatch, version):
+def test_an_old_triton_warns_once(gpu, monkeypatch):
+    gpu(9)
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    monkeypatch.setenv("SPANWISE_ANY_TRITON", "1")
+    assert_warns_once(r"3\.5\.1 is installed, and the kernels need 3\.6 to 3\.9")
+
+
+@pytest.mark.parametrize("version", ["3.10.0+git", "4.0.0"])
+def test_a_newer_triton_is_tried_with_one_warning(gpu, monkeypatch, version):
     gpu(9)
     monkeypatch.setattr(triton, "__version__", version)
-    assert_warns_once(r"is installed, and the kernels .* 3\.6 to 3\.9")
+    assert _choice.choose(NEEDS, "torch") == "torch"
+    with pytest.warns(RuntimeWarning, match=r"is using Triton .*, but is tested with 3\.6 to 3\.9") as seen:
+        assert _choice.choose(NEEDS) == "hopper"
+        assert _choice.choose(NEEDS, "triton") == _choice.choose(NEEDS._replace(dtype=torch.float32)) == "triton"
+        assert not triton_private.can_launch_directly()
+    assert len(seen) == 1
+
+
+def test_a_variable_silences_the_warning_of_a_newer_triton(gpu, monkeypatch):
+    gpu(9)
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
     monkeypatch.setenv("SPANWISE_ANY_TRITON", "1")
-    assert isinstance(find_target.__wrapped__(NEEDS.device), Target) == (version != "3.5.1")
+    assert _choice.choose(NEEDS) == "hopper"
+
+
+def test_the_doctor_notes_a_newer_triton(monkeypatch, capsys):
+    monkeypatch.setattr(triton, "__version__", "4.0.0")
+    monkeypatch.setattr(_doctor, "CHECKS", ["hadamard"])
+    assert _doctor.doctor(as_json=False) == 0
+    assert capsys.readouterr().out.count("Note: spanwise is using Triton 4.0.0") == 1
+
+
+def test_an_assembler_that_cannot_be_asked_for_is_trusted(gpu, monkeypatch):
+    gpu(9)
+    monkeypatch.delattr("triton.backends.nvidia.compiler.get_ptxas")
+    monkeypatch.setattr(triton_private, "_find", triton_private._find.__wrapped__)
+    with pytest.warns(RuntimeWarning, match="is using ptxas without checking .*get_ptxas"):
+        assert _choice.choose(NEEDS) == "hopper"
+    assert sw.platform.describe().toolchain["ptxas"] is None
 
 
 def test_an_old_assembler_warns_once(gpu, monkeypatch):
@@ -158,7 +193,7 @@ def test_an_old_assembler_warns_once(gpu, monkeypatch):
             "assembler",
             [f"a '{name}' kernel for attention cannot be built: PTXASError" for name in ("hopper", "triton")],
         ),
-        ("gluon", ["a 'hopper' kernel for attention cannot be built: ImportError", "a 'triton' kernel"]),
+        ("gluon", ["a 'hopper' kernel for attention cannot be built: MissingNameError", "a 'triton' kernel"]),
     ],
 )
 def test_a_real_failure_to_build_gives_the_next_back_end(tmp_path, fault, causes):
@@ -211,6 +246,13 @@ def test_a_rank_falls_back_within_its_backward_unless_sums_have_left():
     assert len(seen) == 1
     with as_hopper(backward_in_stages=failing_at(1)), pytest.raises(RuntimeError, match="middle of a backward"):
         ring_gradients(q, mask)
+
+
+def test_a_name_that_host_code_misses_in_triton_gives_the_next_back_end():
+    q = torch.randn(1, 9, 1, 64).half()
+    expected = sw.attention(q, q, q)
+    with as_hopper(forward=lambda *_, **__: triton.language.gone), pytest.warns(RuntimeWarning, match="'hopper'.*gone"):
+        assert torch.equal(sw.attention(q, q, q), expected)
 
 
 def test_a_failure_as_a_kernel_runs_is_not_hidden():

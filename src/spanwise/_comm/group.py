@@ -1,10 +1,9 @@
-"""What the collectives need of a process group, for much of which PyTorch has only private names.
+"""What the collectives need of a process group.
 
 A registered op takes no Python object, so a group reaches it by name.
 """
 
 import datetime
-import importlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spanwise._comm.link import Link, as_process_group, is_checking, open_link
+from spanwise._runtime import torch_private
 
 
 class Ranks(NamedTuple):
@@ -30,25 +30,26 @@ def ranks_of(group: Any) -> Ranks:
 
 
 def _group_named(name: str) -> "dist.ProcessGroup":
-    c10d: Any = dist.distributed_c10d
-    # PyTorch's own ops find their groups this way, and it has no public name for it.
-    group: dist.ProcessGroup = c10d._resolve_process_group(name)
-    return group
+    if (absent := torch_private.lacking(torch_private.resolve_group)) is None:
+        return torch_private.resolve_group(name)
+    absent.warn("a slower search for process groups")
+    return find_group("the group's name", name)
 
 
 def find_group(label: str, name: str) -> "dist.ProcessGroup":
     """The group with this `group_name`, or whose HCCL communicator has this name."""
-    c10d: Any = dist.distributed_c10d
-    for group in c10d._world.pg_map:
-        if name and name in (group.group_name, _hccl_name(group)):
-            found: dist.ProcessGroup = group
-            return found
+    # A rank that a group leaves out lists a placeholder for it.
+    groups = [group for group in torch_private.all_groups() if name and isinstance(group, dist.ProcessGroup)]
+    for name_of in (lambda group: group.group_name, _hccl_name):
+        for group in groups:
+            if name_of(group) == name:
+                return group
     raise ValueError(f"{label} is {name!r}, and no process group or HCCL communicator of this rank has that name")
 
 
 def _hccl_name(group: Any) -> str | None:
-    for device in group._device_types:
-        if get_name := getattr(group._get_backend(device), "get_hccl_comm_name", None):
+    for device in torch_private.devices_of(group):
+        if get_name := getattr(torch_private.backend_of(group, device), "get_hccl_comm_name", None):
             # Making a communicator is collective, and one that does not exist yet is not the one named.
             return get_name(dist.get_rank(), init_comm=False)
     return None
@@ -73,25 +74,23 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
-def _symmetric_memory() -> Any:
-    return importlib.import_module("torch.distributed._symmetric_memory")
-
-
 def allocate_shared(words: int, device: torch.device) -> Tensor:
     """int64 memory that peers can map. It is in no pool, which could hand it on while a peer still reads it."""
+    get_backend, empty_strided, _ = torch_private.symmetric_memory()
     # There every allocation waits for all the ranks of the job.
-    if _symmetric_memory().get_backend(device) == "NVSHMEM":
+    if get_backend(device) == "NVSHMEM":
         raise ValueError("PyTorch's symmetric memory is on its NVSHMEM back end. Leave it on its default, 'CUDA'")
-    return _symmetric_memory()._SymmetricMemory.empty_strided_p2p((words,), (1,), torch.int64, device)
+    return empty_strided((words,), (1,), torch.int64, device)
 
 
 def map_shared(own: Tensor, group: Any, seconds: float) -> list[Tensor]:
     """Collective: every rank's `allocate_shared`. The mappings last as long as `own`."""
+    _, _, rendezvous = torch_private.symmetric_memory()
     store = group.get_group_store()
     usual = store.timeout
     store.set_timeout(datetime.timedelta(seconds=seconds))
     try:
-        handle = _symmetric_memory().rendezvous(own, group)
+        handle = rendezvous(own, group)
     finally:
         store.set_timeout(usual)
     return [own if r == group.rank() else handle.get_buffer(r, own.shape, own.dtype) for r in range(group.size())]

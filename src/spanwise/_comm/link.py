@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from spanwise._runtime import torch_private
 from spanwise._runtime.device import is_capturing
 
 _TEXT_BYTES = 608
@@ -159,8 +160,12 @@ def rows_by_peer(buffer: Tensor, sizes: list[int]) -> list[tuple[int, Tensor]]:
 
 
 def timeout_of(group: Any, device: torch.device) -> datetime.timedelta:
-    """As it stands now. PyTorch has no public name for it."""
-    return getattr(getattr(group._get_backend(device), "options", None), "_timeout", dist.default_pg_timeout)
+    """As it stands now."""
+    if (absent := torch_private.lacking(torch_private.backend_of, torch_private.timeout_in)) is not None:
+        absent.warn("PyTorch's default time-out in place of the group's")
+        return dist.default_pg_timeout
+    timeout = torch_private.timeout_in(getattr(torch_private.backend_of(group, device), "options", None))
+    return dist.default_pg_timeout if timeout is None else timeout
 
 
 def as_process_group(group: Any) -> "dist.ProcessGroup | None":

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spanwise._comm.link import Link, Transfer, rows_by_peer, timeout_of
+from spanwise._runtime import torch_private
 from spanwise._runtime.device import is_capturing
 
 _GRACE_SECONDS = 10
@@ -26,12 +27,12 @@ class _Communicator:
 
     def __init__(self, group: Any, device: torch.device, ctas: int, name: str) -> None:
         options: Any = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
-        theirs = getattr(group._get_backend(device), "options", None)
+        theirs = getattr(torch_private.backend_of(group, device), "options", None)
         if isinstance(theirs, dist.ProcessGroupNCCL.Options):
             options.config = theirs.config
         options.config.cga_cluster_size, options.config.min_ctas, options.config.max_ctas = 1, 1, ctas
         options.group_name, options.global_ranks_in_group = name, dist.get_process_group_ranks(group)
-        options._timeout = timeout_of(group, device)
+        torch_private.set_first_timeout(options, timeout_of(group, device))
         store = dist.PrefixStore(name, group.get_group_store())  # type: ignore[attr-defined]
         self.nccl: Any = dist.ProcessGroupNCCL(store, group.rank(), group.size(), options)
         # Connecting takes every rank, and a pairwise transfer may not.
@@ -71,24 +72,37 @@ class _OverlapLink(Link):
             _in_graphs.append(self._communicator)
         nccl = self._communicator.nccl
         # Trainers shorten their group's time-out once the first step has compiled.
-        nccl._set_default_timeout(timeout_of(self.group, self.device))
+        torch_private.set_timeout(nccl, timeout_of(self.group, self.device))
         if not pairwise:
             return Transfer(outgoing, incoming, [nccl.alltoall_base(incoming, outgoing, receives, sends).wait])
-        nccl._start_coalescing()
-        for operation, buffer, sizes in ((nccl.recv, incoming, receives), (nccl.send, outgoing, sends)):
-            for peer, part in rows_by_peer(buffer, sizes):
-                operation([part], peer, 0)
-        return Transfer(outgoing, incoming, [nccl._end_coalescing().wait])
+
+        def start_pairs() -> None:
+            for operation, buffer, sizes in ((nccl.recv, incoming, receives), (nccl.send, outgoing, sends)):
+                for peer, part in rows_by_peer(buffer, sizes):
+                    operation([part], peer, 0)
+
+        return Transfer(outgoing, incoming, [torch_private.coalesced(nccl, start_pairs).wait])
 
 
 def overlapping(link: Link, spare_sms: int) -> Link:
     """Collective: a link whose transfers fit on the fewest SMs that any rank spares. Only NCCL needs a new one."""
     if link.backends.get("cuda") != "nccl" or link.device.type != "cuda":
         return link
+    absent = torch_private.lacking(
+        torch_private.backend_of,
+        torch_private.timeout_in,
+        torch_private.set_first_timeout,
+        torch_private.set_timeout,
+        torch_private.coalesced,
+    )
+    # A rank that cannot make a communicator offers no SMs, so that none of the others makes one.
+    offer = spare_sms if absent is None else 0
     # A random name, since a store may still hold the keys of a job that was restarted.
-    offers = link.gather(torch.tensor([spare_sms, secrets.randbits(63)], device=link.device)).tolist()
+    offers = link.gather(torch.tensor([offer, secrets.randbits(63)], device=link.device)).tolist()
     ctas, name = min(sms for sms, _ in offers), f"spanwise-{offers[0][1]:x}"
     if ctas == 0:
+        if absent is not None and spare_sms:
+            absent.warn("the group's own communicator, whose transfers may wait for the attention kernels")
         return link
     known = _communicators.setdefault(link.group, {})
     if (link.device, ctas) not in known:

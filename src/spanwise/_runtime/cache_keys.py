@@ -7,28 +7,13 @@ import hashlib
 from typing import Any
 
 import triton.language as tl
-from triton.runtime.jit import DependenciesFinder, JITFunction
+from triton import JITFunction
 
+from spanwise._runtime import triton_private
 from spanwise._runtime.versions import triton_is_older
+from spanwise._runtime.warn import warn_once
 
 PREFIX = "spanwise-"
-
-
-class _Finder(DependenciesFinder):  # type: ignore[misc]
-    """What one function refers to, without what those refer to in turn."""
-
-    def __init__(self, function: Any) -> None:
-        super().__init__(function.__name__, function.__globals__, _closure(function.fn), function.src)
-        self.callees: list[Any] = []
-        self.visit(function.parse())
-
-    def _update_hash(self, callee: Any) -> None:
-        self.callees.append(callee)
-
-
-def _closure(function: Any) -> dict[str, Any]:
-    cells = (cell.cell_contents for cell in function.__closure__ or ())
-    return dict(zip(function.__code__.co_freevars, cells, strict=True))
 
 
 def steady_key(kernel: Any) -> str:
@@ -36,16 +21,22 @@ def steady_key(kernel: Any) -> str:
     digest, functions = hashlib.sha256(), [kernel]
     numbers = {id(kernel): 0}
     for function in functions:
-        finder = _Finder(function)
-        for callee in finder.callees:
+        source, values, callees = triton_private.references(function)
+        for callee in callees:
             if numbers.setdefault(id(callee), len(functions)) == len(functions):
                 functions.append(callee)
-        values = ((name, value) for (name, _), (value, _) in finder.used_global_vals.items())
         constants = [pair for pair in values if isinstance(pair[1], tl.constexpr)]
-        calls = [numbers[id(callee)] for callee in finder.callees]
+        calls = [numbers[id(callee)] for callee in callees]
         options = (function.starting_line_number, getattr(function, "noinline", None))
-        digest.update(repr((finder.ret, constants, calls, options)).encode())
+        digest.update(repr((source, constants, calls, options)).encode())
     return PREFIX + digest.hexdigest()
+
+
+def _replace_key(kernel: Any) -> None:
+    try:
+        kernel.hash = steady_key(kernel)
+    except (ImportError, AttributeError, TypeError) as error:
+        warn_once(f"spanwise is using Triton's own cache keys, which may miss precompiled kernels, as {error}")
 
 
 def keep_keys_steady(*kernels: Any) -> None:
@@ -56,6 +47,6 @@ def keep_keys_steady(*kernels: Any) -> None:
             def set_key(*args: Any, _kernel: Any = kernel, **kwargs: Any) -> None:
                 # Triton's own walk also notes the constants, so that it can tell if one changes later.
                 if not _kernel.cache_key.startswith(PREFIX):
-                    _kernel.hash = steady_key(_kernel)
+                    _replace_key(_kernel)
 
             kernel.add_pre_run_hook(set_key)

@@ -1,33 +1,48 @@
-"""What the registered ops need under `torch.func`, whose workings have only private names."""
+"""What the registered ops need under `torch.func`."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack, get_unwrapped, maybe_get_level
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch.autograd import forward_ad
 
-from spanwise._runtime.torch_private import may_have_tangents
+from spanwise._runtime import torch_private
+from spanwise._runtime.torch_private import GRAD, JVP, may_have_tangents
 
 
 def is_differentiating() -> bool:
-    """Whether a transform such as `torch.func.grad` is under way. Those refuse a registered op's own gradient."""
+    """Whether a transform such as `torch.func.grad` may be under way. Those refuse a registered op's own gradient."""
     if torch.compiler.is_compiling():
         return False
-    return any(level.key() in (TransformType.Grad, TransformType.Jvp) for level in get_interpreter_stack() or ())
+    if torch_private.without_transforms is not None:
+        torch_private.without_transforms.warn("its slower path for torch.func in every call")
+        return True
+    kinds = torch_private.transforms()
+    return GRAD in kinds or JVP in kinds
 
 
 def has_tangent(x: Tensor) -> bool:
     """In forward mode. Each transform wraps a tensor once more, and hides the tangents of those outside it."""
-    if torch.compiler.is_compiling() or not get_interpreter_stack():
+    if torch.compiler.is_compiling():
         return forward_ad.unpack_dual(x).tangent is not None
-    innermost = retrieve_current_functorch_interpreter()
-    if innermost.key() == TransformType.Jvp and forward_ad.unpack_dual(x).tangent is not None:
+    if torch_private.without_unwrapping is not None:
+        if _is_in_forward_mode():
+            raise RuntimeError(torch_private.without_unwrapping.refusal("a call in forward mode"))
+        return False
+    if not (kinds := torch_private.transforms()):
+        return forward_ad.unpack_dual(x).tangent is not None
+    if kinds[-1] == JVP and forward_ad.unpack_dual(x).tangent is not None:
         return True
-    with innermost.lower():
-        return has_tangent(get_unwrapped(x) if maybe_get_level(x) == innermost.level() else x)
+    suspended, unwrap = torch_private.outside_transform()
+    with suspended:
+        return has_tangent(unwrap(x))
+
+
+def _is_in_forward_mode() -> bool:
+    """By public names alone: outside a dual level, a tensor is its own primal."""
+    probe = torch.empty(0, device="cpu")
+    return forward_ad.unpack_dual(probe).primal is not probe
 
 
 def transformable(op: Callable[..., Any], save: Callable[..., None], differentiate: Callable[..., Any]) -> Any:

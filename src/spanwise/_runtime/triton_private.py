@@ -1,7 +1,7 @@
 """Every name of Triton's that is private, experimental, or not the same in all of 3.6 to 3.9.
 
 A name is looked up when it is first imported from here. So a missing one fails only the kernels that use it, and their
-calls go to the next back end with a warning.
+calls go to the next back end with a warning. Importing this module does not import Triton.
 """
 
 import copy
@@ -11,9 +11,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-import triton
-from triton.runtime import driver
-
+from spanwise._runtime.versions import triton_is_untested, triton_version
 from spanwise._runtime.warn import warn_once
 
 _GL = "triton.experimental.gluon.language"
@@ -40,7 +38,23 @@ _PLACES = {
     "specialize": ["triton._C.libtriton:native_specialize_impl"],
     "make_backend": ["triton.compiler:make_backend"],
     "tma_dtypes": ["triton.backends.nvidia.driver:TMA_DTYPE_DEVICE_TO_HOST"],
+    "driver": ["triton.runtime:driver"],
+    "DependenciesFinder": ["triton.runtime.jit:DependenciesFinder"],
+    "GPUTarget": ["triton.backends.compiler:GPUTarget"],
+    "get_ptxas": ["triton.backends.nvidia.compiler:get_ptxas"],
 }
+
+LAUNCHER_MODULES = ("triton.runtime.build", "triton.runtime.driver")
+"""Where Triton builds the C code that every launch needs."""
+BUILD_STEPS = {
+    "triton.compiler.compiler": ("compile", "_init_handles", "_raise_error"),
+    "triton.runtime.jit": ("create_binder", "_pack_args", "_do_compile"),
+}
+"""By module, the functions that build or load one kernel, and run before it does."""
+
+
+class MissingNameError(ImportError):
+    """Only what needs that name is lost."""
 
 
 @functools.cache
@@ -50,7 +64,7 @@ def _find(name: str) -> Any:
             return pkgutil.resolve_name(place)
         except (ImportError, AttributeError):
             continue
-    raise ImportError(f"Triton {triton.__version__} lacks {_PLACES[name][0].replace(':', '.')}")
+    raise MissingNameError(f"Triton {triton_version()} lacks {_PLACES[name][0].replace(':', '.')}")
 
 
 def __getattr__(name: str) -> Any:
@@ -61,7 +75,7 @@ def __getattr__(name: str) -> Any:
 
 @functools.cache
 def _backend() -> Any:
-    return _find("make_backend")(driver.active.get_current_target())
+    return _find("make_backend")(_find("driver").active.get_current_target())
 
 
 def specialisation(arguments: tuple[Any, ...]) -> Any:
@@ -71,8 +85,12 @@ def specialisation(arguments: tuple[Any, ...]) -> Any:
 
 def can_launch_directly() -> bool:
     """Whether a launch can skip Triton's look-up."""
+    # The order of a compiled launcher's arguments is private, and no look-up would show that it had changed.
+    if triton_is_untested():
+        return False
     try:
         specialisation(())
+        _find("tma_dtypes")
     except (ImportError, TypeError) as error:
         warn_once(f"spanwise is using Triton's slower launch, as {error}; upgrade Spanwise")
         return False
@@ -92,9 +110,20 @@ def tensor_map_makers(compiled: Any) -> list[Callable[..., Any]]:
     """For each of a kernel's descriptors: from an address, a shape and strides to a tensor map that pads with zeros."""
 
     def maker(form: dict[str, Any]) -> Callable[..., Any]:
-        utils = driver.active.utils
+        utils = _find("driver").active.utils
         fill = getattr(utils, "fill_tma_descriptor_tiled", None) or utils.fill_tma_descriptor
         facts = form["swizzle"], form["elem_size"], _find("tma_dtypes")[form["elem_type"]], form["block_size"]
         return lambda address, shape, strides: fill(address, *facts, shape, strides, 0)
 
     return [maker(form) for form in getattr(compiled.metadata, "tensordesc_meta", None) or ()]
+
+
+def references(function: Any) -> tuple[str, list[tuple[str, Any]], list[Any]]:
+    """Of a jitted function, without what it refers to in turn: (a digest, its globals, the functions that it calls)."""
+    callees: list[Any] = []
+    finder_class = type("Finder", (_find("DependenciesFinder"),), {"_update_hash": staticmethod(callees.append)})
+    cells = (cell.cell_contents for cell in function.fn.__closure__ or ())
+    closure = dict(zip(function.fn.__code__.co_freevars, cells, strict=True))
+    finder = finder_class(function.__name__, function.__globals__, closure, function.src)
+    finder.visit(function.parse())
+    return finder.ret, [(name, value) for (name, _), (value, _) in finder.used_global_vals.items()], callees

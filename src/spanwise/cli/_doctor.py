@@ -31,8 +31,8 @@ def doctor(as_json: bool) -> int:
 
 
 def _examine() -> dict[str, Any]:
-    problems = _hidden_gpu()
-    devices = [_examine_device(device, problems) for device in _find_devices(problems)]
+    problems, notes = _hidden_gpu(), list(filter(None, [_toolchain.triton_caution()]))
+    devices = [_examine_device(device, problems, notes) for device in _find_devices(problems)]
     assembler = _toolchain.find_assembler(80) if not _toolchain.triton_fault() else None
     versions = {
         "spanwise": sw.__version__,
@@ -45,7 +45,8 @@ def _examine() -> dict[str, Any]:
             (each["toolchain"]["ptxas"] for each in devices if each["arch"]), assembler and assembler.version
         ),
     }
-    return {"ok": not problems, "versions": versions, "devices": devices, "problems": list(dict.fromkeys(problems))}
+    problems, notes = (list(dict.fromkeys(each)) for each in (problems, notes))
+    return {"ok": not problems, "versions": versions, "devices": devices, "problems": problems, "notes": notes}
 
 
 def _hidden_gpu() -> list[str]:
@@ -73,7 +74,7 @@ def _find_devices(problems: list[str]) -> list[torch.device]:
     return list(found.values())
 
 
-def _examine_device(device: torch.device, problems: list[str]) -> dict[str, Any]:
+def _examine_device(device: torch.device, problems: list[str], notes: list[str]) -> dict[str, Any]:
     has_kernels = _devices.platform_of(device.type).kernels is not None
     dtype = torch.bfloat16 if has_kernels else torch.float32
     if has_kernels and isinstance(reason := find_target(device), str):
@@ -85,14 +86,14 @@ def _examine_device(device: torch.device, problems: list[str]) -> dict[str, Any]
         backend = sw.platform.describe(device, dtype=dtype).operations[operation].backend
         # Off the CPU, this one operation has nothing but its kernel.
         if not (operation == "workspace_exchange" and backend == "torch" and device.type != "cpu"):
-            checks[operation] = _check(operation, device, dtype, backend, problems)
+            checks[operation] = _check(operation, device, dtype, backend, problems, notes)
     # Described after the checks, since a kernel that failed to build changes the choice.
     description = dataclasses.asdict(sw.platform.describe(device, dtype=dtype))
     return description | {"dtype": str(dtype).removeprefix("torch."), "checks": checks}
 
 
 def _check(
-    operation: str, device: torch.device, dtype: torch.dtype, backend: str, problems: list[str]
+    operation: str, device: torch.device, dtype: torch.dtype, backend: str, problems: list[str], notes: list[str]
 ) -> dict[str, Any]:
     where = f"{operation} on {device} with {backend!r}"
     advice = "upgrade the driver and PyTorch, and report this output" + "; backend='torch' avoids the kernels" * (
@@ -107,8 +108,10 @@ def _check(
         is_explained = failure is not None and failure.stops_every_kernel
         problems.append(failure.reason if failure and is_explained else f"{where} failed ({summary(fault)}); {advice}")
         return {"ok": False, "error": None}
-    fallbacks = [str(each.message) for each in seen if "cannot be built" in str(each.message)]
+    warned = [str(each.message) for each in seen if str(each.message).startswith("spanwise is using")]
+    fallbacks = [text for text in warned if "cannot be built" in text]
     problems += fallbacks
+    notes += [text for text in warned if not text.startswith((*fallbacks, *notes))]
     if not (is_right := error <= allowed_error(dtype)):
         problems.append(f"{where} is wrong by {error:.1e}, where {allowed_error(dtype):.1e} is allowed; {advice}")
     # JSON has no NaN.
@@ -129,4 +132,5 @@ def _lines(report: dict[str, Any]) -> list[str]:
                     "" if check["error"] is None else f" {check['error']:.0e}"
                 )
             lines.append(f"  {operation:<20}{choice['backend']:<8}{verdict:<14}{choice['reason']}")
-    return [*lines, "", *([f"Problem: {problem}" for problem in report["problems"]] or ["No problem was found."])]
+    lines += ["", *(f"Note: {note}" for note in report["notes"])]
+    return [*lines, *([f"Problem: {problem}" for problem in report["problems"]] or ["No problem was found."])]

@@ -65,6 +65,7 @@ def precompile(arch: str | None, work: Sequence[Workload], jobs: int, *, strict:
         raise InputError("--arch is empty; name some, as in --arch 80,90,100")
     if fault := _toolchain.triton_fault():
         raise InputError(fault)
+    _toolchain.warn_of_untested_triton()
     to_build, status = [], 0
     for each in archs:
         if each in disabled:
@@ -111,6 +112,8 @@ _compiled: set[str] = set()
 
 def _start_worker(arch: Arch) -> None:
     os.environ.pop("TRITON_INTERPRET", None)
+    # The command has warned already.
+    os.environ[_toolchain.ANY_TRITON] = "1"
     torch.set_num_threads(1)
     from spanwise.platform._absent import compile_instead_of_launching
 

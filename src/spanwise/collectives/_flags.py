@@ -6,7 +6,6 @@ others. A barrier counts threads, so all of them must leave a polling loop toget
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import globaltimer
 
 from spanwise.collectives import _workspace
 from spanwise.platform._target import Target
@@ -25,7 +24,8 @@ def poll_nanoseconds(target: Target) -> int:
 
 @triton.jit
 def _now(polls: tl.tensor, POLL: tl.constexpr) -> tl.tensor:
-    return polls * POLL if POLL else globaltimer()
+    CLOCK: tl.constexpr = "mov.u64 $0, %globaltimer;"
+    return polls * POLL if POLL else tl.inline_asm_elementwise(CLOCK, "=l", [], tl.int64, is_pure=False, pack=1)
 
 
 @triton.jit

@@ -7,11 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanwise._core.dtypes import wide_dtype, without_autocast
+from spanwise._runtime import torch_private
 
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 QUANTIZED = (torch.int8, *FP8)
 MOST_INT8_TERMS = 2**17 - 1
-"""A longer sum could pass 2**31."""
+"""A longer sum could exceed 2**31."""
 
 
 class Weights(NamedTuple):
@@ -22,9 +23,17 @@ class Weights(NamedTuple):
     """Add the bias before the scales."""
 
 
+def _has_integer_product(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    if (absent := torch_private.lacking(torch_private.int_mm)) is not None:
+        absent.warn("slower float32 products for int8")
+    return absent is None
+
+
 def _integer_sums(x: Tensor, w: Tensor) -> Tensor:
     (m, k), n = x.shape, w.shape[1]
-    if x.device.type != "cuda":
+    if not _has_integer_product(x.device):
         # A float32 holds any sum of 1,024 such products exactly.
         total = x.new_zeros(m, n, dtype=torch.int32)
         for left, right in zip(x.split(1024, 1), w.split(1024), strict=True):
@@ -33,7 +42,7 @@ def _integer_sums(x: Tensor, w: Tensor) -> Tensor:
     # cuBLAS needs over 16 rows, multiples of 16 bytes, and k as the weights' fast axis.
     padded = (pad(part, (0, -k % 16, 0, max(len(part) + -len(part) % 16, 32) - len(part))) for part in (x, w.T))
     left, right = (part.contiguous() for part in padded)
-    return torch._int_mm(left, right.T)[:m, :n]
+    return torch_private.int_mm(left, right.T)[:m, :n]
 
 
 def _sums(x: Tensor, w: Tensor) -> Tensor:

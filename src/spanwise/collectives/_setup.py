@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from spanwise._comm import group as _group
+from spanwise._comm import group
 from spanwise._comm.link import Link, timeout_of
 from spanwise.collectives import _topology
 from spanwise.collectives._fifo import _protocol as fifo
@@ -16,6 +16,7 @@ from spanwise.collectives._workspace import MOST_RANKS, Workspace, open_rows
 from spanwise.platform._choice import Needs, portable_refusal, refusal, register, target_for
 from spanwise.platform._failures import summary
 from spanwise.platform._target import Target
+from spanwise.platform._toolchain import warn_of_untested_triton
 
 _Result = TypeVar("_Result")
 Kind = Literal["fifo", "staging"]
@@ -90,7 +91,7 @@ def open_workspace(link: Link, kind: Kind, device: torch.device) -> Workspace:
         _together(link, "reaching the other GPUs", lambda: _topology.check_links(link.rank, everyones))
 
     words = MOST_RANKS + (fifo.row_words(link.world_size, fifo.GROUP_LANES) if kind == "fifo" else staging.row_words())
-    own = _together(link, "allocating peer memory", lambda: _group.allocate_shared(words, device))
+    own = _together(link, "allocating peer memory", lambda: group.allocate_shared(words, device))
     # PyTorch numbers its rendezvous by process, not by group, so ranks that are at different numbers never meet.
     in_step = (
         "PyTorch maps memory only between ranks with a GPU each that have done so equally often, so call the largest "
@@ -99,7 +100,7 @@ def open_workspace(link: Link, kind: Kind, device: torch.device) -> Workspace:
     if len(set(link.share(str(len(_mapped))))) > 1:
         raise NoWorkspaceError(f"some of the ranks have set up more workspaces than others. {in_step}")
     _mapped.append(kind)
-    rows = _together(link, "mapping peer memory", lambda: _group.map_shared(own, link.group, PATIENCE), in_step)
+    rows = _together(link, "mapping peer memory", lambda: group.map_shared(own, link.group, PATIENCE), in_step)
 
     trial = _together(link, "clearing peer memory", lambda: _one_lane(rows, link.rank))
     cure = "Check the GPUs' peer access, which ACS or an IOMMU can block"
@@ -116,6 +117,7 @@ def _build(device: torch.device) -> str:
     """The kind of GPU. A rank first exchanges with itself, so that no peer waits for its compiler in the trial."""
     if reason := refusal("triton", Needs("collectives", device)):
         raise ValueError(reason)
+    warn_of_untested_triton()
     _try_exchange(_one_lane([torch.empty(fifo.row_words(1, 1) + MOST_RANKS, dtype=torch.int64, device=device)], 0))
     target = target_for("triton", device)
     assert target is not None

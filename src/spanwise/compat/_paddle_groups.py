@@ -3,13 +3,13 @@
 import os
 import socket
 import struct
-from typing import Any
+from typing import Any, cast
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from spanwise._comm.group import ranks_of
+from spanwise._runtime import torch_private
 
 _ID = struct.Struct("!16sH110s")
 """The 128 bytes: a random name, and the port and host of rank 0's store."""
@@ -47,7 +47,8 @@ def as_torch_group(group: Any) -> Any:
         return None
     if group.id not in _groups:
         _groups[group.id] = _connect(group, rendezvous_id(group)[0])
-    _register(_groups[group.id])
+    # `destroy_process_group` forgets every group, ours included.
+    torch_private.register_group(_groups[group.id])
     return _groups[group.id]
 
 
@@ -57,20 +58,23 @@ def rendezvous_id(group: Any) -> tuple[bytes, bool]:
         return _ids[group.id], False
     import paddle
 
+    # An error is sent in the id's place, so that the others do not wait.
     own: bytes | str = b""
-    if group.rank == 0:
+    if (absent := torch_private.lacking(torch_private.equip_group, torch_private.register_group)) is not None:
+        own = f"on rank {group.rank} of group {group.id}, {absent.refusal('a Paddle group')}"
+    elif group.rank == 0:
         host = paddle.distributed.ParallelEnv().current_endpoint.rpartition(":")[0] or "127.0.0.1"
         try:
             own = _serve(host)
         except (OSError, RuntimeError) as error:
-            # Sent in the id's place, so that the others do not wait.
             own = f"rank 0 of group {group.id} cannot listen on {host} ({error}); give the launcher its --host"
     shared: list[bytes | str] = []
     paddle.distributed.all_gather_object(shared, own, group=group)
-    if isinstance(shared[0], str):
-        raise RuntimeError(shared[0])
-    _ids[group.id] = shared[0]
-    return shared[0], True
+    for said in shared:
+        if isinstance(said, str):
+            raise RuntimeError(said)
+    _ids[group.id] = cast(bytes, shared[0])
+    return _ids[group.id], True
 
 
 def _open_store(host: str, port: int, **options: Any) -> Any:
@@ -97,17 +101,5 @@ def _connect(group: Any, rendezvous: bytes) -> "dist.ProcessGroup":
     if group.backend.lower() == "nccl" and dist.is_nccl_available():
         options = c10d.ProcessGroupNCCL.Options()
         on_gpu, kind = c10d.ProcessGroupNCCL(c10d.PrefixStore("nccl", store), group.rank, ranks, options), kinds.NCCL
-    ours._set_default_backend(kind)
-    ours._register_backend(torch.device("cpu"), kinds.GLOO, gloo)
-    ours._register_backend(torch.device("cuda"), kind, on_gpu)
-    ours._set_group_name(f"paddle-{key.hex()}")
+    torch_private.equip_group(ours, f"paddle-{key.hex()}", kind, {"cpu": (kinds.GLOO, gloo), "cuda": (kind, on_gpu)})
     return ours
-
-
-def _register(group: "dist.ProcessGroup") -> None:
-    """Records what the ops look up about a group. `destroy_process_group` forgets it for all groups, ours included."""
-    c10d: Any = dist.distributed_c10d
-    if group not in c10d._world.pg_backend_config:
-        c10d._register_process_group(group.group_name, group)
-        c10d._world.pg_backend_config[group] = f"cpu:gloo,cuda:{group.name()}"
-        c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}

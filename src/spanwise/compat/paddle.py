@@ -9,6 +9,7 @@ from spanwise._api import attention
 from spanwise._comm.group import ranks_of
 from spanwise._core.checks import check_are_tensors, check_layout, is_readable, refuse
 from spanwise._core.dtypes import autocast
+from spanwise._runtime.torch_private import assume_constant_result
 from spanwise._runtime.warn import warn_once
 from spanwise.attention import _checks
 from spanwise.attention._options import Options, resolved
@@ -104,15 +105,13 @@ def flashmask_attention(
     return results if len(results) > 1 else out
 
 
+@assume_constant_result
 def _warn_of_unnamed_order() -> None:
+    """A compile warns as it traces, with no graph break."""
     warn_once(
         "flashmask_attention reads the mask's keys in rank order, but Paddle's own kernel puts each rank's shard last; "
         "pass key_order='local_last' if the mask is rolled by -S_local * (rank + 1) for it, or else key_order='rank'"
     )
-
-
-# `torch.compiler.assume_constant_result`, without importing Dynamo: a compile warns as it traces, with no graph break.
-_warn_of_unnamed_order._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _draw_seed_offset(device: torch.device, rng_name: str) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from spanwise._core.checks import count, token_count
-from spanwise._runtime import handles
+from spanwise._runtime import handles, torch_private
 from spanwise.masks import _checks, _drawing, _spans
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, pack_flags, unpack_flags
@@ -199,15 +199,15 @@ class Mask:
         if self._bound_handle is None or torch.compiler.is_compiling():
             return self._bound_handle
         # The plan is a pytree leaf, so it can be overwritten without `copy_`.
-        return self._bound_handle if self._bound_version in (None, self._version()) else None
+        return self._bound_handle if self._bound_version in (None, self._plan_version()) else None
 
     @_handle.setter
     def _handle(self, handle: Tensor | None) -> None:
-        self._bound_handle, self._bound_version = handle, None if handle is None else self._version()
+        self._bound_handle, self._bound_version = handle, None if handle is None else self._plan_version()
 
-    def _version(self) -> int | None:
+    def _plan_version(self) -> int | None:
         data = self._plan.data
-        return None if torch.compiler.is_compiling() or data.is_inference() else data._version
+        return None if torch.compiler.is_compiling() or data.is_inference() else torch_private.version_of(data)
 
     def _with_data(self, data: Tensor) -> Mask:
         return wrap(self._plan.with_data(data), self._drops_rows)
@@ -232,6 +232,8 @@ torch.serialization.add_safe_globals([Mask])
 
 
 def wrap(plan: Plan, drops_rows: bool) -> Mask:
+    if torch_private.without_pytrees is not None and not torch.compiler.is_compiling():
+        torch_private.without_pytrees.warn("masks that are not pytrees, and so cannot be inputs of torch.export")
     mask = object.__new__(Mask)
     mask._plan, mask._drops_rows = plan, drops_rows
     return mask

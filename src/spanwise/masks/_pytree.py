@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
+from spanwise._runtime import torch_private
 from spanwise.masks._mask import Mask, wrap
 from spanwise.masks._plan import Plan, plane_size
 
@@ -76,16 +76,14 @@ def _flatten(mask: Mask) -> tuple[list[Any], _Context]:
 
 def _flatten_with_keys(mask: Mask) -> tuple[list[tuple[Any, Any]], _Context]:
     leaves, context = _flatten(mask)
-    return [(pytree.SequenceKey(index), leaf) for index, leaf in enumerate(leaves)], context
+    return [(torch_private.sequence_key(index), leaf) for index, leaf in enumerate(leaves)], context
 
 
 def _unflatten(leaves: Iterable[Any], context: _Context) -> Mask:
     (data, lengths), (span_count, drops_rows, held) = leaves, context
     if not isinstance(data, Tensor) and type(data).__name__ == "TensorChunkSpec":
         # Pipeline schedules ask for every tensor to be cut into microbatches. Each of those gets the whole mask.
-        from torch.distributed.pipelining.microbatch import _Replicate
-
-        data = lengths = _Replicate()
+        data = lengths = torch_private.replicated()
     source = None if held is None else held.mask
     if not _is_plan(data, lengths, span_count):
         # A map that casts or cuts a batch's tensors did not mean the mask.
@@ -118,12 +116,13 @@ def _is_plan(data: Any, lengths: Any, span_count: int) -> bool:
     return data.dtype == torch.int32 and one == 1 and data.shape[2] == plane_size(q_len, k_len, span_count)
 
 
-pytree.register_pytree_node(
-    Mask,
-    _flatten,
-    _unflatten,
-    serialized_type_name="spanwise.Mask",
-    to_dumpable_context=lambda context: context[:2],
-    from_dumpable_context=lambda fields: (*fields, None),
-    flatten_with_keys_fn=_flatten_with_keys,
-)
+if torch_private.without_pytrees is None:
+    torch_private.register_pytree_node(
+        Mask,
+        _flatten,
+        _unflatten,
+        serialized_type_name="spanwise.Mask",
+        to_dumpable_context=lambda context: context[:2],
+        from_dumpable_context=lambda fields: (*fields, None),
+        flatten_with_keys_fn=_flatten_with_keys,
+    )

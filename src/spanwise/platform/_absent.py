@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton import JITFunction
 
+from spanwise._runtime.triton_private import GPUTarget, driver
 from spanwise.platform._target import Target, pretend
 from spanwise.platform._toolchain import ARCHITECTURES
 
@@ -22,9 +21,9 @@ class _Driver:
 
 
 def compile_instead_of_launching(arch: int | str, report: Callable[[Any], None]) -> Target:
-    """From now on host tensors count as being on such a GPU, and a launch only passes its kernel to `report`."""
+    """From now on host tensors count as being on such a GPU, and a launch only gives its kernel to `report`."""
     target = Target("cuda" if isinstance(arch, int) else "hip", arch, _SM_COUNT, 1024 * ARCHITECTURES[arch].shared_kib)
-    triton.runtime.driver.set_active(_Driver(target))
+    driver.set_active(_Driver(target))
     pretend(target)
     run = JITFunction.run
 

@@ -10,6 +10,7 @@ from spanwise._runtime.warn import warn_once
 from spanwise.platform._devices import platform_of
 from spanwise.platform._failures import BuildFailure, as_build_failure
 from spanwise.platform._target import Target, find_target
+from spanwise.platform._toolchain import warn_of_untested_triton
 
 _Result = TypeVar("_Result")
 
@@ -101,10 +102,12 @@ def choose(needs: Needs, requested: str | None = None) -> BackendName:
     if requested is not None:
         if reason := refusal(requested, needs):
             raise ValueError(f"backend={requested!r} cannot serve this call: {reason}")
-        return cast(BackendName, requested)
-    if platform_of(needs.device.type).kernels and isinstance(fault := find_target(needs.device), str):
+    elif platform_of(needs.device.type).kernels and isinstance(fault := find_target(needs.device), str):
         warn_once(f"spanwise is using its slower 'torch' back end, as its GPU kernels cannot run: {fault}")
-    return decide(needs)[0]
+    backend = decide(needs)[0] if requested is None else cast(BackendName, requested)
+    if backend != "torch":
+        warn_of_untested_triton()
+    return backend
 
 
 def target_for(backend: BackendName, device: torch.device) -> Target | None:

@@ -75,7 +75,8 @@ def rocm_arch(device: torch.device | str) -> str:
 
 def private_device_type() -> str | None:
     """PrivateUse1's name. It is left in the environment, for a spawned child that has not registered it yet."""
-    name: str = torch._C._get_privateuse1_backend_name()
+    # The default name stays valid after a plug-in has renamed the device, and gives the new one.
+    name = torch.device("privateuseone").type
     if name == "privateuseone":
         return os.environ.get(_INHERITED) or None
     os.environ[_INHERITED] = name

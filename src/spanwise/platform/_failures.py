@@ -1,10 +1,10 @@
 """Tells a kernel that could not be built from one that failed as it ran. Triton's exception types do not."""
 
 import traceback
+from types import ModuleType
 from typing import NamedTuple
 
-_LAUNCHER_MODULES = ("triton.runtime.build", "triton.runtime.driver")
-_BUILD_STEPS = ("compile", "_init_handles", "_raise_error")
+from spanwise._runtime.triton_private import BUILD_STEPS, LAUNCHER_MODULES, MissingNameError
 
 
 class BuildFailure(NamedTuple):
@@ -23,13 +23,17 @@ def summary(error: BaseException) -> str:
 
 def as_build_failure(error: Exception) -> BuildFailure | None:
     frames = traceback.walk_tb(error.__traceback__)
-    steps = [(frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in frames]
-    if any(module in _LAUNCHER_MODULES for module, _ in steps):
+    steps = [(frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in frames]
+    if any(module in LAUNCHER_MODULES for module, _ in steps):
         remedy = "it needs a C compiler (gcc, clang or $CC), Python's headers and libcuda"
         return BuildFailure(f"Triton cannot build its launcher ({summary(error)}); {remedy}", True)
     # A module fails to import when Triton lacks a name that it uses.
-    if any(
-        name == "<module>" or (module == "triton.compiler.compiler" and name in _BUILD_STEPS) for module, name in steps
-    ):
-        return BuildFailure(summary(error), False)
-    return None
+    is_building = any(name == "<module>" or name in BUILD_STEPS.get(module, ()) for module, name in steps)
+    return BuildFailure(summary(error), False) if is_building or _is_missing_from_triton(error) else None
+
+
+def _is_missing_from_triton(error: Exception) -> bool:
+    """Host code reads names too, such as those of layouts and descriptors."""
+    if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
+        return error.obj.__name__.partition(".")[0] == "triton"
+    return isinstance(error, MissingNameError)

@@ -4,9 +4,18 @@ import os
 import shutil
 from typing import NamedTuple
 
-from spanwise._runtime.versions import version_numbers
+from spanwise._runtime import triton_private
+from spanwise._runtime.versions import (
+    NEWEST_TRITON,
+    OLDEST_TRITON,
+    triton_is_untested,
+    triton_version,
+    version_numbers,
+)
+from spanwise._runtime.warn import warn_once
 
-OLDEST_TRITON, NEWEST_TRITON = (3, 6), (3, 9)
+ANY_TRITON = "SPANWISE_ANY_TRITON"
+_TESTED = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
 
 
 class Architecture(NamedTuple):
@@ -51,33 +60,50 @@ def triton_fault() -> str | None:
         version = triton.__version__
     except Exception as error:
         return f"Triton cannot be imported ({error}); install the release that your PyTorch asks for"
-    needed = "{}.{} to {}.{}".format(*OLDEST_TRITON, *NEWEST_TRITON)
     if version_numbers(version) < OLDEST_TRITON:
-        return f"Triton {version} is installed, and the kernels need {needed}; upgrade PyTorch, which brings it"
-    if version_numbers(version) > NEWEST_TRITON and not is_set("SPANWISE_ANY_TRITON"):
-        return (
-            f"Triton {version} is installed, and the kernels are checked with {needed}; "
-            "upgrade Spanwise, or set SPANWISE_ANY_TRITON=1 to try it"
-        )
+        return f"Triton {version} is installed, and the kernels need {_TESTED}; upgrade PyTorch, which brings it"
     return None
+
+
+def triton_caution() -> str | None:
+    """What to say of a Triton that is newer than the tested ones."""
+    if not triton_is_untested():
+        return None
+    return (
+        f"spanwise is using Triton {triton_version()}, but is tested with {_TESTED}. Launches take Triton's slower "
+        "path, and a kernel that fails to build gives the next back end; upgrade Spanwise"
+    )
+
+
+def warn_of_untested_triton() -> None:
+    if (caution := triton_caution()) and not is_set(ANY_TRITON):
+        warn_once(f"{caution}, or set {ANY_TRITON}=1 to silence this")
+
+
+def _look_up_assembler(arch: int) -> Assembler:
+    tool = triton_private.get_ptxas(arch)
+    return Assembler(tool.path, tool.version)
 
 
 def find_assembler(arch: int) -> Assembler | None:
     """The ptxas that Triton will use. It has two, and its releases divide the architectures differently."""
     try:
-        from triton.backends.nvidia.compiler import get_ptxas
-
-        tool = get_ptxas(arch)
-    except (ImportError, OSError, RuntimeError):
+        return _look_up_assembler(arch)
+    except (ImportError, AttributeError, TypeError, OSError, RuntimeError):
         return None
-    return Assembler(tool.path, tool.version)
 
 
 def assembler_fault(arch: int | str) -> str | None:
     if not isinstance(arch, int):
         return None
-    if (assembler := find_assembler(arch)) is None:
+    try:
+        assembler = _look_up_assembler(arch)
+    except (OSError, RuntimeError):
         return "Triton finds no ptxas; reinstall Triton"
+    except (ImportError, AttributeError, TypeError) as error:
+        # One that is too old will show itself when a kernel is built.
+        warn_once(f"spanwise is using ptxas without checking its version, as {error}; upgrade Spanwise")
+        return None
     needed = ARCHITECTURES[arch].first_toolkit if arch in ARCHITECTURES else None
     if needed is None or version_numbers(assembler.version) >= version_numbers(needed):
         return None
