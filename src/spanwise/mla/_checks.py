@@ -7,8 +7,8 @@ from torch import Tensor
 
 from spanwise._core.checks import MAX_TOKENS, check_layout, check_on_one_device, count, is_readable, refuse
 from spanwise._core.dtypes import FLOATS
+from spanwise._kernels.sharding import Sharding
 from spanwise.mla._format import BYTES, DIM, LATENT
-from spanwise.mla._problem import Dealing
 
 BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 """The labels under which other libraries keep the FP8 cache's bytes."""
@@ -46,10 +46,10 @@ def check_cache(cache: Tensor, name: str, x: Tensor, label: str = "cache") -> No
 
 
 def is_aligned(cache: Tensor, size: int) -> bool:
-    """Whether each token is in one piece, at a multiple of `size` bytes."""
-    (pages, page_size, _, _), (page_step, token_step, _, step) = cache.shape, cache.stride()
-    steps = (page_step if pages > 1 else 0) | (token_step if page_size > 1 else 0)
-    return step == 1 and (cache.data_ptr() | steps * cache.itemsize) % size == 0
+    """Whether each token is contiguous, at a multiple of `size` bytes."""
+    (pages, page_size, _, _), (page_stride, token_stride, _, dim_stride) = cache.shape, cache.stride()
+    strides = (page_stride if pages > 1 else 0) | (token_stride if page_size > 1 else 0)
+    return dim_stride == 1 and (cache.data_ptr() | strides * cache.itemsize) % size == 0
 
 
 def check_alignment(cache: Tensor) -> None:
@@ -61,9 +61,9 @@ def check_alignment(cache: Tensor) -> None:
         )
 
 
-def check_reach(name: str, listings: Tensor, tokens_each: int) -> None:
+def check_reach(name: str, table: Tensor, tokens_each: int) -> None:
     """The kernels count a sequence's keys in 32 bits."""
-    if (tokens := listings.shape[-1] * tokens_each) > MAX_TOKENS:
+    if (tokens := table.shape[-1] * tokens_each) > MAX_TOKENS:
         raise ValueError(f"{name} lists {tokens:,} tokens in each row, over the limit of {MAX_TOKENS:,}")
 
 
@@ -84,26 +84,29 @@ def _check_pages(block_table: Tensor, is_used: Tensor, cache: Tensor) -> None:
 
 
 def check_lengths(
-    lengths: Tensor, block_table: Tensor, cache: Tensor, batch: int, dealing: Dealing, name: str = "lengths"
+    lengths: Tensor, block_table: Tensor, cache: Tensor, batch: int, sharding: Sharding, name: str = "lengths"
 ) -> None:
     """With their block table. `name` is what the caller calls them."""
     check_layout("block_table", block_table, INTEGERS, batch=batch, pages=None)
     check_layout(name, lengths, INTEGERS, batch=batch)
     if is_readable(lengths):
         width, page_size = block_table.shape[1], cache.shape[1]
-        held, most = dealing.held(lengths.long()), int(dealing.position(torch.tensor(width * page_size, device="cpu")))
+        held, most = (
+            sharding.local_count(lengths.long()),
+            int(sharding.global_position(torch.tensor(width * page_size, device="cpu"))),
+        )
         rule = f"it must be from 0 to {most}: block_table has {width} pages of {page_size} a sequence"
         refuse(name, lengths, (lengths < 0) | (held > width * page_size), rule)
         _check_pages(block_table, torch.arange(width, device="cpu") * page_size < held[:, None], cache)
 
 
-def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, dealing: Dealing) -> None:
+def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, sharding: Sharding) -> None:
     if is_readable(positions):
         width, page_size = block_table.shape[1], cache.shape[1]
-        end = int(dealing.position(torch.tensor(width * page_size, device="cpu")))
+        end = int(sharding.global_position(torch.tensor(width * page_size, device="cpu")))
         rule = f"it must be below {end}: block_table has {width} pages of {page_size} a sequence"
         refuse("positions", positions, positions.long() >= end, rule)
-        local, is_used = dealing.held(positions.long()), torch.zeros_like(block_table, dtype=torch.bool)
-        is_stored = (positions >= 0) & (dealing.position(local) == positions)
+        local, is_used = sharding.local_count(positions.long()), torch.zeros_like(block_table, dtype=torch.bool)
+        is_stored = (positions >= 0) & (sharding.global_position(local) == positions)
         is_used[is_stored.nonzero()[:, 0], local[is_stored] // page_size] = True
         _check_pages(block_table, is_used, cache)

@@ -8,11 +8,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.device import made_current
 from spanwise._runtime.warn import warn_once
 from spanwise.mla import _format, _hopper
 from spanwise.mla._checks import check_alignment, check_reach, is_aligned
-from spanwise.mla._problem import Backend, Dealing, Paged, Problem, Result
+from spanwise.mla._problem import Backend, Paged, Problem, Result
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 
 register(
@@ -38,8 +39,8 @@ def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
 
 def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
-    lse, top = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, top
+    lse, row_max = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
+    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, row_max
 
 
 def _attend(
@@ -85,9 +86,9 @@ def decode(
     out_dtype: torch.dtype,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A `Result` over the keys that this rank holds."""
+    """A `Result` over the keys that this rank holds. `dealing` is a `Sharding`; the op's schema fixes its name."""
     check_reach("block_table", block_table, cache.shape[1])
-    paged = Paged(block_table, lengths, causal, draft_mask, Dealing(*dealing))
+    paged = Paged(block_table, lengths, causal, draft_mask, Sharding(*dealing))
     return _attend(q, cache, paged, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
 
 
@@ -128,7 +129,9 @@ def append_op(
     if kv.numel():
         cache = cache if cache.itemsize > 1 else cache.view(torch.uint8)
         with made_current(kv.device):
-            serve(needs, backend, lambda name: _load(name).append(cache, kv, block_table, positions, Dealing(*dealing)))
+            serve(
+                needs, backend, lambda name: _load(name).append(cache, kv, block_table, positions, Sharding(*dealing))
+            )
 
 
 @torch.library.custom_op("spanwise::mla_quantize", mutates_args=())

@@ -4,25 +4,10 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from spanwise._kernels.sharding import Sharding
 from spanwise.platform._target import Target
 
-
-class Dealing(NamedTuple):
-    """Ranks take a sequence's tokens in turn, `interleave` at a time. Each keeps its own without gaps."""
-
-    rank: int = 0
-    world_size: int = 1
-    interleave: int = 1
-
-    def held(self, length: Tensor) -> Tensor:
-        """How many of the first `length` tokens this rank holds. For one of them, that is its local position."""
-        cycle = self.interleave * self.world_size
-        return length // cycle * self.interleave + (length % cycle - self.rank * self.interleave).clamp(
-            0, self.interleave
-        )
-
-    def position(self, local: Tensor) -> Tensor:
-        return (local // self.interleave * self.world_size + self.rank) * self.interleave + local % self.interleave
+Dealing = Sharding
 
 
 class Paged(NamedTuple):
@@ -35,7 +20,7 @@ class Paged(NamedTuple):
     causal: bool
     draft_mask: Tensor | None
     """bool [B|1, Sq, Sq]. It overrides `causal`."""
-    dealing: Dealing
+    sharding: Sharding
 
 
 class Problem(NamedTuple):
@@ -61,12 +46,16 @@ class Result(NamedTuple):
     """[B, Sq, H, v_dim]."""
     lse: Tensor
     """float32 [B, H, Sq], without the sinks."""
-    top: Tensor
+    row_max: Tensor
     """Likewise: each row's largest scaled score."""
+
+    @property
+    def top(self) -> Tensor:
+        return self.row_max
 
 
 class Backend(Protocol):
     def attend(self, problem: Problem, result: Result) -> None: ...
 
-    def append(self, cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: Dealing) -> None:
+    def append(self, cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
         """kv is [B, S, 1, D] and not empty, and `positions` is [B, S]. A token with no slot here is skipped."""

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype, without_autocast
+from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
 from spanwise.mla import _format
-from spanwise.mla._problem import Dealing, Paged, Problem, Result
+from spanwise.mla._problem import Paged, Problem, Result
 
 _KEYS = 2048
 
@@ -19,13 +20,13 @@ Block = tuple[Tensor, Tensor | None]
 def _paged_blocks(paged: Paged, entry: int, tokens: int, cache: Tensor) -> Iterator[Block]:
     pages, page_size = cache.shape[:2]
     table, length = paged.block_table[entry].long(), paged.lengths[entry].long().clamp(min=0)
-    count = min(int(paged.dealing.held(length)), len(table) * page_size)
+    count = min(int(paged.sharding.local_count(length)), len(table) * page_size)
     for first in range(0, count, _KEYS):
         local = torch.arange(first, min(first + _KEYS, count), device=cache.device)
         page = table[local // page_size]
         exists = (page >= 0) & (page < pages)
         local, page, visible = local[exists], page[exists], None
-        among_new = paged.dealing.position(local) - (length - tokens)
+        among_new = paged.sharding.global_position(local) - (length - tokens)
         if paged.draft_mask is not None:
             visible = paged.draft_mask[entry % len(paged.draft_mask)][:, among_new.clamp(min=0)] | (among_new < 0)
         elif paged.causal and tokens > 1:
@@ -42,8 +43,8 @@ def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result
     """An online softmax for q, [tokens, H, D]. `result` holds views for those tokens."""
     cache, v_dim = problem.cache, result.out.shape[2]
     q = q.to(wide_dtype(q.dtype), memory_format=torch.contiguous_format, copy=True)
-    top = q.new_full((*q.shape[:2], 1), -torch.inf)
-    total, shift, values = torch.zeros_like(top), torch.zeros_like(top), q.new_zeros(result.out.shape)
+    row_max = q.new_full((*q.shape[:2], 1), -torch.inf)
+    row_sum, shift, acc = torch.zeros_like(row_max), torch.zeros_like(row_max), q.new_zeros(result.out.shape)
     for slots, visible in blocks:
         if not len(slots):
             continue
@@ -52,22 +53,22 @@ def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result
         scores = (q @ keys.T).mul_(problem.scale)
         if visible is not None:
             scores.masked_fill_(~visible[:, None], -torch.inf)
-        last_top, top = top, torch.maximum(top, scores.amax(2, keepdim=True))
-        shift = finite_or_zero(top)
-        weights, decay = exponentiate(scores.sub_(shift)), (last_top - shift).exp_()
-        total = total * decay + weights.sum(2, keepdim=True)
-        values = values * decay + weights @ keys[:, :v_dim]
-    whole = total if problem.sinks is None else total + (problem.sinks[:, None] - shift).exp()
-    result.out.copy_(torch.where(total == 0, 0, values / whole))
-    result.lse.copy_((shift + total.log())[..., 0].T)
-    result.top.copy_(top[..., 0].T)
+        last_max, row_max = row_max, torch.maximum(row_max, scores.amax(2, keepdim=True))
+        shift = finite_or_zero(row_max)
+        weights, rescale = exponentiate(scores.sub_(shift)), (last_max - shift).exp_()
+        row_sum = row_sum * rescale + weights.sum(2, keepdim=True)
+        acc = acc * rescale + weights @ keys[:, :v_dim]
+    denominator = row_sum if problem.sinks is None else row_sum + (problem.sinks[:, None] - shift).exp()
+    result.out.copy_(torch.where(row_sum == 0, 0, acc / denominator))
+    result.lse.copy_((shift + row_sum.log())[..., 0].T)
+    result.row_max.copy_(row_max[..., 0].T)
 
 
 def attend(problem: Problem, result: Result) -> None:
     q, cache, keys = problem.q, problem.cache, problem.keys
 
     def run(entry: int, tokens: slice, blocks: Iterable[Block]) -> None:
-        views = Result(result.out[entry, tokens], result.lse[entry, :, tokens], result.top[entry, :, tokens])
+        views = Result(result.out[entry, tokens], result.lse[entry, :, tokens], result.row_max[entry, :, tokens])
         _attend(problem, q[entry, tokens], blocks, views)
 
     with without_autocast(q.device):
@@ -79,10 +80,12 @@ def attend(problem: Problem, result: Result) -> None:
                     run(entry, slice(token, token + 1), _sparse_blocks(keys[entry, token], cache))
 
 
-def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: Dealing) -> None:
+def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
     (pages, page_size), positions = cache.shape[:2], positions.long()
-    local = dealing.held(positions)
-    is_here = (positions >= 0) & (dealing.position(local) == positions) & (local < block_table.shape[1] * page_size)
+    local = sharding.local_count(positions)
+    is_here = (
+        (positions >= 0) & (sharding.global_position(local) == positions) & (local < block_table.shape[1] * page_size)
+    )
     entry, local, kv = is_here.nonzero()[:, 0], local[is_here], kv[is_here]
     page = block_table[entry, local // page_size]
     exists = (page >= 0) & (page < pages)

@@ -1,23 +1,23 @@
-"""The Hopper MLA kernel. The sums of 64 rows outgrow one warpgroup's registers, so two share the channels.
+"""The Hopper MLA kernel. The accumulator of 64 rows outgrows one warpgroup's registers, so two divide the channels.
 
-The *scorer* takes a tile's scores and softmax, and hands the weights to its *partner*. A third part loads.
-With at most 16 rows, the one warpgroup of `_narrow.py` does the work of both.
+It is warp-specialised. A loader is the producer, and two workers are its consumers: the *score worker* takes a tile's
+scores and softmax, and hands the weights to the *value worker*. With at most 16 rows, `_few_rows.py` does both jobs.
 """
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.pages import Pages
 from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
+from spanwise._kernels.split_kv.ranges import SCAN, open_range
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._boxes import load_boxes
-from spanwise.mla._hopper._gather import gather
-from spanwise.mla._hopper._narrow import attend_few
-from spanwise.mla._hopper._partner import follow
-from spanwise.mla._hopper._scorer import score
+from spanwise.mla._hopper._few_rows import attend_few_rows
+from spanwise.mla._hopper._load_fp8 import load_fp8
+from spanwise.mla._hopper._load_gather import load_gather
+from spanwise.mla._hopper._load_tma import load_tma
+from spanwise.mla._hopper._score_worker import score_worker
 from spanwise.mla._hopper._shared import KEYS, ROWS, Job, Shared, allocate_shared
-from spanwise.mla._hopper._widen import widen
-from spanwise.mla._pages import Pages
-from spanwise.mla._results import Outputs, Pieces, Rows
-from spanwise.mla._shares import SCAN, open_share
-from spanwise.mla._split import unspecialized
+from spanwise.mla._hopper._value_worker import value_worker
+from spanwise.mla._launch import unspecialized
 
 
 @gluon.jit
@@ -32,20 +32,23 @@ def _load(
     shared: Shared,
     job: Job,
     lengths: gl.tensor,
-    listings: gl.tensor,
+    table: gl.tensor,
     q: gl.tensor,
     cache: gl.tensor,
-    steps: gl.tuple,
+    strides: gl.tuple,
     BOX: gl.constexpr,
 ) -> None:
     if BOX > 0:
-        load_boxes(shared, job, lengths, listings, q, cache)
+        load_tma(shared, job, lengths, table, q, cache)
     else:
-        queries, keys = _in_elements(q, steps[0], steps[1], steps[2]), _in_elements(cache, steps[3], steps[4], steps[4])
+        queries, keys = (
+            _in_elements(q, strides[0], strides[1], strides[2]),
+            _in_elements(cache, strides[3], strides[4], strides[4]),
+        )
         if cache.dtype.element_ty == gl.uint8:
-            widen(shared, job, lengths, listings, queries, keys)
+            load_fp8(shared, job, lengths, table, queries, keys)
         else:
-            gather(shared, job, lengths, listings, queries, keys)
+            load_gather(shared, job, lengths, table, queries, keys)
 
 
 @gluon.jit(**unspecialized("q_entry", "q_token", "q_head", "cache_page", "cache_token"))
@@ -57,22 +60,22 @@ def attend_kernel(
     q_head: gl.int64,
     cache_page: gl.int64,
     cache_token: gl.int64,
-    listings: gl.tensor,
+    table: gl.tensor,
     lengths: gl.tensor,
     draft_mask: gl.tensor,
     outputs: Outputs,
-    pieces: Pieces,
+    partials: Partials,
     tokens: gl.int32,
     heads: gl.int32,
     row_count: gl.int32,
-    slots: gl.int32,
-    starts_at: gl.int32,
+    max_partials: gl.int32,
+    metadata_offset: gl.int32,
     sequences: gl.int32,
-    workers: gl.int32,
+    ctas: gl.int32,
     causal: gl.int32,
     pages: gl.int32,
     page_size: gl.int32,
-    listed: gl.int32,
+    table_width: gl.int32,
     rank: gl.int32,
     world_size: gl.int32,
     interleave: gl.int32,
@@ -83,28 +86,34 @@ def attend_kernel(
 ) -> None:
     """With a BOX, q and the cache are descriptors. Else their strides are in units of 16 bytes.
 
-    A program takes BLOCK rows. The other arguments are as in the portable kernel.
+    A CTA takes BLOCK rows. The other arguments are as in the portable kernel.
     """
     shared = allocate_shared(BLOCK, q.dtype if BOX > 0 else q.dtype.element_ty, IS_FP8)
-    paging, blocks = Pages(pages, page_size, listed, rank, world_size, interleave), (row_count + BLOCK - 1) // BLOCK
-    # Neighbouring programs read the same keys, which L2 then serves.
-    worker, top_row = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
+    paging, blocks = (
+        Pages(pages, page_size, table_width, rank, world_size, interleave),
+        (row_count + BLOCK - 1) // BLOCK,
+    )
+    # Neighbouring CTAs read the same keys, which L2 then serves.
+    cta, first_row = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
     pdl_wait()
-    lanes = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
-    share = open_share(paging, lengths, sequences, worker, workers, starts_at, lanes, KEYS)
-    job = Job(share, paging, Rows(tokens, heads, row_count), worker, slots, starts_at, top_row)
-    steps = (q_entry, q_token, q_head, cache_page, cache_token)
-    out, lse, top = outputs.out, outputs.lse, outputs.top
+    offsets = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
+    kv_range = open_range(paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    job = Job(kv_range, paging, Rows(tokens, heads, row_count), cta, max_partials, metadata_offset, first_row)
+    strides = (q_entry, q_token, q_head, cache_page, cache_token)
+    out, lse, row_max = outputs.out, outputs.lse, outputs.row_max
 
     # A tuple that holds None or a constant cannot be named, or nested in these, under Triton 3.6.
     LOADER_WARPS: gl.constexpr = 1 if BOX > 0 else 4
     if BLOCK == ROWS:
-        # The partner gets the registers that are left of 504. With any fewer, ptxas serialises the products.
+        # The value worker gets the registers that are left of 504. With any fewer, ptxas serialises the products.
         gl.warp_specialize(
             [
-                (follow, (shared, job, lengths, out, pieces)),
-                (score, (shared, job, lengths, draft_mask, causal, scale, out, lse, top, outputs.sinks, pieces, BOX)),
-                (_load, (shared, job, lengths, listings, q, cache, steps, BOX)),
+                (value_worker, (shared, job, lengths, out, partials)),
+                (
+                    score_worker,
+                    (shared, job, lengths, draft_mask, causal, scale, out, lse, row_max, outputs.sinks, partials, BOX),
+                ),
+                (_load, (shared, job, lengths, table, q, cache, strides, BOX)),
             ],
             [4, LOADER_WARPS],
             [208, 136] if IS_FP8 else [240, 32 if BOX > 0 else 40],
@@ -113,10 +122,10 @@ def attend_kernel(
         gl.warp_specialize(
             [
                 (
-                    attend_few,
-                    (shared, job, lengths, draft_mask, causal, scale, out, lse, top, outputs.sinks, pieces, BOX),
+                    attend_few_rows,
+                    (shared, job, lengths, draft_mask, causal, scale, out, lse, row_max, outputs.sinks, partials, BOX),
                 ),
-                (_load, (shared, job, lengths, listings, q, cache, steps, BOX)),
+                (_load, (shared, job, lengths, table, q, cache, strides, BOX)),
             ],
             [LOADER_WARPS],
             [136],

@@ -4,21 +4,18 @@ from torch import Tensor
 
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
+from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, merge_kernel
 from spanwise._runtime.launcher import Launcher
 from spanwise.mla._hopper._attend import attend_kernel
-from spanwise.mla._hopper._boxes import describe
-from spanwise.mla._hopper._merge import merge_kernel
-from spanwise.mla._hopper._shared import FEW_ROWS, ROWS
+from spanwise.mla._hopper._load_tma import describe
+from spanwise.mla._hopper._shared import FEW_ROWS, LATENT, ROWS
+from spanwise.mla._launch import launches, row_count
 from spanwise.mla._problem import Paged, Problem, Result
-from spanwise.mla._split import row_count, split
 from spanwise.mla._triton._passes import append
 
 __all__ = ["append", "attend"]
 
-_attend, _merge = Launcher(attend_kernel), Launcher(merge_kernel)
-
-_MERGE_REGISTERS = 80
-"""Often the merge's programs find nothing to do. With this many registers, they all start at once."""
+_attend, _combine = Launcher(attend_kernel), Launcher(merge_kernel)
 
 
 def _box_for(problem: Problem) -> int:
@@ -29,15 +26,15 @@ def _box_for(problem: Problem) -> int:
     return 64 if page_size % 64 == 0 else 16 if page_size % 16 == 0 else 0
 
 
-def _steps(x: Tensor, axes: int) -> list[int]:
+def _strides(x: Tensor, axes: int) -> list[int]:
     unit = 16 // x.itemsize
     return [stride // unit for stride in x.stride()[:axes]]
 
 
 def _with_even_rows(q: Tensor) -> Tensor:
     """q itself, if one stride leads through all the heads of all its tokens."""
-    (_, tokens, heads, _), (_, token_step, head_step, _) = q.shape, q.stride()
-    return q if tokens == 1 or heads == 1 or token_step == heads * head_step else q.contiguous()
+    (_, tokens, heads, _), (_, token_stride, head_stride, _) = q.shape, q.stride()
+    return q if tokens == 1 or heads == 1 or token_stride == heads * head_stride else q.contiguous()
 
 
 def attend(problem: Problem, result: Result) -> None:
@@ -45,8 +42,8 @@ def attend(problem: Problem, result: Result) -> None:
     q, cache, box = readable(problem.q), problem.cache, _box_for(problem)
     block = FEW_ROWS.value if row_count(problem) <= FEW_ROWS.value else ROWS.value
     sources = (describe(_with_even_rows(q), block), describe(cache, box)) if box else (q, cache)
-    launch, merge = split(problem, result, block, problem.target.sm_count)
-    arguments = (*sources, *_steps(q, 3), *_steps(cache, 2), *launch.arguments, block, box, cache.itemsize == 1)
+    launch, combine = launches(problem, result, block, problem.target.sm_count)
+    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, block, box, cache.itemsize == 1)
     _attend(launch.grid, *arguments, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
-    if merge:
-        _merge(merge.grid, *merge.arguments, launch_pdl=True, maxnreg=_MERGE_REGISTERS)
+    if combine:
+        _combine(combine.grid, *combine.arguments, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

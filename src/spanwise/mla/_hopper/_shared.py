@@ -1,13 +1,13 @@
-"""What the three parts of the MLA kernel have in common: their job, and the shared memory between them."""
+"""What the MLA kernel's producer and consumers have in common: their job, and the shared memory between them."""
 
 from typing import NamedTuple
 
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
+from spanwise._kernels.pages import Pages
+from spanwise._kernels.split_kv.partials import Rows
+from spanwise._kernels.split_kv.ranges import Range, Split
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.mla import _format
-from spanwise.mla._pages import Pages
-from spanwise.mla._results import Rows
-from spanwise.mla._shares import Share, Stretch
 
 ROWS, KEYS = gl.constexpr(64), gl.constexpr(64)
 FEW_ROWS = gl.constexpr(16)
@@ -18,43 +18,43 @@ _WHOLE_IN_EACH_LANE = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 
 
 class Job(NamedTuple):
-    """Each part walks the share by itself."""
+    """Each producer and consumer walks the CTA's range by itself."""
 
-    share: Share
+    kv_range: Range
     pages: Pages
     shape: Rows
-    worker: gl.tensor
-    slots: gl.tensor
-    starts_at: gl.tensor
-    top_row: gl.tensor
+    cta: gl.tensor
+    max_partials: gl.tensor
+    metadata_offset: gl.tensor
+    first_row: gl.tensor
 
 
 class Tiles(NamedTuple):
-    """Each is [slots, keys or rows, channels]. The scorer sums the *near* channels, and its partner the far ones."""
+    """Each is [slots, keys or rows, channels]. The score worker sums `low`, and the value worker `high`."""
 
-    near: gl.shared_memory_descriptor
+    low: gl.shared_memory_descriptor
     rope: gl.shared_memory_descriptor
-    far: gl.tuple
-    """In parts, since a block is a power of two. q has none if the scorer holds them in registers."""
+    high: gl.tuple
+    """In parts, since a block is a power of two. q has none if the score worker holds them in registers."""
 
 
 class Shared(NamedTuple):
     queries: Pipeline
-    near: Pipeline
-    """Carries `k.near`, `k.rope` and `present`. The scorer frees it."""
-    far: Pipeline
-    """Carries `k.far`, or a q that is to be held. The last to read a message frees it."""
+    low: Pipeline
+    """Carries `k.low`, `k.rope` and `present`. The score worker frees it."""
+    high: Pipeline
+    """Carries `k.high`, or a q that is to be held. The last to read a message frees it."""
     weights: Pipeline
-    """From the scorer to its partner. Carries `p` and `factors`, and at the end of a whole sequence `factors` alone."""
+    """To the value worker. Carries `p` and `factors`, and at the end of a whole sequence `factors` alone."""
     q: Tiles
     k: Tiles
     present: gl.shared_memory_descriptor
     """int32 [slots, 4]: a bit for each key that exists, 16 to a word."""
     p: gl.shared_memory_descriptor
     factors: gl.shared_memory_descriptor
-    """float32 [ROWS]: what to multiply the sums by."""
+    """float32 [ROWS]: what to multiply the accumulators by."""
     votes: gl.shared_memory_descriptor
-    """int32 [2, 4]: for even and odd steps, whether each of the scorer's warps asks for the sums to be rescaled."""
+    """int32 [2, 4]: for even and odd steps, whether each of the score worker's warps asks for a rescale."""
 
 
 @gluon.jit
@@ -72,22 +72,22 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
     """
     IS_TIGHT: gl.constexpr = IS_FP8 and BLOCK == ROWS
     if IS_TIGHT:
-        k_far: gl.tuple = (_tiles(2, KEYS, 256, DTYPE),)
-        q_far: gl.tuple = (_tiles(1, BLOCK, 256, DTYPE),)
+        k_high: gl.tuple = (_tiles(2, KEYS, 256, DTYPE),)
+        q_high: gl.tuple = (_tiles(1, BLOCK, 256, DTYPE),)
     else:
-        k_far = _tiles(3, KEYS, 256, DTYPE), _tiles(3, KEYS, 128, DTYPE)
-        q_far = (_tiles(1, BLOCK, 256, DTYPE), _tiles(1, BLOCK, 128, DTYPE)) if BLOCK == FEW_ROWS else ()
-    NEAR: gl.constexpr = 256 if IS_TIGHT else 128
-    q = Tiles(_tiles(1, BLOCK, NEAR, DTYPE), _tiles(1, BLOCK, ROPE, DTYPE), q_far)
-    k = Tiles(_tiles(2, KEYS, NEAR, DTYPE), _tiles(2, KEYS, ROPE, DTYPE), k_far)
+        k_high = _tiles(3, KEYS, 256, DTYPE), _tiles(3, KEYS, 128, DTYPE)
+        q_high = (_tiles(1, BLOCK, 256, DTYPE), _tiles(1, BLOCK, 128, DTYPE)) if BLOCK == FEW_ROWS else ()
+    LOW: gl.constexpr = 256 if IS_TIGHT else 128
+    q = Tiles(_tiles(1, BLOCK, LOW, DTYPE), _tiles(1, BLOCK, ROPE, DTYPE), q_high)
+    k = Tiles(_tiles(2, KEYS, LOW, DTYPE), _tiles(2, KEYS, ROPE, DTYPE), k_high)
     shared = Shared(
         open_pipeline(1, READERS=1),
-        open_pipeline(k.near.shape[0], READERS=1),
-        open_pipeline(k.far[0].shape[0], READERS=1),
+        open_pipeline(k.low.shape[0], READERS=1),
+        open_pipeline(k.high[0].shape[0], READERS=1),
         open_pipeline(1, READERS=1),
         q,
         k,
-        gl.allocate_shared_memory(gl.int32, [k.near.shape[0], 4], _PLAIN),
+        gl.allocate_shared_memory(gl.int32, [k.low.shape[0], 4], _PLAIN),
         gl.allocate_shared_memory(DTYPE, [BLOCK, KEYS], _SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [ROWS], _PLAIN),
         gl.allocate_shared_memory(gl.int32, [2, 4], _PLAIN),
@@ -97,15 +97,15 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
 
 
 @gluon.jit
-def end_of(stretch: Stretch) -> gl.tensor:
-    """A stretch with no keys still gets one tile, all of it absent, so that it needs no case of its own."""
-    return gl.maximum(stretch.stop, stretch.start + 1)
+def end_of(split: Split) -> gl.tensor:
+    """A split with no keys still gets one tile, all of it absent, so that it needs no case of its own."""
+    return gl.maximum(split.stop, split.start + 1)
 
 
 @gluon.jit
-def far_turn(shared: Shared, step: gl.tensor, turn: gl.tensor) -> gl.tensor:
-    """The far messages before a tile's, after `step` tiles and `turn` stretches. A held q arrives as one of them."""
-    return step + turn + 1 if len(shared.q.far) == 0 else step
+def high_turn(shared: Shared, step: gl.tensor, turn: gl.tensor) -> gl.tensor:
+    """The messages in `high` before a tile's, after `step` tiles and `turn` splits. A held q is one of them."""
+    return step + turn + 1 if len(shared.q.high) == 0 else step
 
 
 @gluon.jit
@@ -115,9 +115,9 @@ def unknown_zero() -> gl.tensor:
 
 
 @gluon.jit
-def take_keys(channel: Pipeline, turn: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
+def take_keys(pipeline: Pipeline, turn: gl.tensor, BOX: gl.constexpr) -> gl.tensor:
     """`Pipeline.take`, before a product. What TMA did not write needs a fence, and a loader's would stall its reads."""
-    slot = channel.take(turn)
+    slot = pipeline.take(turn)
     if BOX == 0:
         fence_async_shared()
     return slot

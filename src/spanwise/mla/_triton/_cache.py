@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels.blocks import Strided
-from spanwise.mla._pages import PAGE_ARGUMENTS, Pages, global_position, local_count, locate
+from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, global_position, local_count, locate
 from spanwise.mla._triton._fp8 import ROPE, load_fp8, store_fp8
 
 
@@ -44,7 +44,7 @@ def append_kernel(
     tokens: tl.int32,
     pages: tl.int32,
     page_size: tl.int32,
-    listed: tl.int32,
+    table_width: tl.int32,
     rank: tl.int32,
     world_size: tl.int32,
     interleave: tl.int32,
@@ -52,13 +52,13 @@ def append_kernel(
     MAIN: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    paging = Pages(pages, page_size, listed, rank, world_size, interleave)
+    paging = Pages(pages, page_size, table_width, rank, world_size, interleave)
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
     entry, token = index // tokens, index % tokens
     position = tl.load(positions + index, entry < batch, -1)
     local = local_count(paging, position)
-    is_here = (global_position(paging, local) == position) & (local // page_size < listed)
-    page = tl.load(block_table + entry * listed + local // page_size, is_here, -1)
+    is_here = (global_position(paging, local) == position) & (local // page_size < table_width)
+    page = tl.load(block_table + entry * table_width + local // page_size, is_here, -1)
     slots, exists = locate(cache, paging, page, local % page_size)
     source = kv.data + (entry * kv.batch_stride + token * kv.token_stride)
     main, rest = load_halves(source, exists, kv.dim_stride, MAIN, DIM)

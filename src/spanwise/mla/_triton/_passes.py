@@ -5,16 +5,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from spanwise._kernels.blocks import padded_dim, strided
+from spanwise._kernels.pages import page_arguments
+from spanwise._kernels.sharding import Sharding
+from spanwise._kernels.split_kv.combine_triton import merge_kernel
 from spanwise._runtime.launcher import Launcher
-from spanwise.mla._problem import Dealing, Problem, Result
-from spanwise.mla._split import row_count, split
+from spanwise.mla._launch import launches, row_count
+from spanwise.mla._problem import Problem, Result
 from spanwise.mla._triton._attend import attend_kernel
 from spanwise.mla._triton._cache import append_kernel
 from spanwise.mla._triton._fp8 import ROPE
-from spanwise.mla._triton._merge import merge_kernel
 from spanwise.platform._target import Target
 
-_attend, _merge, _append = map(Launcher, (attend_kernel, merge_kernel, append_kernel))
+_attend, _combine, _append = map(Launcher, (attend_kernel, merge_kernel, append_kernel))
 
 _APPENDED = 4
 
@@ -24,21 +26,21 @@ class _Blocks(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int
-    """How many run at once."""
+    resident_ctas: int
+    """How many CTAs run at once."""
 
 
 def _choose_blocks(target: Target, element_bytes: int, is_fp8: bool, rows: int) -> _Blocks:
     """It does not see the batch size, so that no row's bits depend on that. They were timed on an H200."""
     if target.kind == "interpreter":
         return _Blocks(64, 32, 4, 1, 6)
-    # An Intel GPU's target does not know its count.
-    processors = target.sm_count if target.sm_count > 1 else 64
+    # An Intel GPU's target does not know its count of SMs.
+    sms = target.sm_count if target.sm_count > 1 else 64
     if element_bytes == 4 or target.shared_bytes < 96 * 1024:
-        return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * processors)
+        return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * sms)
     if rows <= 16:
-        return _Blocks(16, 32, 8, 3, processors) if is_fp8 else _Blocks(16, 32, 4, 3, 2 * processors)
-    return _Blocks(32, 64 if target.shared_bytes >= 160 * 1024 and not is_fp8 else 32, 8, 3, processors)
+        return _Blocks(16, 32, 8, 3, sms) if is_fp8 else _Blocks(16, 32, 4, 3, 2 * sms)
+    return _Blocks(32, 64 if target.shared_bytes >= 160 * 1024 and not is_fp8 else 32, 8, 3, sms)
 
 
 def _main_channels(dim: int, v_dim: int) -> int:
@@ -49,7 +51,7 @@ def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
     dim, v_dim = int(problem.q.shape[3]), result.out.shape[3]
     blocks = _choose_blocks(problem.target, problem.q.itemsize, problem.cache.itemsize == 1, row_count(problem))
-    launch, merge = split(problem, result, blocks.rows, blocks.programs)
+    launch, combine = launches(problem, result, blocks.rows, blocks.resident_ctas)
     _attend(
         launch.grid,
         *(strided(problem.q), strided(problem.cache), *launch.arguments),
@@ -57,15 +59,15 @@ def attend(problem: Problem, result: Result) -> None:
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
-    if merge:
-        _merge(merge.grid, *merge.arguments, v_dim)
+    if combine:
+        _combine(combine.grid, *combine.arguments, v_dim)
 
 
-def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: Dealing) -> None:
+def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
     batch, tokens, _, dim = kv.shape
     _append(
         (-(-batch * tokens // _APPENDED),),
         *(strided(cache), strided(kv), block_table.contiguous(), positions.contiguous(), batch, tokens),
-        *(*cache.shape[:2], block_table.shape[1], *dealing),
+        *page_arguments(cache, block_table, sharding),
         *(_APPENDED, _main_channels(dim, 1), dim),
     )

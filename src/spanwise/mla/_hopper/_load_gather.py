@@ -1,21 +1,21 @@
-"""The loader for any page size and any list of slots: a warpgroup that copies tokens one by one.
+"""The loader for any page size and any list of slots: a warpgroup that gathers tokens with `cp.async`.
 
 What does not exist is never read, and becomes zeros: masking its score would not do, since 0 * NaN is NaN.
 """
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.pages import locate_keys, look_up
+from spanwise._kernels.split_kv.partials import locate_rows
+from spanwise._kernels.split_kv.ranges import next_split
 from spanwise._runtime.triton_private import copy_async, gl, gluon
-from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, far_turn
-from spanwise.mla._pages import locate_keys, look_up
-from spanwise.mla._results import locate_rows
-from spanwise.mla._shares import next_stretch
+from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn
 
 
 @gluon.constexpr_function
 def _spread(tokens: int, count: int, element_bits: int) -> gl.DistributedLinearLayout:
     """Of [tokens, count] elements. A warp has 16 tokens, alone if there are 64, and a lane reads 16 bytes at once.
 
-    Eight neighbouring lanes store to all the banks: 16-bit values as they are, and words of FP8 once they are widened.
+    Eight neighbouring lanes store to all the banks: 16-bit values as they are, and FP8 words once they are converted.
     """
     run, lanes = (3, 3) if element_bits == 16 else (2, 2)
     columns = [[0, 1 << bit] for bit in range(count.bit_length() - 1)]
@@ -52,53 +52,53 @@ def _copy(to: gl.shared_memory_descriptor, tokens: gl.tensor, exists: gl.tensor)
 
 
 @gluon.jit
-def _copy_near(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    _copy(to.near.index(slot), tokens, exists)
+def _copy_low(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
+    _copy(to.low.index(slot), tokens, exists)
     _copy(to.rope.index(slot), tokens + LATENT, exists)
 
 
 @gluon.jit
-def _copy_far(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    for part in gl.static_range(len(to.far)):
-        _copy(to.far[part].index(slot), tokens + (to.near.shape[2] + part * to.far[0].shape[2]), exists)
+def _copy_high(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
+    for part in gl.static_range(len(to.high)):
+        _copy(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists)
 
 
 @gluon.jit
-def _send_far(shared: Shared, turn: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    slot = shared.far.reserve(turn)
-    _copy_far(shared.k, slot, tokens, exists)
-    shared.far.post(slot, IS_COPYING=True)
+def _send_high(shared: Shared, turn: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
+    slot = shared.high.reserve(turn)
+    _copy_high(shared.k, slot, tokens, exists)
+    shared.high.post(slot, IS_COPYING=True)
 
 
 @gluon.jit
 def send_queries(shared: Shared, step: gl.tensor, turn: gl.tensor, job: Job, q: Strided, sequence: gl.tensor) -> None:
     BLOCK: gl.constexpr = shared.p.shape[0]
-    rows = count_tokens(BLOCK, 16) + job.top_row
+    rows = count_tokens(BLOCK, 16) + job.first_row
     at, exists = locate_rows(q, job.shape, sequence, rows), rows < job.shape.count
-    if len(shared.q.far) == 0:
-        _send_far(shared, step + turn, at, exists)
+    if len(shared.q.high) == 0:
+        _send_high(shared, step + turn, at, exists)
     slot = shared.queries.reserve(turn)
-    _copy_near(shared.q, slot, at, exists)
-    _copy_far(shared.q, slot, at, exists)
+    _copy_low(shared.q, slot, at, exists)
+    _copy_high(shared.q, slot, at, exists)
     shared.queries.post(slot, IS_COPYING=True)
 
 
 @gluon.jit
-def gather(shared: Shared, job: Job, lengths: gl.tensor, listings: gl.tensor, q: Strided, cache: Strided) -> None:
+def load_gather(shared: Shared, job: Job, lengths: gl.tensor, table: gl.tensor, q: Strided, cache: Strided) -> None:
     SPARSE: gl.constexpr = lengths is None
-    share, keys, turn, step = job.share, count_tokens(KEYS, 16), 0, 0
-    while share.left > 0:
-        stretch, share = next_stretch(job.pages, lengths, share, KEYS)
-        listing = listings + stretch.sequence.to(gl.int64) * job.pages.listed
-        entries = look_up(job.pages, listing, keys + stretch.start, stretch.stop, SPARSE)
-        send_queries(shared, step, turn, job, q, stretch.sequence)
-        for first in range(stretch.start, end_of(stretch), KEYS):
+    kv_range, keys, turn, step = job.kv_range, count_tokens(KEYS, 16), 0, 0
+    while kv_range.left > 0:
+        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        table_row = table + split.sequence.to(gl.int64) * job.pages.table_width
+        entries = look_up(job.pages, table_row, keys + split.start, split.stop, SPARSE)
+        send_queries(shared, step, turn, job, q, split.sequence)
+        for first in range(split.start, end_of(split), KEYS):
             tokens, exists = locate_keys(cache, job.pages, entries, keys + first, SPARSE)
-            entries = look_up(job.pages, listing, keys + (first + KEYS), stretch.stop, SPARSE)
-            slot = shared.near.reserve(step)
-            _copy_near(shared.k, slot, tokens, exists)
+            entries = look_up(job.pages, table_row, keys + (first + KEYS), split.stop, SPARSE)
+            slot = shared.low.reserve(step)
+            _copy_low(shared.k, slot, tokens, exists)
             mark_present(shared, slot, keys, exists)
-            shared.near.post(slot, IS_COPYING=True)
-            _send_far(shared, far_turn(shared, step, turn), tokens, exists)
+            shared.low.post(slot, IS_COPYING=True)
+            _send_high(shared, high_turn(shared, step, turn), tokens, exists)
             step += 1
         turn += 1

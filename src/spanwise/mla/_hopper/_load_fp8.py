@@ -2,12 +2,12 @@
 
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.hopper.wgmma import scale_rows
+from spanwise._kernels.pages import locate_keys, look_up
+from spanwise._kernels.split_kv.ranges import next_split
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla import _format
-from spanwise.mla._hopper._gather import count_tokens, elements, mark_present, send_queries
+from spanwise.mla._hopper._load_gather import count_tokens, elements, mark_present, send_queries
 from spanwise.mla._hopper._shared import FEW_ROWS, KEYS, ROPE, Job, Shared, end_of
-from spanwise.mla._pages import locate_keys, look_up
-from spanwise.mla._shares import next_stretch
 
 _GROUP, _BYTES = gl.constexpr(_format.GROUP), gl.constexpr(_format.BYTES)
 _SCALES_AT, _ROPE_AT = gl.constexpr(_format.SCALES_AT), gl.constexpr(_format.ROPE_AT)
@@ -84,54 +84,54 @@ def _zero_after(groups: gl.tuple, keys: gl.tensor, job: Job) -> gl.tensor:
     A warp waits for all its reads at once. If one started sooner, those groups would wait for it too.
     """
     scales = gl.convert_layout(groups[1][1].to(gl.int32, bitcast=True), keys.type.layout, assert_trivial=True)
-    return (scales & job.slots >> 31) * 16
+    return (scales & job.max_partials >> 31) * 16
 
 
 @gluon.jit
-def widen(shared: Shared, job: Job, lengths: gl.tensor, listings: gl.tensor, q: Strided, cache: Strided) -> None:
+def load_fp8(shared: Shared, job: Job, lengths: gl.tensor, table: gl.tensor, q: Strided, cache: Strided) -> None:
     """With few rows this loader sets the pace, so it reads each half of a tile while it converts the one before.
 
     With many rows that measures slower, so there it reads a whole tile and then converts it.
     """
     SPARSE: gl.constexpr = lengths is None
     BY_HALVES: gl.constexpr = shared.p.shape[0] == FEW_ROWS
-    share, keys, turn, step = job.share, count_tokens(KEYS, 32), 0, 0
-    while share.left > 0:
-        stretch, share = next_stretch(job.pages, lengths, share, KEYS)
-        listing = listings + stretch.sequence.to(gl.int64) * job.pages.listed
-        entries = look_up(job.pages, listing, keys + stretch.start, stretch.stop, SPARSE)
-        tokens, exists = locate_keys(cache, job.pages, entries, keys + stretch.start, SPARSE)
-        entries = look_up(job.pages, listing, keys + (stretch.start + KEYS), stretch.stop, SPARSE)
+    kv_range, keys, turn, step = job.kv_range, count_tokens(KEYS, 32), 0, 0
+    while kv_range.left > 0:
+        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        table_row = table + split.sequence.to(gl.int64) * job.pages.table_width
+        entries = look_up(job.pages, table_row, keys + split.start, split.stop, SPARSE)
+        tokens, exists = locate_keys(cache, job.pages, entries, keys + split.start, SPARSE)
+        entries = look_up(job.pages, table_row, keys + (split.start + KEYS), split.stop, SPARSE)
         _prefetch(tokens, exists)
         if BY_HALVES:
             rope, groups = _read_words(tokens + _ROPE_AT, exists, ROPE // 2), _read_groups(tokens, exists, 0, 2)
-        send_queries(shared, step, turn, job, q, stretch.sequence)
-        for first in range(stretch.start, end_of(stretch), KEYS):
+        send_queries(shared, step, turn, job, q, split.sequence)
+        for first in range(split.start, end_of(split), KEYS):
             if BY_HALVES:
-                slot, zero = shared.near.reserve(step), _zero_after(groups, keys, job)
+                slot, zero = shared.low.reserve(step), _zero_after(groups, keys, job)
                 back = _read_groups(tokens + zero, exists, 2, 2)
             else:
                 zero = 0
                 rope, groups = _read_words(tokens + _ROPE_AT, exists, ROPE // 2), _read_groups(tokens, exists, 0, 4)
             next_tokens, next_exists = locate_keys(cache, job.pages, entries, keys + (first + KEYS), SPARSE)
-            entries = look_up(job.pages, listing, keys + (first + 2 * KEYS) + zero, stretch.stop, SPARSE)
+            entries = look_up(job.pages, table_row, keys + (first + 2 * KEYS) + zero, split.stop, SPARSE)
             _prefetch(next_tokens, next_exists)
             if not BY_HALVES:
-                slot = shared.near.reserve(step)
-            _store_groups(shared.k.near.index(slot), groups[: shared.k.near.shape[2] // _GROUP])
+                slot = shared.low.reserve(step)
+            _store_groups(shared.k.low.index(slot), groups[: shared.k.low.shape[2] // _GROUP])
             _store_rope(shared.k.rope.index(slot), rope)
             mark_present(shared, slot, keys, exists)
-            shared.near.post(slot)
-            slot = shared.far.reserve(step)
+            shared.low.post(slot)
+            slot = shared.high.reserve(step)
             if BY_HALVES:
-                _store_groups(shared.k.far[0].index(slot), groups[1:])
+                _store_groups(shared.k.high[0].index(slot), groups[1:])
                 later = next_tokens + _zero_after(back, keys, job)
                 rope = _read_words(later + _ROPE_AT, next_exists, ROPE // 2)
                 groups = _read_groups(later, next_exists, 0, 2)
-                _store_groups(shared.k.far[0].index(slot), back[:1], 1)
-                _store_groups(shared.k.far[1].index(slot), back[1:])
+                _store_groups(shared.k.high[0].index(slot), back[:1], 1)
+                _store_groups(shared.k.high[1].index(slot), back[1:])
             else:
-                _store_groups(shared.k.far[0].index(slot), groups[2:])
-            shared.far.post(slot)
+                _store_groups(shared.k.high[0].index(slot), groups[2:])
+            shared.high.post(slot)
             tokens, exists, step = next_tokens, next_exists, step + 1
         turn += 1

@@ -1,25 +1,25 @@
 """The loader for pages that are whole multiples of 16 tokens: one warp that asks TMA for *boxes* of 16 or 64.
 
 The rest of a sequence's last page may hold NaN. So its last box is moved back to end with the sequence, and what then
-fills its front is earlier tokens, or the zeros that TMA gives outside a page. `_sight.py` moves its bits to match.
+fills its front is earlier tokens, or the zeros that TMA gives outside a page. `_visibility.py` moves its bits to match.
 """
 
 from torch import Tensor
 
+from spanwise._kernels.pages import look_up
+from spanwise._kernels.split_kv.ranges import next_split
 from spanwise._runtime.launcher import Tiled
 from spanwise._runtime.triton_private import barrier, gl, gluon, mbarrier, reinterpret, tensor_descriptor, tma_load
-from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, Tiles, end_of, far_turn
-from spanwise.mla._pages import look_up
-from spanwise.mla._shares import next_stretch
+from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, Tiles, end_of, high_turn
 
 _COLUMNS = gl.constexpr(64)
 
 
 def describe(x: Tensor, tokens: int) -> Tiled:
     """For boxes of a cache or of q, as [pages or sequences, rows, dim]. The middle axes of x can be seen as one."""
-    (count, length, heads, dim), (step, token_step, head_step, _) = x.shape, x.stride()
+    (count, length, heads, dim), (outer_stride, token_stride, head_stride, _) = x.shape, x.stride()
     # The stride of an axis of size 1 is arbitrary, but TMA checks it.
-    strides = step if count > 1 else dim, head_step if heads > 1 else token_step if length > 1 else dim, 1
+    strides = outer_stride if count > 1 else dim, head_stride if heads > 1 else token_stride if length > 1 else dim, 1
     return Tiled(x, (count, length * heads, dim), strides, (1, tokens, _COLUMNS.value))
 
 
@@ -43,41 +43,41 @@ def _load_part(
 
 
 @gluon.jit
-def _load_near(
+def _load_low(
     to: Tiles, slot: gl.tensor, source: tensor_descriptor, corners: gl.tuple, landed: gl.shared_memory_descriptor
 ) -> None:
-    _load_part(to.near, slot, source, corners, 0, landed)
+    _load_part(to.low, slot, source, corners, 0, landed)
     _load_part(to.rope, slot, source, corners, LATENT, landed)
 
 
 @gluon.jit
-def _load_far(
+def _load_high(
     to: Tiles, slot: gl.tensor, source: tensor_descriptor, corners: gl.tuple, landed: gl.shared_memory_descriptor
 ) -> None:
-    for part in gl.static_range(len(to.far)):
-        _load_part(to.far[part], slot, source, corners, to.near.shape[2] + part * to.far[0].shape[2], landed)
+    for part in gl.static_range(len(to.high)):
+        _load_part(to.high[part], slot, source, corners, to.low.shape[2] + part * to.high[0].shape[2], landed)
 
 
 @gluon.jit
-def _send_far(shared: Shared, turn: gl.tensor, source: tensor_descriptor, corners: gl.tuple) -> None:
-    landed = shared.far.send(turn, (), KEYS * 2 * (LATENT - shared.k.near.shape[2]))
-    _load_far(shared.k, shared.far.slot(turn), source, corners, landed)
+def _send_high(shared: Shared, turn: gl.tensor, source: tensor_descriptor, corners: gl.tuple) -> None:
+    landed = shared.high.send(turn, (), KEYS * 2 * (LATENT - shared.k.low.shape[2]))
+    _load_high(shared.k, shared.high.slot(turn), source, corners, landed)
 
 
 @gluon.jit
 def _send_queries(shared: Shared, turn: gl.tensor, q: tensor_descriptor, corners: gl.tuple) -> None:
     """All but what is to be held."""
-    CHANNELS: gl.constexpr = ROPE + (shared.q.near.shape[2] if len(shared.q.far) == 0 else LATENT)
+    CHANNELS: gl.constexpr = ROPE + (shared.q.low.shape[2] if len(shared.q.high) == 0 else LATENT)
     landed = shared.queries.send(turn, (), q.block_shape[1] * 2 * CHANNELS)
-    _load_near(shared.q, 0, q, corners, landed)
-    _load_far(shared.q, 0, q, corners, landed)
+    _load_low(shared.q, 0, q, corners, landed)
+    _load_high(shared.q, 0, q, corners, landed)
 
 
 @gluon.jit
-def _look_up(job: Job, listing: gl.tensor, first: gl.tensor, stop: gl.tensor, BOX: gl.constexpr) -> gl.tuple:
+def _look_up(job: Job, table_row: gl.tensor, first: gl.tensor, stop: gl.tensor, BOX: gl.constexpr) -> gl.tuple:
     entries: gl.tuple = ()
     for row in gl.static_range(0, KEYS, BOX):
-        entries += (look_up(job.pages, listing, first + row, stop, False),)
+        entries += (look_up(job.pages, table_row, first + row, stop, False),)
     return entries
 
 
@@ -97,36 +97,34 @@ def _find_boxes(job: Job, entries: gl.tuple, first: gl.tensor, stop: gl.tensor) 
 
 
 @gluon.jit
-def _send_near(
-    shared: Shared, step: gl.tensor, cache: tensor_descriptor, corners: gl.tuple, present: gl.tensor
-) -> None:
-    slot = shared.near.reserve(step)
+def _send_low(shared: Shared, step: gl.tensor, cache: tensor_descriptor, corners: gl.tuple, present: gl.tensor) -> None:
+    slot = shared.low.reserve(step)
     shared.present.index(slot).store(present)
     barrier()
-    mbarrier.expect(shared.near.full.index(slot), KEYS * 2 * (shared.k.near.shape[2] + ROPE))
-    _load_near(shared.k, slot, cache, corners, shared.near.full.index(slot))
+    mbarrier.expect(shared.low.full.index(slot), KEYS * 2 * (shared.k.low.shape[2] + ROPE))
+    _load_low(shared.k, slot, cache, corners, shared.low.full.index(slot))
 
 
 @gluon.jit
-def load_boxes(
+def load_tma(
     shared: Shared, job: Job, lengths: gl.tensor, block_table: gl.tensor, q: tensor_descriptor, cache: tensor_descriptor
 ) -> None:
     BOX: gl.constexpr = cache.block_shape[1]
-    share, turn, step = job.share, 0, 0
-    while share.left > 0:
-        stretch, share = next_stretch(job.pages, lengths, share, KEYS)
-        listing = block_table + stretch.sequence.to(gl.int64) * job.pages.listed
-        entries = _look_up(job, listing, stretch.start, stretch.stop, BOX)
-        block = ((stretch.sequence, job.top_row),)
-        if len(shared.q.far) == 0:
-            _send_far(shared, step + turn, q, block)
-        for first in range(stretch.start, end_of(stretch), KEYS):
-            corners, present = _find_boxes(job, entries, first, stretch.stop)
-            entries = _look_up(job, listing, first + KEYS, stretch.stop, BOX)
-            _send_near(shared, step, cache, corners, present)
-            _send_far(shared, far_turn(shared, step, turn), cache, corners)
+    kv_range, turn, step = job.kv_range, 0, 0
+    while kv_range.left > 0:
+        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        table_row = block_table + split.sequence.to(gl.int64) * job.pages.table_width
+        entries = _look_up(job, table_row, split.start, split.stop, BOX)
+        block = ((split.sequence, job.first_row),)
+        if len(shared.q.high) == 0:
+            _send_high(shared, step + turn, q, block)
+        for first in range(split.start, end_of(split), KEYS):
+            corners, present = _find_boxes(job, entries, first, split.stop)
+            entries = _look_up(job, table_row, first + KEYS, split.stop, BOX)
+            _send_low(shared, step, cache, corners, present)
+            _send_high(shared, high_turn(shared, step, turn), cache, corners)
             # Its slot is the last to be freed, so q follows the first tile.
-            if first == stretch.start:
+            if first == split.start:
                 _send_queries(shared, turn, q, block)
             step += 1
         turn += 1

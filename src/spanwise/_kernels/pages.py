@@ -4,8 +4,10 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.sharding import Sharding
 
 
 class Pages(NamedTuple):
@@ -13,25 +15,30 @@ class Pages(NamedTuple):
 
     count: tl.tensor
     size: tl.tensor
-    listed: tl.tensor
+    table_width: tl.tensor
     """The width of the block table, or of the indices."""
     rank: tl.tensor
     world_size: tl.tensor
     interleave: tl.tensor
 
 
-PAGE_ARGUMENTS = ["pages", "page_size", "listed", "rank", "world_size", "interleave"]
+PAGE_ARGUMENTS = ["pages", "page_size", "table_width", "rank", "world_size", "interleave"]
+
+
+def page_arguments(cache: Tensor, table: Tensor, sharding: Sharding) -> tuple[int, ...]:
+    """The values of PAGE_ARGUMENTS, for a cache of [pages, page_size, ...] and its block table or indices."""
+    return (*cache.shape[:2], table.shape[-1], *sharding)
 
 
 @triton.jit
 def local_count(pages: Pages, length: tl.tensor) -> tl.tensor:
-    """`Dealing.held`, limited to what the block table can list."""
+    """`Sharding.local_count`, limited to what the block table can list."""
     count = tl.maximum(length, 0)
     if pages.world_size > 1:
         cycle = pages.interleave * pages.world_size
         last = tl.minimum(tl.maximum(count % cycle - pages.rank * pages.interleave, 0), pages.interleave)
         count = count // cycle * pages.interleave + last
-    return tl.minimum(count, pages.listed * pages.size).to(tl.int32)
+    return tl.minimum(count, pages.table_width * pages.size).to(tl.int32)
 
 
 @triton.jit
@@ -47,10 +54,10 @@ def locate(cache: Strided, pages: Pages, page: tl.tensor, offset: tl.tensor) -> 
 
 
 @triton.jit
-def look_up(pages: Pages, listing: tl.tensor, keys: tl.tensor, count: tl.tensor, SPARSE: tl.constexpr) -> tl.tensor:
+def look_up(pages: Pages, table_row: tl.tensor, keys: tl.tensor, count: tl.tensor, SPARSE: tl.constexpr) -> tl.tensor:
     """What a sequence's row of the block table, or of the indices, says of some keys. It is -1 from `count` on."""
     at = keys if SPARSE else (keys.to(tl.uint32) // pages.size.to(tl.uint32)).to(tl.int32)
-    return tl.load(listing + at, keys < count, -1)
+    return tl.load(table_row + at, keys < count, -1)
 
 
 @triton.jit

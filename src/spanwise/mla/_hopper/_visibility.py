@@ -1,10 +1,10 @@
 """Which keys of a tile each row sees, as 64 bits a row. Most tiles need none of this."""
 
+from spanwise._kernels.pages import global_position, local_count
 from spanwise._kernels.softmax import INF
+from spanwise._kernels.split_kv.ranges import Split
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, Job
-from spanwise.mla._pages import global_position, local_count
-from spanwise.mla._shares import Stretch
 
 
 @gluon.jit
@@ -14,15 +14,15 @@ def _first_new(job: Job, lengths: gl.tensor, sequence: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def seen_by_all(job: Job, lengths: gl.tensor, drafts: gl.tensor, causal: gl.tensor, stretch: Stretch) -> gl.tensor:
+def seen_by_all(job: Job, lengths: gl.tensor, drafts: gl.tensor, causal: gl.tensor, split: Split) -> gl.tensor:
     """The count of keys before the first that a rule may hide."""
     if drafts is not None:
-        count = local_count(job.pages, _first_new(job, lengths, stretch.sequence))
+        count = local_count(job.pages, _first_new(job, lengths, split.sequence))
     elif lengths is not None:
-        count = local_count(job.pages, _first_new(job, lengths, stretch.sequence) + 1)
-        count = gl.where(causal != 0, count, stretch.count)
+        count = local_count(job.pages, _first_new(job, lengths, split.sequence) + 1)
+        count = gl.where(causal != 0, count, split.count)
     else:
-        count = stretch.count
+        count = split.count
     return count
 
 
@@ -32,7 +32,7 @@ def visible_keys(
     lengths: gl.tensor,
     drafts: gl.tensor,
     causal: gl.tensor,
-    stretch: Stretch,
+    split: Split,
     rows: gl.tensor,
     first: gl.tensor,
     present: gl.tensor,
@@ -41,10 +41,10 @@ def visible_keys(
     """int64 [rows]."""
     bits = gl.full(rows.shape, present, gl.int64, rows.type.layout)
     if lengths is not None:
-        new, tokens = _first_new(job, lengths, stretch.sequence), job.shape.tokens
+        new, tokens = _first_new(job, lengths, split.sequence), job.shape.tokens
         token = gl.minimum(rows // job.shape.heads, tokens - 1)
         if drafts is not None:
-            at = drafts + (stretch.sequence.to(gl.int64) * tokens + token) * tokens
+            at = drafts + (split.sequence.to(gl.int64) * tokens + token) * tokens
             end = gl.minimum(local_count(job.pages, new + tokens), first + KEYS)
             for key in range(gl.maximum(local_count(job.pages, new), first), end):
                 is_hidden = gl.load(at + (global_position(job.pages, key) - new)) == 0
@@ -52,7 +52,7 @@ def visible_keys(
         else:
             count = gl.maximum(local_count(job.pages, token + new + 1) - first, 0).to(gl.int64)
             bits = gl.where((causal != 0) & (count < KEYS), bits & ((1 << count) - 1), bits)
-    return _follow_last_box(bits, stretch.stop - first, BOX) if BOX > 0 else bits
+    return _follow_last_box(bits, split.stop - first, BOX) if BOX > 0 else bits
 
 
 @gluon.jit

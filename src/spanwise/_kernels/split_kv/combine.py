@@ -1,0 +1,90 @@
+"""How the partials of split sequences are combined. Each GPU back end has its own small kernel around this.
+
+A partial has a few CTAs for each block of rows, and those of a sequence's partials divide its work. So each reads as
+much, however the keys were split.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from spanwise._kernels.softmax import INF, finite_or_zero
+from spanwise._kernels.split_kv.partials import (
+    BASE,
+    FIRST_PARTIAL,
+    METADATA_WORDS,
+    ROW_MAX,
+    ROW_SUM,
+    SEQUENCE,
+    SPLIT_COUNT,
+    SPLIT_INDEX,
+    STATS_WORDS,
+    Outputs,
+    Partials,
+    Rows,
+    Stats,
+    close_result,
+    normalize,
+    partial_index,
+    row_index,
+    store_acc,
+)
+
+COMBINE_ROWS = tl.constexpr(64)
+
+
+class Metadata(NamedTuple):
+    """A record of `Partials.metadata`."""
+
+    split_count: tl.tensor
+    sequence: tl.tensor
+    first_partial: tl.tensor
+    split_index: tl.tensor
+
+
+@triton.jit
+def read_metadata(partials: Partials) -> Metadata:
+    record = partials.metadata + METADATA_WORDS * tl.program_id(0).to(tl.int64)
+    split_count, sequence = tl.load(record + SPLIT_COUNT), tl.load(record + SEQUENCE)
+    return Metadata(split_count, sequence, tl.load(record + FIRST_PARTIAL), tl.load(record + SPLIT_INDEX))
+
+
+@triton.jit
+def _spread(x: tl.tensor) -> tl.tensor:
+    return x[:, None][:, :, None]
+
+
+@triton.jit
+def combine_partials(
+    outputs: Outputs,
+    partials: Partials,
+    shape: Rows,
+    max_partials: tl.tensor,
+    metadata: Metadata,
+    some_rows: tl.tensor,
+    each_split: tl.tensor,
+    some_dims: tl.tensor,
+    V_DIM: tl.constexpr,
+) -> None:
+    """Cuts the block into parts. The last three tensors count along their axes: [rows], [1, splits], [1, 1, dims]."""
+    count, sequence, first_partial, split_index = metadata
+    ROWS: tl.constexpr = some_rows.shape[0]
+    ACROSS: tl.constexpr = (V_DIM + some_dims.shape[2] - 1) // some_dims.shape[2]
+    first_row = tl.program_id(1) * COMBINE_ROWS
+    parts = (tl.minimum(shape.count - first_row, COMBINE_ROWS) + ROWS - 1) // ROWS * ACROSS
+    for part in range(tl.program_id(2) * count + split_index, parts, count * tl.num_programs(2)):
+        down = part // ACROSS
+        rows, dims = some_rows + (first_row + down * ROWS), some_dims + (part - down * ACROSS) * some_dims.shape[2]
+        first = partial_index(max_partials, first_partial, rows)
+        exists = (each_split < count) & (rows < shape.count)[:, None]
+        stats = (partials.stats + STATS_WORDS * first)[:, None] + STATS_WORDS * each_split
+        row_maxes, bases = tl.load(stats + ROW_MAX, exists, -INF), tl.load(stats + BASE, exists, -INF)
+        row_sums = tl.load(stats + ROW_SUM, exists, 0.0)
+        at = _spread(partials.acc + first * V_DIM) + dims + each_split[:, :, None] * V_DIM
+        values = tl.load(at, exists[:, :, None] & (dims < V_DIM), 0.0)
+        row_max = tl.max(row_maxes, 1)
+        weights = tl.exp2(bases - finite_or_zero(row_max)[:, None])
+        factors = close_result(outputs, shape, sequence, rows, Stats(row_max, row_max, tl.sum(weights * row_sums, 1)))
+        out = normalize(tl.sum(values * weights[:, :, None], 1)[:, None, :], _spread(factors))
+        store_acc(outputs.out, _spread(row_index(shape, sequence, rows)), _spread(rows < shape.count), dims, out, V_DIM)
