@@ -80,7 +80,7 @@ def measure(
 
 
 def generate(
-    shape: dict[str, int], prompts: Sequence[int], rounds: int, new_tokens: int = 64, device: torch.device = GPU
+    shape: dict[str, int], prompts: Sequence[int], rounds: int, new_tokens: int = 32, device: torch.device = GPU
 ) -> Row:
     """Transformers' default `generate`, greedy, on left-padded prompts of these lengths. The prefill is in the time.
 

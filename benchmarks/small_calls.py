@@ -54,8 +54,8 @@ def _eager(queries: int, rounds: int, has_mask: bool = False, requires_grad: boo
 def _growing(first: int, rounds: int) -> Row:
     """One query on a cache whose length and strides differ from the last call's, as a `DynamicCache` has them.
 
-    The lengths come round again after `GROWTH` calls, so SDPA is spared whatever it builds for a new shape. It runs on
-    the kernel that PyTorch chooses and on FlashAttention, and the faster counts.
+    SDPA counts at the faster of FlashAttention on the same lengths, and the kernel that PyTorch chooses on a few that
+    it knows: that may be cuDNN's, which takes many milliseconds over each new one.
     """
     q, *memory = _inputs(1, 1, first + GROWTH)
     lengths = range(first, first + GROWTH)
@@ -63,16 +63,19 @@ def _growing(first: int, rounds: int) -> Row:
     ours, backend = [[x.transpose(1, 2) for x in pair] for pair in theirs], backends()[0]
     attend = functools.partial(sw.attention, q, backend=backend)
     sdpa = functools.partial(torch.nn.functional.scaled_dot_product_attention, q.transpose(1, 2), enable_gqa=True)
-    for own, other in zip(ours, theirs, strict=True):
-        check_close(backend, attend(*own), "SDPA", sdpa(*other).transpose(1, 2))
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        for own, other in zip(ours, theirs, strict=True):
+            check_close(backend, attend(*own), "SDPA", sdpa(*other).transpose(1, 2))
+    known = theirs[:4] * (GROWTH // 4)
 
     def on_flash(mark: Callable[[], None]) -> None:
         with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-            steps["default"](mark)
+            for k, v in theirs:
+                sdpa(k, v)
 
     steps: dict[str, Step] = {
         backend: lambda mark: [attend(k, v) for k, v in ours],
-        "default": lambda mark: [sdpa(k, v) for k, v in theirs],
+        "default": lambda mark: [sdpa(k, v) for k, v in known],
         "flash": on_flash,
     }
     times = {name: 1000 * ms / GROWTH for name, (ms,) in race(steps, GPU, rounds).items()}

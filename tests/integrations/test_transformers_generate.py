@@ -1,4 +1,4 @@
-"""A step of `generate` skips the spans of a rule that hides nothing from its query."""
+"""A step of `generate` does without a mask where nothing is hidden from its query."""
 
 import itertools
 
@@ -25,6 +25,15 @@ def test_one_querys_mask_is_transformers_own_at_every_offset(kind):
         assert torch.equal(_mask_interface.create(mask_function=function, **lengths).mask.to_dense()[0, 0, 0], expected)
         is_skipped = _rules.hides_nothing(_rules.read(function, False)[0], query, first, first + count - 1)
         assert is_skipped == (kind != "chunk" and expected.all())
+
+
+@pytest.mark.parametrize(("last", "may_wait"), list(itertools.product((0, 1), (False, True))))
+def test_padding_is_dropped_only_where_it_may_be_read_and_hides_no_key(last, may_wait):
+    kept = torch.tensor([[1, 1, 1], [last, 1, 1]], dtype=torch.bool)
+    lengths = {"batch_size": 2, "q_length": 1, "q_offset": 2, "kv_length": 3, "allow_is_causal_skip": may_wait}
+    own = _mask_interface.create(mask_function=FUNCTIONS["causal"], attention_mask=kept, **lengths)
+    assert own.hides_nothing == (may_wait and last == 1)
+    assert torch.equal(own.mask.to_dense()[:, 0, 0].expand(2, 3), kept)
 
 
 def test_the_benchmark_of_generate_compares_with_sdpa():

@@ -122,6 +122,8 @@ def _models_mask(module: nn.Module, own: LayerMask, q: Tensor, k: Tensor, packin
             )
         return assemble("attention_mask", own.mask._plan.spans * q_len, q_len, device=q.device)
 
+    if own.hides_nothing and not packing.is_explicit():
+        return None
     packing = own.usable(packing)
     if packing.is_empty() or not is_self_attention:
         return own.mask if own.mask.device == q.device else _once(own, (), q.device, lambda: own.mask)

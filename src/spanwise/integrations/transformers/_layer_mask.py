@@ -34,16 +34,26 @@ class LayerMask:
     """Set if the tokens are a rank's shard."""
 
     def __init__(
-        self, rule: Rule, spans: Tensor, keys: Keys, batch: int, runs: Tensor | None, padding: Tensor | None
+        self, rule: Rule, spans: Tensor | None, keys: Keys, batch: int, runs: Tensor | None, padding: Tensor | None
     ) -> None:
-        """`spans` are the rule's, `runs` numbers each token's document, and `padding` is bool [B, Sk]."""
+        """`spans` are the rule's, `runs` numbers each token's document, and `padding` is bool [B, Sk].
+
+        `spans` is None if there is one query, and neither the rule nor `runs` hides a key from it.
+        """
         self.rule, self.kinds, self.keys, self.runs, self.padding = rule, rule.kinds(), keys, runs, padding
         self.shape = torch.Size((batch, 1, keys.q_len, keys.row.shape[1]))
-        self.mask = self._assemble(spans if runs is None else self._within(spans, document_spans(runs, keys)))
+        if spans is not None and runs is not None:
+            spans = self._within(spans, document_spans(runs, keys))
+        self.hides_nothing = spans is None and padding is None
+        self._mask = None if self.hides_nothing else self._assemble(spans)
         self.finished: tuple[tuple[Any, ...], torch.device, Mask] | None = None
         """The last layer's keywords, its device and its mask, which the next layer is likely to want too."""
         self.keywords: dict[str, Any] = {}
         """From the model's call. They serve a layer that was not handed its own."""
+
+    @property
+    def mask(self) -> Mask:
+        return self._assemble(None) if self._mask is None else self._mask
 
     @property
     def layer_type(self) -> str:
@@ -126,7 +136,9 @@ class LayerMask:
     def _within(self, spans: Tensor, documents: Tensor) -> Tensor:
         return _rules.intersect(spans, documents, self.keys.q_len)
 
-    def _assemble(self, spans: Tensor) -> Mask:
+    def _assemble(self, spans: Tensor | None) -> Mask:
+        if spans is None:
+            spans = torch.arange(2, dtype=torch.int32, device=self.keys.row.device).expand(1, self.shape[3], 1, 2)
         # As in eager attention, padding is hidden as a key but still attends as a query.
         spans = spans if self.padding is None else spans * self.padding[:, :, None, None]
         return assemble("attention_mask", spans[:, None], self.keys.q_len)

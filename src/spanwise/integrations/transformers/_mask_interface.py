@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.utils import is_tracing
 
 from spanwise._runtime.compiling import never_compiled
 from spanwise._runtime.device import is_capturing
@@ -29,20 +30,20 @@ def _create(arguments: dict[str, Any]) -> LayerMask:
     q_len, q_offset, device = arguments["q_length"], arguments.get("q_offset", 0), arguments.get("device", "cpu")
     keys = _rules.keys_of(q_len, k_len, q_offset, k_offset, device)
     rule, runs = _rules.read(arguments["mask_function"], arguments.get("use_vmap", False))
-    # A step of `generate` is bound by the host, so each op that it saves counts.
-    is_step = q_len == 1 and isinstance(q_offset, int)
-    if is_step and _rules.hides_nothing(rule, q_offset, k_offset, k_offset + k_len - 1):
-        spans = torch.arange(2, dtype=torch.int32, device=device).expand(1, k_len, 1, 2)
-    elif rule.kind == "unknown":
-        spans = _dense.evaluated_spans(arguments, q_len)
-    else:
-        spans = _rules.spans_of(rule, keys)
-    if spans.shape[2] > 1 and "blocks" in rule.kinds():
-        # A block mostly touches the causal span, and one span is quicker than two. Finding the blocks waited already.
-        spans = spans[:, :, : max(int((spans[..., 0] < spans[..., 1]).sum(2).max()), 1)]
     given = arguments.get("attention_mask")
     shard = _shard_rules.marked_by(given)
     padding = None if shard is not None else _key_padding(given, arguments["batch_size"], k_len, k_offset)
+    spans = None
+    # A step of `generate` is bound by the host, and mostly needs no mask.
+    is_step = q_len == 1 and isinstance(q_offset, int) and runs is None
+    if not (is_step and _rules.hides_nothing(rule, q_offset, k_offset, k_offset + k_len - 1)):
+        spans = _dense.evaluated_spans(arguments, q_len) if rule.kind == "unknown" else _rules.spans_of(rule, keys)
+        if spans.shape[2] > 1 and "blocks" in rule.kinds():
+            # A block mostly touches the causal span, and one span is quicker than two. Finding blocks waited already.
+            spans = spans[:, :, : max(int((spans[..., 0] < spans[..., 1]).sum(2).max()), 1)]
+    # With this flag Transformers' own `sdpa` waits to look at the padding too.
+    elif padding is not None and arguments.get("allow_is_causal_skip") and _is_all(padding):
+        padding = None
     mask = LayerMask(rule, spans, keys, arguments["batch_size"], runs, padding)
     mask.k_offset, mask.shard = k_offset, shard
     # Transformers' own back ends get None here, so models take no care over the lengths that they ask for.
@@ -51,6 +52,11 @@ def _create(arguments: dict[str, Any]) -> LayerMask:
     if (call := _call.find(arguments.get("config"))) is not None:
         _follow(call, mask, arguments["config"])
     return mask
+
+
+def _is_all(padding: Tensor) -> bool:
+    """False for a tensor without values, as in an export, and while a CUDA graph is captured."""
+    return not is_tracing(padding) and not padding.is_meta and bool(padding.all())
 
 
 def _follow(call: Call, mask: LayerMask, config: Any) -> None:
