@@ -64,9 +64,8 @@ def private_uses(tree, ours):
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr"):
             if isinstance(name := getattr(node.args[1], "value", None), str) and is_private(name) and name not in ours:
                 yield node.lineno, name
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if " " not in node.value and is_private_path(node.value):
-                yield node.lineno, node.value
+        elif isinstance(node, ast.Constant) and is_private_path(str(node.value).partition(" ")[0]):
+            yield node.lineno, node.value
 
 
 @pytest.fixture(scope="module")

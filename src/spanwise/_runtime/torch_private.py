@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import FrameType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -56,8 +56,8 @@ def _find(name: str) -> Any:
 
 
 def _uses(*names: str) -> Callable[[_Function], _Function]:
-    absent = lacking(*map(_find, names))
-    return lambda function: function if absent is None else cast(_Function, absent)
+    absent: Any = lacking(*map(_find, names))
+    return lambda function: function if absent is None else absent
 
 
 # The eager fast path.
@@ -172,9 +172,10 @@ _c10d: Any = getattr(dist, "distributed_c10d", None)
 resolve_group = _find(f"{_C10D}:_resolve_process_group")
 
 
-@_uses(f"{_C10D}:_world.pg_group_ranks")
+@_uses(f"{_C10D}:_world.pg_map", f"{_C10D}:_world.pg_group_ranks")
 def all_groups() -> list[Any]:
-    return list(_c10d._world.pg_group_ranks)
+    """PyTorch's own, and those of `register_group`."""
+    return list(_c10d._world.pg_map | _c10d._world.pg_group_ranks)
 
 
 @_uses(f"{_GROUP}._device_types")

@@ -65,7 +65,7 @@ def matmuls(dtype: torch.dtype) -> None:
     if not _is_served(dtype):
         return
     workspace, is_quantized = local_workspaces(2, staging.row_words(2**20), _HOST, 1.0)[0], dtype in QUANTIZED
-    # One processor takes a problem of one tile's size as that tile.
+    # One SM takes a problem of one tile's size as that tile.
     target = dataclasses.replace(_target(), sm_count=1)
     for (rows, columns), is_k_major in itertools.product(_tiles.SHAPES, (True, False)[: 2 - is_quantized]):
         x, w = torch.empty(rows, 32, dtype=dtype), torch.empty(32, columns, dtype=dtype)

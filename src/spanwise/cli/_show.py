@@ -42,10 +42,10 @@ def _with_ranks(picture: Image.Image, placed: _ranks.Placed) -> Image.Image:
 
 
 def _picture(mask: sw.Mask, title: str, placed: _ranks.Placed | None) -> Image.Image:
-    share = coverage(mask._plan, _SIDE)[..., None]
-    colours = [_VISIBLE] if placed is None else [_colour(rank) for rank in placed.owners(len(share))]
+    fraction = coverage(mask._plan, _SIDE)[..., None]
+    colours = [_VISIBLE] if placed is None else [_colour(rank) for rank in placed.owners(len(fraction))]
     # A cell with any visible pair gets a clear tint, or a few global tokens would vanish.
-    tint = torch.where(share > 0, 0.25 + 0.75 * share, 0)
+    tint = torch.where(fraction > 0, 0.25 + 0.75 * fraction, 0)
     pixels = torch.tensor(_HIDDEN) * (1 - tint) + torch.tensor(colours)[:, None] * tint
     grid = Image.fromarray(pixels.round().byte().numpy()).resize((_SIDE, _SIDE), Image.Resampling.NEAREST)
     picture = Image.new("RGB", (_SIDE + 2 * _MARGIN,) * 2, "white")

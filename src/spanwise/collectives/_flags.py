@@ -1,6 +1,6 @@
 """Setting and awaiting flags inside a kernel.
 
-One thread releases or acquires each flag, at system scope, and block barriers extend that order to the program's
+One thread releases or acquires each flag, at system scope, and CTA barriers extend that order to the CTA's
 others. A barrier counts threads, so all of them must leave a polling loop together.
 """
 
@@ -14,7 +14,7 @@ SLOTS, ROUNDS, LATE, MISMATCHED = map(
     tl.constexpr, (_workspace.SLOTS, _workspace.ROUNDS, _workspace.LATE, _workspace.MISMATCHED)
 )
 THREADS = tl.constexpr(256)
-"""The most that a program has. In a tensor of this length no element belongs to two threads."""
+"""The most that a CTA has. In a tensor of this length no element belongs to two threads."""
 
 
 def poll_nanoseconds(target: Target) -> int:
@@ -32,7 +32,7 @@ def _now(polls: tl.tensor, POLL: tl.constexpr) -> tl.tensor:
 def _verdict(
     start: tl.tensor, polls: tl.tensor, timeout: tl.tensor, failures: tl.tensor, POLL: tl.constexpr
 ) -> tl.tensor:
-    """0 to wait on, or the failure. Another program may have found it, as a mismatched peer uses other lanes."""
+    """0 to wait on, or the failure. Another CTA may have found it, as a mismatched peer uses other channels."""
     verdict = (polls * 0).to(tl.int32)
     if polls % 64 == 0:
         found = tl.minimum(tl.load(failures, volatile=True), tl.where(_now(polls, POLL) - start > timeout, LATE, 0))
@@ -54,7 +54,7 @@ def row_of(own: tl.tensor, offsets: tl.tensor, peer: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def set_flag(at: tl.tensor, flag: tl.tensor) -> None:
-    """Whoever sees it sees what this program has written."""
+    """Whoever sees it sees what this CTA has written."""
     tl.debug_barrier()
     tl.atomic_xchg(at, flag, sem="release", scope="sys")
 

@@ -102,14 +102,14 @@ def open_workspace(link: Link, kind: Kind, device: torch.device) -> Workspace:
     _mapped.append(kind)
     rows = _together(link, "mapping peer memory", lambda: group.map_shared(own, link.group, PATIENCE), in_step)
 
-    trial = _together(link, "clearing peer memory", lambda: _one_lane(rows, link.rank))
+    trial = _together(link, "clearing peer memory", lambda: _one_channel(rows, link.rank))
     cure = "Check the GPUs' peer access, which ACS or an IOMMU can block"
     _together(link, "a trial exchange", lambda: _try_exchange(trial), cure)
     timeout = timeout_of(link.group, device).total_seconds()
     return _together(link, "clearing peer memory", lambda: open_rows(rows, link.rank, timeout))
 
 
-def _one_lane(rows: Sequence[Tensor], rank: int) -> Workspace:
+def _one_channel(rows: Sequence[Tensor], rank: int) -> Workspace:
     return open_rows([row[: fifo.row_words(len(rows), 1) + MOST_RANKS] for row in rows], rank, PATIENCE)
 
 
@@ -118,7 +118,7 @@ def _build(device: torch.device) -> str:
     if reason := refusal("triton", Needs("collectives", device)):
         raise ValueError(reason)
     warn_of_untested_triton()
-    _try_exchange(_one_lane([torch.empty(fifo.row_words(1, 1) + MOST_RANKS, dtype=torch.int64, device=device)], 0))
+    _try_exchange(_one_channel([torch.empty(fifo.row_words(1, 1) + MOST_RANKS, dtype=torch.int64, device=device)], 0))
     target = target_for("triton", device)
     assert target is not None
     return f"{target.kind} {target.arch}"

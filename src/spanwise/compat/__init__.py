@@ -1,7 +1,9 @@
 """Other libraries' signatures, so that a program switches by changing one import."""
 
 # The bridge comes first: it raises if Paddle stands in for torch, before another import can fail for that.
-from spanwise.compat import _paddle_bridge as _paddle_bridge
+from spanwise.compat import _paddle_bridge  # noqa: F401
+
+# isort: split
 from spanwise.compat import fast_hadamard_transform, flash_mla, flashinfer, paddle, sdpa, torch_npu
 
 __all__ = ["fast_hadamard_transform", "flash_mla", "flashinfer", "paddle", "sdpa", "torch_npu"]

@@ -93,8 +93,8 @@ def flash_mla_sparse_fwd(
     check_layout("indices", indices, INTEGERS, tokens=q.shape[0], heads=1, topk=None)
     _check_sink(attn_sink, q)
     source = _source(q[:, None], kv=kv[:, None], indices=indices, topk_length=topk_length)
-    out, lse, top = attend_sparsely(q[:, None], *source, sm_scale, d_v, attn_sink)
-    return out[:, 0], top[..., 0], _empty_as_infinity(lse[..., 0])
+    out, lse, row_max = attend_sparsely(q[:, None], *source, sm_scale, d_v, attn_sink)
+    return out[:, 0], row_max[..., 0], _empty_as_infinity(lse[..., 0])
 
 
 def _dense(

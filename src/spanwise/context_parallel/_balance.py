@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded, from_pieces
+from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded, from_runs
 from spanwise.context_parallel._profile import WHOLE, Profile
 
 Floats = NDArray[np.floating[Any]]
@@ -241,15 +241,15 @@ def _choose(rest: _Rest, count: int, ranks_left: int, peaks: Floats) -> _Choice:
 
 
 def _by_windows(costs: _Costs, counts: list[int]) -> Layout:
-    stretches, peaks, pieces = [(0, sum(counts))], np.zeros(len(costs.work)), []
+    stretches, peaks, runs = [(0, sum(counts))], np.zeros(len(costs.work)), []
     for rank, count in enumerate(counts[:-1]):
         rest = _Rest(stretches, costs)
         edges, loads, _ = _choose(rest, count, len(counts) - rank, peaks)
         taken, stretches = rest.split(edges)
-        pieces += [(start, stop, rank) for start, stop in taken]
+        runs += [(start, stop, rank) for start, stop in taken]
         peaks = np.maximum(peaks, loads)
-    pieces += [(start, stop, len(counts) - 1) for start, stop in stretches]
-    return from_pieces(((stop - start, rank) for start, stop, rank in sorted(pieces)), len(counts))
+    runs += [(start, stop, len(counts) - 1) for start, stop in stretches]
+    return from_runs(((stop - start, rank) for start, stop, rank in sorted(runs)), len(counts))
 
 
 def _peak_load(profiles: Sequence[Profile], layout: Layout) -> float:

@@ -37,10 +37,10 @@ class Layout(NamedTuple):
         return totals
 
 
-def from_pieces(pieces: Iterable[tuple[int, int]], world_size: int) -> Layout:
+def from_runs(runs: Iterable[tuple[int, int]], world_size: int) -> Layout:
     """From (tokens, rank), in global order."""
     edges, ranks = [0], list[int]()
-    for size, rank in pieces:
+    for size, rank in runs:
         if size and ranks[-1:] == [rank]:
             edges[-1] += size
         elif size:
@@ -57,7 +57,7 @@ def folded(counts: list[int], sweeps: int) -> Layout:
     """Deals each rank's count in that many sweeps over the ranks, back and forth. One is contiguous, two zigzag."""
     parts = [even_counts(count, sweeps) for count in counts]
     ranks = range(len(counts))
-    return from_pieces(
+    return from_runs(
         ((parts[rank][sweep], rank) for sweep in range(sweeps) for rank in ranks[:: -1 if sweep % 2 else 1]),
         len(counts),
     )
@@ -66,4 +66,4 @@ def folded(counts: list[int], sweeps: int) -> Layout:
 def padded_layout(length: int, world_size: int, sweeps: int) -> Layout:
     """`folded`, as if the tokens were padded at their end to whole shards."""
     whole = folded([-(-length // world_size)] * world_size, sweeps)
-    return from_pieces(zip(np.diff(whole.edges.clip(max=length)), whole.ranks, strict=True), world_size)
+    return from_runs(zip(np.diff(whole.edges.clip(max=length)), whole.ranks, strict=True), world_size)

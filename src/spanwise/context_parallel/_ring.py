@@ -1,4 +1,4 @@
-"""`ring` and `gather`: rows stay where they are, keys come to them in rounds, and the keys' gradients go back.
+"""Ring attention, as `ring` and `gather`: rows stay put, K and V come to them in rounds, and dK and dV go back.
 
 Two rounds are under way while a stage runs. Ranks start their transfers in one order, which the schedule fixes: NCCL
 runs a group's transfers one after another, so any other could deadlock.

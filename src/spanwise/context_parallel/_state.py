@@ -23,7 +23,7 @@ STRATEGIES: tuple[Strategy, ...] = ("auto", "ring", "gather", "heads")
 _GATHER_SHARDS = 4
 """`auto` gathers if no rank sends or receives more."""
 _LOPSIDED = 1.25
-"""`auto` turns to heads if the busiest rank has more than this times the mean work."""
+"""`auto` turns to Ulysses (`heads`) if the busiest rank has more than this times the mean work."""
 
 
 class Planned(NamedTuple):

@@ -13,7 +13,7 @@ from spanwise.context_parallel._shard import Shard
 
 
 class _Deal(NamedTuple):
-    """Each rank's query heads, and the KV heads that they use. A rank may have none, and ranks may share a KV head."""
+    """Each rank's query heads, if any, and the KV heads that they use. Under GQA, ranks may share a KV head."""
 
     heads: list[range]
     kv_heads: list[range]
@@ -103,7 +103,7 @@ class Ulysses(NamedTuple):
             for view, (x, heads) in zip(_views(part, dealt, rank, layout.shard), dealt, strict=True):
                 write(x.narrow(2, heads[rank].start, len(heads[rank])), view)
 
-    def _share(self, whole: Problem, deal: _Deal, q: Tensor, k: Tensor, v: Tensor) -> Problem:
+    def _on_own_heads(self, whole: Problem, deal: _Deal, q: Tensor, k: Tensor, v: Tensor) -> Problem:
         heads, kv_heads = deal.heads[self.link.rank], deal.kv_heads[self.link.rank]
         planes, origin = whole.plan.data, None
         if planes.shape[1] == whole.q.shape[2]:
@@ -124,7 +124,7 @@ class Ulysses(NamedTuple):
         out = result.out.new_empty(*q.shape[:3], v.shape[3], dtype=dtype)
         lse = result.lse.new_empty(q.shape[0], q.shape[2], q.shape[1])
         if deal.heads[self.link.rank]:
-            self.kernels.forward(self._share(problem, deal, q, k, v), Partial(out, lse), None)
+            self.kernels.forward(self._on_own_heads(problem, deal, q, k, v), Partial(out, lse), None)
         own = result.out if sinks is None else result.out.new_empty(result.out.shape, dtype=dtype)
         self._to_tokens([out], (own, deal.heads))
         self._to_tokens([_by_token(lse)], (_by_token(result.lse), deal.heads))
@@ -152,20 +152,20 @@ class Ulysses(NamedTuple):
         if deal.is_shared:
             dk, dv = (x.new_empty(x.shape, dtype=wide) for x in (k, v))
             if dq.numel():
-                share = self._share(problem, deal, q, k, v)
-                sums = allocate_keys(share.k, share.v, k.shape[1], wide)
-                self.kernels.backward_in_stages([Stage(share, sums)], *upstream, dq)
-                dk, dv = (_unpicked(x, deal.picks) for x in split_keys(sums, share.k, share.v))
+                own = self._on_own_heads(problem, deal, q, k, v)
+                sums = allocate_keys(own.k, own.v, k.shape[1], wide)
+                self.kernels.backward_in_stages([Stage(own, sums)], *upstream, dq)
+                dk, dv = (_unpicked(x, deal.picks) for x in split_keys(sums, own.k, own.v))
             totals = [grad.new_zeros(grad.shape, dtype=wide) for grad in grads[1:]]
             self._to_tokens([dk, dv], *((total, deal.kv_heads) for total in totals), add=True)
             self._to_tokens([dq], (grads.q, deal.heads))
             grads.k.copy_(totals[0])
             grads.v.copy_(totals[1])
         else:
-            shares = Gradients(dq, k.new_empty(k.shape), v.new_empty(v.shape))
+            own_grads = Gradients(dq, k.new_empty(k.shape), v.new_empty(v.shape))
             if dq.numel():
-                self.kernels.backward(self._share(problem, deal, q, k, v), *upstream, shares)
-            self._to_tokens(shares, (grads.q, deal.heads), (grads.k, deal.kv_heads), (grads.v, deal.kv_heads))
+                self.kernels.backward(self._on_own_heads(problem, deal, q, k, v), *upstream, own_grads)
+            self._to_tokens(own_grads, (grads.q, deal.heads), (grads.k, deal.kv_heads), (grads.v, deal.kv_heads))
         for grad in grads:
             grad[:, len(self.shard.tokens) :] = 0
         return delta

@@ -15,7 +15,7 @@ _SIZES = ["peers", "length", "heads"]
 
 @triton.jit
 def _find_block(length: tl.tensor, heads: tl.tensor, TOKENS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """(batch, tokens, head). Neighbouring programs take neighbouring heads, which lie side by side in memory."""
+    """(batch, tokens, head). Neighbouring CTAs take neighbouring heads, which lie side by side in memory."""
     block, blocks = tl.program_id(0) // heads, tl.cdiv(length, TOKENS)
     return block // blocks, block % blocks * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(0) % heads
 

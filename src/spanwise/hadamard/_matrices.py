@@ -83,6 +83,6 @@ def _squares(elements: Integers, modulus: tuple[int, ...]) -> Integers:
     """Each polynomial times itself, reduced by the modulus but not yet by the prime."""
     degree = elements.shape[1]
     squares = np.stack([np.convolve(element, element) for element in elements])
-    for top in range(2 * degree - 2, degree - 1, -1):
-        squares[:, top - degree : top] -= squares[:, top, None] * np.array(modulus)
+    for exponent in range(2 * degree - 2, degree - 1, -1):
+        squares[:, exponent - degree : exponent] -= squares[:, exponent, None] * np.array(modulus)
     return squares[:, :degree]

@@ -82,7 +82,7 @@ def _multiply(matrix: Tensor, columns: Tensor, part_count: int, out: Tensor) -> 
     """`out = matrix @ columns`, which it overwrites.
 
     A process may let float32 products round their operands to TF32 or bfloat16, so the columns go in as a sum of parts
-    that bfloat16 holds exactly. Autocast passes over calls that are given their output.
+    that bfloat16 holds exactly. Autocast skips calls that are given their output.
     """
     heads = []
     for _ in range(part_count - 1):

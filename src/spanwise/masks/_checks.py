@@ -29,21 +29,21 @@ def check_span_count(name: str, span_count: int) -> None:
         raise ValueError(f"{name} needs {span_count} spans for one key, over the limit of {MAX_SPANS}")
 
 
-def as_tensor(name: str, value: Any, ranks: tuple[int, ...], shape: str) -> Tensor:
-    """`shape` describes, for the error message, the shapes that have one of the allowed `ranks`."""
+def as_tensor(name: str, value: Any, ndims: tuple[int, ...], shape: str) -> Tensor:
+    """`shape` describes, for the error message, the shapes that have one of the allowed `ndims`."""
     if not isinstance(value, Tensor):
         try:
             value = to_tensor(value)
         except (TypeError, ValueError, RuntimeError) as error:
             raise TypeError(f"{name} must be a tensor or a list of shape {shape} ({error})") from None
-    if value.ndim not in ranks:
+    if value.ndim not in ndims:
         raise ValueError(f"{name} has shape {list(value.shape)}, and must have shape {shape}")
     return value
 
 
-def integers(name: str, value: Any, ranks: tuple[int, ...], shape: str) -> Tensor:
+def integers(name: str, value: Any, ndims: tuple[int, ...], shape: str) -> Tensor:
     """An int32 or int64 tensor."""
-    return as_integers(name, as_tensor(name, value, ranks, shape))
+    return as_integers(name, as_tensor(name, value, ndims, shape))
 
 
 def as_integers(name: str, tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""A mask at a glance: the share of visible pairs in each cell of a coarse grid. No dense tensor is made."""
+"""A mask at a glance: the fraction of visible pairs in each cell of a coarse grid. No dense tensor is made."""
 
 from itertools import pairwise
 
@@ -31,14 +31,14 @@ def coverage(plan: Plan, cells: int) -> Tensor:
         torch.arange(min(cells, n) + 1, device="cpu") * n // min(cells, n) for n in (plan.q_len, plan.k_len)
     )
     grid = []
-    for top, bottom in pairwise(kept_before[row_cuts].tolist()):
-        seen = (end.clamp(top, bottom) - start.clamp(top, bottom)).sum(1)
+    for first_row, end_row in pairwise(kept_before[row_cuts].tolist()):
+        seen = (end.clamp(first_row, end_row) - start.clamp(first_row, end_row)).sum(1)
         grid.append(torch.nn.functional.pad(seen.cumsum(0), (1, 0))[key_cuts].diff())
     return torch.stack(grid).double() / (row_cuts.diff()[:, None] * key_cuts.diff())
 
 
 def as_text(plan: Plan) -> str:
     """Only a wholly hidden cell is a dot, and only a wholly visible one is solid."""
-    share = coverage(plan, _TEXT_CELLS)
-    shades = torch.where(share == 1, 4, (share * 3).ceil()).long()
+    fraction = coverage(plan, _TEXT_CELLS)
+    shades = torch.where(fraction == 1, 4, (fraction * 3).ceil()).long()
     return "\n".join("".join(2 * SHADES[shade] for shade in row) for row in shades.tolist())

@@ -179,9 +179,9 @@ class Mask:
     def __str__(self) -> str:
         if not isinstance(self._plan, Plan) or not self.shape.numel() or self.device.type == "meta":
             return repr(self)
-        share = _drawing.visible_pairs(self._plan) / self.shape.numel()
+        fraction = _drawing.visible_pairs(self._plan) / self.shape.numel()
         which = "; batch 0, head 0 is drawn" if self.shape[:2].numel() > 1 else ""
-        return f"{self!r}: {share:.1%} visible{which}\n{_drawing.as_text(self._plan)}"
+        return f"{self!r}: {fraction:.1%} visible{which}\n{_drawing.as_text(self._plan)}"
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds what the mask means, so the plan's layout is free to change."""

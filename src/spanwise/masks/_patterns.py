@@ -86,7 +86,7 @@ def bidirectional_spans(length: int, spans: Integers, *, device: Device = None) 
         refuse("spans", edges, edges[..., 0] > edges[..., 1], "a span's start cannot be after its end")
     first, end = _checks.send(edges if edges.ndim == 3 else edges[None], device).long().clamp(0, length).unbind(2)
     keys = torch.arange(length, device=first.device).repeat(len(first), 1)
-    # The earliest span that holds a key starts where the farthest end so far first passes that key.
+    # The earliest span that holds a key starts where the farthest end so far first exceeds that key.
     farthest = first.new_zeros(len(first), length + 1).scatter_reduce(1, first, end, "amax").cummax(1).values
     start = torch.minimum(torch.searchsorted(farthest, keys, right=True), keys)
     return assemble("spans", pair(start, torch.full_like(keys, length))[:, None, :, None], length)

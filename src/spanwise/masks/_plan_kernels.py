@@ -9,7 +9,7 @@ from spanwise.masks import _plan
 from spanwise.masks._plan_reader import TILE, open_plane, spans_at, tile_count
 
 _LINES = tl.constexpr(16)
-"""Lines to a program."""
+"""Lines to a CTA."""
 _SCAN = tl.constexpr(256)
 """Lines that they are compared with at once."""
 
@@ -107,10 +107,10 @@ def _plan_rows(
 ) -> None:
     """Writes a few row tiles' flags and lines, from the bounds of every key tile."""
     row_tiles = tile_count(q_len)
-    programs = tl.cdiv(row_tiles, _LINES)
-    index = (tl.program_id(0) // programs).to(tl.int64)
+    ctas = tl.cdiv(row_tiles, _LINES)
+    index = (tl.program_id(0) // ctas).to(tl.int64)
     plane = open_plane(plan, index, q_len, k_len, span_count)
-    tiles = tl.program_id(0) % programs * _LINES + tl.arange(0, _LINES)
+    tiles = tl.program_id(0) % ctas * _LINES + tl.arange(0, _LINES)
     valid = tiles < row_tiles
 
     words = 4 * tiles[:, None] + tl.arange(0, 4)[None, :]
@@ -119,15 +119,15 @@ def _plan_rows(
     else:
         tl.store(plane.kept + words, tl.load(kept + index * 4 * row_tiles + words, valid[:, None]), valid[:, None])
 
-    top = tiles[:, None] * TILE
+    first_row = tiles[:, None] * TILE
     first = tl.zeros_like(tiles) + plane.key_tiles
     end, weight = tl.zeros_like(tiles), tl.zeros_like(tiles)
     for slot in range(span_count):
         for base in range(0, plane.key_tiles, _SCAN):
             others = base + tl.arange(0, _SCAN)[None, :]
             bounds = plane.bounds + 4 * (slot * plane.key_tiles + others)
-            has_begun = tl.load(bounds, others < plane.key_tiles, q_len) < tl.minimum(top + TILE, q_len)
-            goes_on = tl.load(bounds + 1, others < plane.key_tiles, 0) > top
+            has_begun = tl.load(bounds, others < plane.key_tiles, q_len) < tl.minimum(first_row + TILE, q_len)
+            goes_on = tl.load(bounds + 1, others < plane.key_tiles, 0) > first_row
             first = tl.minimum(first, tl.min(tl.where(goes_on, others, plane.key_tiles), 1))
             end = tl.maximum(end, tl.max(tl.where(has_begun, others + 1, 0), 1))
             weight += tl.sum((has_begun & goes_on).to(tl.int32), 1)
@@ -137,24 +137,24 @@ def _plan_rows(
 
 @triton.jit(do_not_specialize=_SIZES)
 def _sort_lines(plan: tl.tensor, unsorted: tl.tensor, q_len: tl.int32, k_len: tl.int32, span_count: tl.int32) -> None:
-    """Moves a few lines to their ranks. Grid axis 1 is 0 for row lines and 1 for key lines."""
+    """Moves a few lines to their sorted positions. Grid axis 1 is 0 for row lines and 1 for key lines."""
     row_tiles, key_tiles = tile_count(q_len), tile_count(k_len)
-    programs = tl.cdiv(tl.maximum(row_tiles, key_tiles), _LINES)
-    index = (tl.program_id(0) // programs).to(tl.int64)
+    ctas = tl.cdiv(tl.maximum(row_tiles, key_tiles), _LINES)
+    index = (tl.program_id(0) // ctas).to(tl.int64)
     skipped = tl.program_id(1) * row_tiles
     count = tl.where(tl.program_id(1) == 0, row_tiles, key_tiles)
     lines = unsorted + 4 * (index * (row_tiles + key_tiles) + skipped)
-    tiles = tl.program_id(0) % programs * _LINES + tl.arange(0, _LINES)[:, None]
+    tiles = tl.program_id(0) % ctas * _LINES + tl.arange(0, _LINES)[:, None]
     weight = tl.load(lines + 4 * tiles + 3, tiles < count, 0)
-    rank = tl.zeros_like(tiles)
+    position = tl.zeros_like(tiles)
     for base in range(0, count, _SCAN):
         others = base + tl.arange(0, _SCAN)[None, :]
         other_weight = tl.load(lines + 4 * others + 3, others < count, -1)
         is_ahead = (other_weight > weight) | ((other_weight == weight) & (others < tiles))
-        rank += tl.sum(is_ahead.to(tl.int32), 1, keep_dims=True)
+        position += tl.sum(is_ahead.to(tl.int32), 1, keep_dims=True)
     fields = tl.arange(0, 4)[None, :]
-    ranked = open_plane(plan, index, q_len, k_len, span_count).row_lines + 4 * (skipped + rank)
-    tl.store(ranked + fields, tl.load(lines + 4 * tiles + fields, tiles < count), tiles < count)
+    sorted_lines = open_plane(plan, index, q_len, k_len, span_count).row_lines + 4 * (skipped + position)
+    tl.store(sorted_lines + fields, tl.load(lines + 4 * tiles + fields, tiles < count), tiles < count)
 
 
 _keys, _rows, _sort = map(Launcher, (_plan_keys, _plan_rows, _sort_lines))
@@ -169,7 +169,7 @@ def fill_with_kernels(plan: _plan.Plan, source: Tensor | None, kept: Tensor | No
     strides, columns = (0,) * 5 if source is None else source.stride(), 0
     if source is not None and source.ndim == 4:
         strides, columns = (*strides, 0), source.shape[3]
-    row_programs, key_programs = (-(-tiles // _LINES.value) for tiles in (row_tiles, key_tiles))
+    row_ctas, key_ctas = (-(-tiles // _LINES.value) for tiles in (row_tiles, key_tiles))
     _keys((planes * key_tiles,), *common, source, *strides, columns, heads, lead, num_warps=1)
-    _rows((planes * row_programs,), *common, None if kept is None else kept.contiguous())
-    _sort((planes * max(row_programs, key_programs), 2), *common)
+    _rows((planes * row_ctas,), *common, None if kept is None else kept.contiguous())
+    _sort((planes * max(row_ctas, key_ctas), 2), *common)

@@ -134,9 +134,9 @@ def fill_with_torch(plan: Plan, spans: Tensor | None, kept: Tensor | None, lead:
     changes = first_row.new_zeros(*first_row.shape[:2], row_tiles + 1)
     for edge, change in ((enters.flatten(2), 1), (leaves.flatten(2), -1)):
         changes.scatter_add_(2, edge.long(), torch.full_like(edge, change))
-    top = torch.arange(0, q_len, TILE, dtype=torch.int32, device=changes.device).repeat(*changes.shape[:2], 1)
-    first_tile = torch.searchsorted(end_row.cummax(2).values, top, right=True)
-    end_tile = torch.searchsorted(first_row.flip(2).cummin(2).values.flip(2), (top + TILE).clamp(max=q_len))
+    tile_starts = torch.arange(0, q_len, TILE, dtype=torch.int32, device=changes.device).repeat(*changes.shape[:2], 1)
+    first_tile = torch.searchsorted(end_row.cummax(2).values, tile_starts, right=True)
+    end_tile = torch.searchsorted(first_row.flip(2).cummin(2).values.flip(2), (tile_starts + TILE).clamp(max=q_len))
     plan.row_lines[:] = _heaviest_first(first_tile * TILE, end_tile * TILE, changes.cumsum(2)[..., :row_tiles])
 
 

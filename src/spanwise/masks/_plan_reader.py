@@ -52,14 +52,14 @@ def open_plane(plan: tl.tensor, index: tl.tensor, q_len: tl.tensor, k_len: tl.te
 
 
 @triton.jit
-def read_line(lines: tl.tensor, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """(tile, first, end) of the line with the given rank. No pair outside [first, end) is visible."""
-    return tl.load(lines + 4 * rank), tl.load(lines + 4 * rank + 1), tl.load(lines + 4 * rank + 2)
+def read_line(lines: tl.tensor, position: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """(tile, first, end) of the line at that position, heaviest first. No pair outside [first, end) is visible."""
+    return tl.load(lines + 4 * position), tl.load(lines + 4 * position + 1), tl.load(lines + 4 * position + 2)
 
 
 @triton.jit
-def is_empty_line(lines: tl.tensor, rank: tl.tensor) -> tl.tensor:
-    return tl.load(lines + 4 * rank + 3) == 0
+def is_empty_line(lines: tl.tensor, position: tl.tensor) -> tl.tensor:
+    return tl.load(lines + 4 * position + 3) == 0
 
 
 @triton.jit
@@ -74,30 +74,30 @@ def is_kept(plane: Plane, rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _meets(plane: Plane, span_tile: tl.tensor, top: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _meets(plane: Plane, span_tile: tl.tensor, first_row: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     bounds = plane.bounds + 4 * span_tile
-    live = (tl.load(bounds) < top + ROWS) & (tl.load(bounds + 1) > top)
-    return live, (tl.load(bounds + 2) <= top) & (tl.load(bounds + 3) >= top + ROWS)
+    live = (tl.load(bounds) < first_row + ROWS) & (tl.load(bounds + 1) > first_row)
+    return live, (tl.load(bounds + 2) <= first_row) & (tl.load(bounds + 3) >= first_row + ROWS)
 
 
 @triton.jit
 def classify(
-    plane: Plane, top: tl.tensor, span_tile: tl.tensor, ROWS: tl.constexpr, ALL_SLOTS: tl.constexpr
+    plane: Plane, first_row: tl.tensor, span_tile: tl.tensor, ROWS: tl.constexpr, ALL_SLOTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """(live, full) for rows [top, top + ROWS) against a tile of spans, or with ALL_SLOTS against a key tile.
+    """(live, full) for ROWS rows from `first_row` against a tile of spans, or with ALL_SLOTS against a key tile.
 
     Either index may be a vector, and must be in range. A tile that is not live has no visible pair. A full one has no
     hidden pair, and lies wholly inside both lengths.
     """
-    live, full = _meets(plane, span_tile, top, ROWS)
+    live, full = _meets(plane, span_tile, first_row, ROWS)
     if ALL_SLOTS:
         for skipped in range(plane.key_tiles, plane.span_tiles, plane.key_tiles):
-            also_live, also_full = _meets(plane, skipped + span_tile, top, ROWS)
+            also_live, also_full = _meets(plane, skipped + span_tile, first_row, ROWS)
             live, full = live | also_live, full | also_full
-    some = tl.load(plane.kept + (top >> 5))
+    some = tl.load(plane.kept + (first_row >> 5))
     every = some
     for i in tl.static_range(1, ROWS // WORD):
-        word = tl.load(plane.kept + (top >> 5) + i)
+        word = tl.load(plane.kept + (first_row >> 5) + i)
         some |= word
         every &= word
     return live & (some != 0), full & (every == -1)

@@ -26,7 +26,7 @@ def merged(spans: Tensor, q_len: int) -> Tensor:
     """The same rows as sorted spans that neither overlap nor touch, followed by empty ones. `n` stays."""
     if spans.shape[-2] == 1:
         return spans
-    # Sorting starts and ends apart keeps the union: a gap opens wherever a start passes the end before it.
+    # Sorting starts and ends apart keeps the union: a gap opens wherever a start exceeds the end before it.
     spans = spans.clamp(0, q_len)
     start, end = torch.where(spans[..., :1] < spans[..., 1:], spans, q_len).sort(-2).values.unbind(-1)
     is_gap = start[..., 1:] > end[..., :-1]

@@ -85,7 +85,7 @@ def refusal(backend: str, needs: Needs) -> str | None:
 
 
 def decide(needs: Needs) -> tuple[BackendName, dict[str, str]]:
-    """The default back end, and why each faster one was passed over."""
+    """The default back end, and why each faster one was skipped."""
     target, reasons = find_target(needs.device), dict[str, str]()
     for backend in OPERATIONS[needs.operation].backends:
         if isinstance(target, Target) and target.kind == "interpreter":

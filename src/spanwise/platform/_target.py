@@ -19,7 +19,7 @@ class Target:
     """A compute capability such as 90, or a name such as "gfx942"."""
     sm_count: int = 1
     shared_bytes: int = 64 * 1024
-    """The shared memory that one thread block may use."""
+    """The shared memory that one CTA may use."""
 
     @property
     def is_hopper(self) -> bool:

@@ -22,7 +22,7 @@ class Architecture(NamedTuple):
     first_toolkit: str | None
     """The first CUDA release whose assembler knows it. None for AMD's, which Triton assembles itself."""
     shared_kib: int
-    """What one thread block may use."""
+    """What one CTA may use."""
 
 
 ARCHITECTURES: dict[int | str, Architecture] = {

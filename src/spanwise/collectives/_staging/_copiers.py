@@ -1,6 +1,6 @@
-"""The programs that publish this rank's shard and pull the others into the gathered matrix, part by part.
+"""The CTAs that publish this rank's shard and pull the others into the gathered matrix, part by part.
 
-Programs take their tasks by handle, and the first publish. So one that waits never holds up what it waits for.
+CTAs claim tasks from an atomic counter, and the first tasks publish. So no CTA waits for one that has yet to start.
 """
 
 from typing import Any
@@ -12,13 +12,12 @@ from torch import Tensor
 from spanwise._kernels.pdl import leave_shared_memory, pdl_launch_dependents
 from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import THREADS, await_flag, poll_nanoseconds, row_of, set_flags
-from spanwise.collectives._staging import _protocol as wire
-from spanwise.collectives._staging import _tiles
+from spanwise.collectives._staging import _protocol, _tiles
 from spanwise.collectives._staging._rounds import (
     FAILURE_AT,
     LANDED_AT,
+    NEXT_TASK_AT,
     ROUND_AT,
-    TICKET_AT,
     begin_round,
     flags_at,
     slot_of,
@@ -30,8 +29,8 @@ WARP_WORDS = 32 * 64
 """The 32-bit words that each warp of a copier has in flight."""
 NUMBERS = ("m", "quads", "rank", "size", "parts", "slot_bytes", "digest", "timeout")
 TENSORS = ("x_data", "gathered_data", "x_scale", "gathered_scale", "own", "offsets", "failures")
-_BESIDE_WARPS, _BESIDE_REGISTERS, TILE_REGISTERS = 4, 96, 208
-"""These warps and a tile's eight fill a processor's 65,536 registers."""
+_PDL_WARPS, _PDL_REGISTERS, TILE_REGISTERS = 4, 96, 208
+"""These warps and a tile's eight fill an SM's 65,536 registers."""
 _LEAST_PART_BYTES, _WARPS = 2**15, 8
 _SPOILT = tl.constexpr(2**16)
 """Added to a shard's count for a part that never came."""
@@ -65,8 +64,8 @@ def _copy_part(
 
 
 @triton.jit
-def take_ticket(own: tl.tensor) -> tl.tensor:
-    return tl.atomic_add(own + TICKET_AT, 1, sem="relaxed", scope="gpu").to(tl.int32)
+def claim_task(own: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(own + NEXT_TASK_AT, 1, sem="relaxed", scope="gpu").to(tl.int32)
 
 
 @triton.jit
@@ -157,12 +156,12 @@ def gather_kernel(
     timeout: tl.int64,
     STRIP: tl.constexpr,
     POLL: tl.constexpr,
-    IS_BESIDE: tl.constexpr,
+    HAS_PDL: tl.constexpr,
 ) -> None:
-    if IS_BESIDE:
+    if HAS_PDL:
         pdl_launch_dependents()
     copy_shards(
-        take_ticket(own), tl.num_programs(0), x_data, gathered_data, x_scale, gathered_scale, m, own, offsets, failures,
+        claim_task(own), tl.num_programs(0), x_data, gathered_data, x_scale, gathered_scale, m, own, offsets, failures,
         quads, rank, size, parts, slot_bytes, digest, timeout, STRIP, POLL,
     )  # fmt: skip
 
@@ -189,41 +188,41 @@ def begin(workspace: Workspace, x: Tensor, x_scale: Tensor | None, call: int, le
         "quads": quads,
         "rank": workspace.rank,
         "size": workspace.size,
-        "parts": min(triton.cdiv(16 * quads, _LEAST_PART_BYTES), wire.MOST_PARTS),
-        "slot_bytes": wire.slot_bytes_of(workspace),
+        "parts": min(triton.cdiv(16 * quads, _LEAST_PART_BYTES), _protocol.MOST_PARTS),
+        "slot_bytes": _protocol.slot_bytes_of(workspace),
         "digest": call,
         "timeout": workspace.nanoseconds,
     }
 
 
 def gather(target: Target, workspace: Workspace, x: Tensor, call: int) -> Tensor:
-    """One round with no product. It has no tiles to make room for, so every part of every shard gets a program."""
+    """One round with no product. It has no tiles to make room for, so every part of every shard gets a CTA."""
     copying = begin(workspace, x, None, call)
     gather_kernel[(workspace.size * copying["parts"],)](
-        **copying, STRIP=_WARPS * WARP_WORDS, POLL=poll_nanoseconds(target), IS_BESIDE=False, num_warps=_WARPS
+        **copying, STRIP=_WARPS * WARP_WORDS, POLL=poll_nanoseconds(target), HAS_PDL=False, num_warps=_WARPS
     )
     return copying["gathered_data"][:, : x.shape[1]]
 
 
-def count_for(copying: dict[str, Any], processors: int) -> int:
-    """How many copiers a round gets on these processors: one for each part of as many shards as fit, or of one."""
+def count_for(copying: dict[str, Any], sm_count: int) -> int:
+    """How many copiers a round gets on this many SMs: one for each part of as many shards as fit, or of one."""
     parts: int = copying["parts"]
     size: int = copying["size"]
-    return parts * min(max(processors // parts, 1), size)
+    return parts * min(max(sm_count // parts, 1), size)
 
 
-def start_beside(target: Target, copying: dict[str, Any]) -> None:
-    """On Hopper: starts copiers so small that each shares its processor with a tile of the next kernel.
+def start_with_pdl(target: Target, copying: dict[str, Any]) -> None:
+    """On Hopper: starts copiers so small that each shares its SM with a tile of the next kernel.
 
-    That kernel takes `launch_pdl` and at most TILE_REGISTERS, and starts once every copier has. No other may come
-    between the two. One of its programs must end with `pdl_wait`.
+    That kernel is launched with PDL and at most TILE_REGISTERS, and starts once every copier has. No other may come
+    between the two. One of its CTAs must end with `pdl_wait`.
     """
     kernel = gather_kernel[(count_for(copying, target.sm_count),)](
         **copying,
-        STRIP=_BESIDE_WARPS * WARP_WORDS // 2,
+        STRIP=_PDL_WARPS * WARP_WORDS // 2,
         POLL=poll_nanoseconds(target),
-        IS_BESIDE=True,
-        num_warps=_BESIDE_WARPS,
-        maxnreg=_BESIDE_REGISTERS,
+        HAS_PDL=True,
+        num_warps=_PDL_WARPS,
+        maxnreg=_PDL_REGISTERS,
     )
     leave_shared_memory(kernel)

@@ -1,6 +1,6 @@
-"""The all-gather matmul. Some programs copy shards, and meanwhile each of the others multiplies a tile.
+"""The all-gather matmul. Some CTAs copy shards, and meanwhile each of the others multiplies a tile.
 
-On Hopper the copiers are a kernel of their own, beside the tiles. Elsewhere they are this kernel's first programs.
+On Hopper the copiers are a kernel of their own, which PDL overlaps with this one. Elsewhere they are its first CTAs.
 A shard crosses its link once, into the gathered matrix: the tiles would read a peer's memory many times, past the L2.
 """
 
@@ -15,9 +15,8 @@ from spanwise._kernels.pdl import pdl_wait
 from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import poll_nanoseconds
 from spanwise.collectives._product import Weights, is_bare, multiply
-from spanwise.collectives._staging import _copiers, _tiles
-from spanwise.collectives._staging import _protocol as wire
-from spanwise.collectives._staging._copiers import await_shards, copy_shards, take_ticket
+from spanwise.collectives._staging import _copiers, _protocol, _tiles
+from spanwise.collectives._staging._copiers import await_shards, claim_task, copy_shards
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
 from spanwise.platform._target import Target
@@ -63,12 +62,12 @@ def gather_matmul_kernel(
     STRIP: tl.constexpr,
     HAS_TMA: tl.constexpr,
     POLL: tl.constexpr,
-    IS_BESIDE: tl.constexpr,
+    HAS_PDL: tl.constexpr,
 ) -> None:
-    """One rank by itself has no workspace and no copiers. With IS_BESIDE, the kernel before this one copies."""
+    """One rank by itself has no workspace and no copiers. With HAS_PDL, the kernel before this one copies."""
     task = tl.program_id(0)
-    if own is not None and not IS_BESIDE:
-        task = take_ticket(own)
+    if own is not None and not HAS_PDL:
+        task = claim_task(own)
         if task < copiers:
             copy_shards(
                 task, copiers, x_data, gathered_data, x_scale, gathered_scale, m, own, offsets, failures,
@@ -91,7 +90,7 @@ def gather_matmul_kernel(
     at = out + rows[:, None].to(tl.int64) * n + columns[None, :]
     tl.store(at, result, (rows < size * m)[:, None] & (columns < n)[None, :])
     # What follows in the stream waits only for this kernel.
-    if IS_BESIDE and task == tl.num_programs(0) - 1:
+    if HAS_PDL and task == tl.num_programs(0) - 1:
         pdl_wait()
 
 
@@ -113,7 +112,7 @@ def launch(
 ) -> tuple[Tensor, Tensor]:
     """The product, and the gathered x. Without a workspace there is one rank, and the second is x. x has rows."""
     call = digest("gather", x, x_scale is None)
-    if workspace is None or len(x) <= (most := wire.slot_bytes_of(workspace) // row_bytes(x)):
+    if workspace is None or len(x) <= (most := _protocol.slot_bytes_of(workspace) // row_bytes(x)):
         return _one_round(target, workspace, x, x_scale, weights, out_dtype, call)
     out = x.new_empty(workspace.size, len(x), weights.w.shape[1], dtype=out_dtype)
     gathered, step = x.new_empty(workspace.size, *x.shape), triton.cdiv(len(x), triton.cdiv(len(x), most))
@@ -158,13 +157,13 @@ def fused_round(
     x_scale, bias = (None if each is None else each.contiguous() for each in (x_scale, weights.bias))
     copying: dict[str, Any] = dict.fromkeys(_copiers.TENSORS) | dict.fromkeys(_copiers.NUMBERS, 0)
     copying |= {"x_scale": x_scale, "m": m, "size": size}
-    gathered, copiers, is_beside = None, 0, workspace is not None and target.is_hopper
+    gathered, copiers, has_pdl = None, 0, workspace is not None and target.is_hopper
     if workspace is not None:
         # TMA is slow to fill in rows that are not there. Spare rows give results that are not stored.
         copying = _copiers.begin(workspace, x, x_scale, call, least_rows=tile.rows)
         x, gathered = copying["x_data"], copying["gathered_data"]
-        if not is_beside:
-            # The processors that have no tile of the local shard to start on.
+        if not has_pdl:
+            # The SMs that have no tile of the local shard to start on.
             idle = target.sm_count - tile.covering(m // tile.rows * tile.rows, n)
             copiers = _copiers.count_for(copying, idle)
     elif x.is_cuda:
@@ -172,8 +171,8 @@ def fused_round(
         torch.cuda.set_device(x.device)
     # These may copy, which must not happen between the two launches.
     rows, options = _tiles.describe_rows(x, tile), _tiles.product_arguments(weights, tile)
-    if is_beside:
-        _copiers.start_beside(target, copying)
+    if has_pdl:
+        _copiers.start_with_pdl(target, copying)
         options |= {"launch_pdl": True, "maxnreg": _copiers.TILE_REGISTERS}
     gather_matmul_kernel[(copiers + tile.covering(size * m, n),)](
         x=rows,
@@ -185,7 +184,7 @@ def fused_round(
         STRIP=tile.warps * _copiers.WARP_WORDS,
         HAS_TMA=target.kind == "cuda" and int(target.arch) >= 90,
         POLL=poll_nanoseconds(target),
-        IS_BESIDE=is_beside,
+        HAS_PDL=has_pdl,
         **copying,
         **options,
     )

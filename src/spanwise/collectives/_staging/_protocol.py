@@ -14,9 +14,9 @@ from spanwise.collectives._workspace import MOST_RANKS, SLOTS, Workspace
 SLOT_BYTES = 64 * 2**20
 MOST_PARTS = 32
 
-# The header, in int64 words. The counters, from TICKET_AT to FLAGS_AT, start each round at 0.
+# The header, in int64 words. The counters, from NEXT_TASK_AT to FLAGS_AT, start each round at 0.
 ROUND_AT, FAILURE_AT = 0, 1
-TICKET_AT = 16
+NEXT_TASK_AT = 16
 LANDED_AT = 32
 """For each rank, how many parts of its shard have been gathered."""
 FLAGS_AT = LANDED_AT + MOST_RANKS

@@ -7,11 +7,13 @@ from torch import Tensor
 from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives import _workspace
 from spanwise.collectives._flags import ROUNDS, SLOTS
-from spanwise.collectives._staging import _protocol as wire
+from spanwise.collectives._staging import _protocol
 
-ROUND_AT, FAILURE_AT, TICKET_AT = map(tl.constexpr, (wire.ROUND_AT, wire.FAILURE_AT, wire.TICKET_AT))
-LANDED_AT, _FLAGS_AT, _SLOTS_AT = map(tl.constexpr, (wire.LANDED_AT, wire.FLAGS_AT, wire.SLOTS_AT))
-_MOST_PARTS, _MOST_RANKS = tl.constexpr(wire.MOST_PARTS), tl.constexpr(_workspace.MOST_RANKS)
+ROUND_AT, FAILURE_AT, NEXT_TASK_AT = map(
+    tl.constexpr, (_protocol.ROUND_AT, _protocol.FAILURE_AT, _protocol.NEXT_TASK_AT)
+)
+LANDED_AT, _FLAGS_AT, _SLOTS_AT = map(tl.constexpr, (_protocol.LANDED_AT, _protocol.FLAGS_AT, _protocol.SLOTS_AT))
+_MOST_PARTS, _MOST_RANKS = tl.constexpr(_protocol.MOST_PARTS), tl.constexpr(_workspace.MOST_RANKS)
 
 
 @triton.jit
@@ -30,7 +32,7 @@ def slot_of(row: tl.tensor, turn: tl.tensor, slot_bytes: tl.tensor, dtype: tl.co
 def begin_kernel(own: tl.tensor) -> None:
     failure, words = tl.load(own + FAILURE_AT), tl.arange(0, _FLAGS_AT)
     tl.store(own + ROUND_AT, tl.where(failure < 0, failure, (tl.load(own + ROUND_AT) + 1) % ROUNDS))
-    tl.store(own + words, 0, words >= TICKET_AT)
+    tl.store(own + words, 0, words >= NEXT_TASK_AT)
 
 
 keep_keys_steady(begin_kernel)

@@ -8,8 +8,7 @@ from torch import Tensor
 from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.collectives._flags import await_flags, poll_nanoseconds, row_of, set_flags
 from spanwise.collectives._product import Weights
-from spanwise.collectives._staging import _protocol as wire
-from spanwise.collectives._staging import _tiles
+from spanwise.collectives._staging import _protocol, _tiles
 from spanwise.collectives._staging._rounds import FAILURE_AT, ROUND_AT, begin_round, flags_at, slot_of
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
@@ -75,7 +74,7 @@ def scatter_sum_kernel(
 ) -> None:
     turn = tl.load(own + ROUND_AT)
     if turn >= 0:
-        # Every program sets the flags, so that none waits for one that has yet to start.
+        # Every CTA sets the flags, so that none waits for one that has yet to start.
         set_flags(own, offsets, size, flags_at(turn, 0) + rank, turn << 32 | digest)
         turn = await_flags(own + flags_at(turn, 0), 1, size, turn << 32 | digest, timeout, failures, POLL)
         tl.store(own + FAILURE_AT, turn, turn < 0)
@@ -103,7 +102,7 @@ def launch(
     addend: Tensor | None = None,
 ) -> Tensor:
     """This rank's rows of the sum, which is not empty."""
-    size, (k, n), slot_bytes = workspace.size, weights.w.shape, wire.slot_bytes_of(workspace)
+    size, (k, n), slot_bytes = workspace.size, weights.w.shape, _protocol.slot_bytes_of(workspace)
     out = x.new_empty(len(x) // size, n, dtype=out_dtype)
     ranks = {"own": workspace.own, "offsets": workspace.offsets, "rank": workspace.rank, "size": size}
     step = triton.cdiv(len(out), triton.cdiv(len(out), slot_bytes // (4 * size * n)))

@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 
 def choose_tile(target: Target, rows: int, columns: int, dtype: torch.dtype) -> Tile:
-    """A processor's time goes with the bytes that it loads, so the fewest of those win."""
+    """An SM's time goes with the bytes that it loads, so the fewest of those win."""
     tiles = []
     for height, width in SHAPES:
         depth_bytes = 128 if height + width > 128 else 256
@@ -92,9 +92,9 @@ def locate_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's first row and column. The order begins at row `start`, and wraps."""
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(n, COLUMNS)
-    top, within = index // (_BAND * across) * _BAND, index % (_BAND * across)
-    height = tl.minimum(down - top, _BAND)
-    return (tl.cdiv(start, ROWS) + top + within % height) % down * ROWS, within // height * COLUMNS
+    band_start, within = index // (_BAND * across) * _BAND, index % (_BAND * across)
+    height = tl.minimum(down - band_start, _BAND)
+    return (tl.cdiv(start, ROWS) + band_start + within % height) % down * ROWS, within // height * COLUMNS
 
 
 @triton.jit

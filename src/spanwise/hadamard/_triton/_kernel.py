@@ -38,9 +38,9 @@ def _gathered_butterflies(x: tl.tensor) -> tl.tensor:
     if x.shape[0] == 1:
         return x
     else:
-        top, bottom = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
-        top, bottom = _gathered_butterflies(top), _gathered_butterflies(bottom)
-        return tl.join(top + bottom, top - bottom).permute(2, 0, 1).reshape(x.shape)
+        upper, lower = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
+        upper, lower = _gathered_butterflies(upper), _gathered_butterflies(lower)
+        return tl.join(upper + lower, upper - lower).permute(2, 0, 1).reshape(x.shape)
 
 
 @triton.jit

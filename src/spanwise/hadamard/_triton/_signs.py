@@ -22,8 +22,8 @@ def _unstack(x: tl.tensor) -> tl.tuple:
     if x.shape[0] == 1:
         return (x,)
     else:
-        top, bottom = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
-        return _unstack(top) + _unstack(bottom)
+        upper, lower = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
+        return _unstack(upper) + _unstack(lower)
 
 
 @triton.jit

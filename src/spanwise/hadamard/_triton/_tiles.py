@@ -1,6 +1,6 @@
 """How a width is cut into tiles. It depends on no count of rows, so a row's bits do not depend on its batch.
 
-A row is a matrix, [width / size, size]. Butterflies transform its rows. If one program holds it, its columns get
+A row is a matrix, [width / size, size]. Butterflies transform its rows. If one CTA holds it, its columns get
 butterflies too, and plain additions for a small factor. Otherwise they get a matrix product, by the factor times the
 Sylvester matrix of what `size` leaves over.
 """
@@ -13,7 +13,7 @@ from spanwise.platform._target import Target
 
 _WARP_WIDTH = 2048
 """The widest row that is transformed inside one warp."""
-_PROGRAM_WIDTHS = {2: 8192, 4: 32768}
+_CTA_WIDTHS = {2: 8192, 4: 32768}
 """For each item size, the widest row at which butterflies alone beat the product."""
 _LONGEST_SIZE, _SPREAD = 256, 64
 _HELD_LINES = 32
@@ -23,7 +23,7 @@ _AHEAD_BYTES = {2: 2**23, 4: 2**22}
 
 
 class Tile(NamedTuple):
-    """A program's results are [height, rows, size]."""
+    """A CTA's results are [height, rows, size]."""
 
     height: int
     rows: int
@@ -34,10 +34,10 @@ class Tile(NamedTuple):
     spread: int = 1
     """How many neighbouring lines are in different threads, and meet by way of shared memory."""
     ahead: int = 0
-    """A program fetches into L2 the row this far after its own. Few fit a processor, so little else hides a load."""
+    """A CTA fetches into L2 the row this far after its own. Few fit an SM, so little else hides a load."""
 
     def can_quantize(self, block: int) -> bool:
-        """A block must not straddle programs. In a spread tile, one of over 256 can take minutes to compile."""
+        """A block must not straddle CTAs. In a spread tile, one of over 256 can take minutes to compile."""
         return self.height * self.size % block == 0 and (self.spread == 1 or block <= 256)
 
 
@@ -49,7 +49,7 @@ def choose_tile(target: Target, width: int, order: int, dtype: torch.dtype) -> T
         threads = min(max(width // 64, 4), max(width // each, 1))
         size = min(threads * each, width)
         return Tile(width // size, 2 * 32 // threads, size, 0, 2)
-    widest = min(_PROGRAM_WIDTHS[dtype.itemsize], target.shared_bytes // 4)
+    widest = min(_CTA_WIDTHS[dtype.itemsize], target.shared_bytes // 4)
     ahead = _AHEAD_BYTES[dtype.itemsize] // (width * dtype.itemsize) if target.is_hopper else 0
     if order == 1 and width <= widest:
         # A row's sums cross shared memory once. Up to 16,384 a thread holds 64 of them.
