@@ -2,9 +2,11 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -144,3 +146,20 @@ def test_a_growing_cache_is_traced_and_gives_the_bits_of_the_slow_path(setup, is
             expected = call()
         with mock.patch.object(Launcher, "__call__", side_effect=AssertionError("not traced")):
             assert all(map(torch.equal, call(), expected))
+
+
+@over(HOPPER)
+@pytest.mark.hardware
+def test_a_trace_runs_in_a_new_thread_and_makes_its_device_current(setup):
+    call = functools.partial(sw.attention, causal=True, scale=0.123, backend=setup.backend)
+    tensors = setup.inputs(200)
+    # Every second look finds another device, as on a machine with several.
+    with mock.patch("torch.accelerator.current_device_index", side_effect=itertools.cycle((1, 0))) as looks:
+        expected = call(*tensors)
+        for _ in range(2):
+            call(*tensors)
+        looks.reset_mock()
+        copies = [x.clone() for x in tensors]
+        with mock.patch.object(Launcher, "__call__", side_effect=AssertionError), ThreadPoolExecutor() as pool:
+            assert torch.equal(pool.submit(call, *copies).result(), expected)
+    assert looks.call_count == 2

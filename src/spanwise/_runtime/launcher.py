@@ -12,7 +12,8 @@ from triton.runtime import driver
 
 from spanwise._runtime import eager, triton_private
 from spanwise._runtime.cache_keys import keep_keys_steady
-from spanwise._runtime.symbolic import Input, StandIn, Symbol, example
+from spanwise._runtime.device import made_current
+from spanwise._runtime.symbolic import Expression, Input, StandIn, Symbol, example
 from spanwise._runtime.tracing import REFUSED, Trace, thread
 
 _MAPS_KEPT = 128
@@ -61,6 +62,17 @@ def _as_example(value: Any) -> Any:
     if not isinstance(value, (int, float, Symbol, Tensor, type(None))):
         raise TypeError(f"a launch that takes {value!r} cannot be traced")
     return example(value)
+
+
+def _remembering(make: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """For tensor maps. A cache stays where it is, and the allocator hands out the same few addresses for the rest."""
+
+    @functools.lru_cache(_MAPS_KEPT)
+    def tensor_map(*layout: Any) -> Any:
+        with made_current(device):
+            return make(*layout)
+
+    return tensor_map
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -117,17 +129,18 @@ class Launcher:
             trace.guard(f"{trace.text(kinds)}({trace.text(symbols)}) == {trace.text(kinds(_as_example(symbols)))}")
         compiled = self._known[self._key(device, _as_example(arguments), options)]
         trace.lines[f"if {trace.text(_is_hooked)}(): return {trace.text(REFUSED)}"] = None
-        stream = trace.name(f"{trace.text(driver.active.get_current_stream)}({device})")
-        texts = [*map(trace.text, (*grid, 1, 1)[:3]), stream, *map(trace.text, _identity(compiled))]
-        makers = iter(triton_private.tensor_map_makers(compiled))
+        stream = Expression(trace.name(f"{trace.text(driver.active.get_current_stream)}({device})"))
+        makers, expanded = iter(triton_private.tensor_map_makers(compiled)), list[Any]()
         for x in arguments:
             if type(x) is Tiled:
-                # A cache stays where it is, and the allocator hands out the same few addresses for the rest.
-                make = trace.text(functools.lru_cache(_MAPS_KEPT)(next(makers)))
-                texts += make + trace.text((x.base, x.shape, x.strides)), *map(trace.text, (*x.shape, *x.strides))
+                make = trace.text(_remembering(next(makers), x.base.device))
+                expanded += Expression(make + trace.text((x.base, x.shape, x.strides))), *x.shape, *x.strides
             else:
-                texts.append(trace.text(x))
-        return f"{trace.text(triton_private.without_descriptors(compiled.run))}({', '.join(texts)})"
+                expanded.append(x)
+        launch, given = triton_private.innermost_call(
+            compiled, *(*grid, 1, 1)[:3], stream, *_identity(compiled), *expanded
+        )
+        return trace.text(launch) + trace.text(given)
 
     def _run(self, grid: tuple[int, ...], arguments: tuple[Any, ...], options: dict[str, Any], warmup: bool) -> Any:
         described = (_as_descriptor(x) if type(x) is Tiled else x for x in arguments)

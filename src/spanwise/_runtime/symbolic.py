@@ -17,6 +17,13 @@ MISS = object()
 """What the function returns when a guard fails."""
 
 
+class Expression:
+    """Python source that stands for a value."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class Source:
     """The lines of a function that read its arguments, compute and guard. They change nothing."""
 
@@ -36,8 +43,8 @@ class Source:
         self.lines[f"if not ({condition}): return MISS"] = None
 
     def text(self, value: Any) -> str:
-        """An expression for a `Symbol`, a tuple or a constant."""
-        if isinstance(value, Symbol):
+        """An expression for an `Expression`, a tuple or a constant."""
+        if isinstance(value, Expression):
             return value.name
         if isinstance(value, tuple):
             return f"({''.join(self.text(each) + ', ' for each in value)})"
@@ -69,7 +76,7 @@ def _comparison(sign: str, opposite: str, apply: Callable[[Any, Any], bool]) -> 
     return method
 
 
-class Symbol:
+class Symbol(Expression):
     """An integer that may differ in the next call. A comparison guards its outcome, and `int` its value.
 
     It has no hash, so it cannot get into a cache.

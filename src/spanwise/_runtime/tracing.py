@@ -53,12 +53,15 @@ class Trace(Source):
             return "0"
         return super().text(value)
 
-    def body(self, result: Any, device: torch.device) -> list[str]:
+    def body(self, call: str, result: Any, device: torch.device) -> list[str]:
+        """Of the function that `call` calls."""
         returned = result if type(result) is tuple else (result,)
         names = ", ".join("None" if x is None else self._variable(x) for x in returned)
         effects = [*self._allocations(returned, device), *(launch() for launch in self.launches)]
-        opening = f"with {self.text(made_current)}({self.text(device)}):"
-        return [*self.lines, opening, *(f" {line}" for line in effects), f"return {names}{',' * (returned is result)}"]
+        if device.index is not None:
+            self.lines[f"if {self.text(torch.accelerator.current_device_index)}() != {device.index}:"] = None
+            self.lines[f" with {self.text(made_current)}({self.text(device)}): return {call}"] = None
+        return [*self.lines, *effects, f"return {names}{',' * (returned is result)}"]
 
     def _variable(self, buffer: Buffer) -> str:
         return f"b{[id(each) for each in self.buffers].index(id(buffer))}"
@@ -180,17 +183,18 @@ class Traced(Generic[_Result]):
                 # True equals 1, which equals 1.0, but a check may take one and refuse another.
                 trace.guard(f"{name} is None" if x is None else f"type({name}) is {trace.text(type(x))}")
             stand_ins.append(x)
+        call = f"traced({', '.join(names)})"
         try:
             thread.trace = trace
             with _NoOps():
                 result = self.function(*stand_ins)
-            body = trace.body(result, arguments[0].device)
+            body = trace.body(call, result, arguments[0].device)
         except Exception:
             # The real call has just succeeded, so this is something that a stand-in cannot do.
             body = [*trace.lines, f"return {trace.text(REFUSED)}"]
         finally:
             thread.trace = None
-        source = "\n ".join([f"def traced({', '.join(names)}):", *body])
+        source = "\n ".join([f"def {call}:", *body])
         exec(compile(source, f"<trace of {self.function.__qualname__}>", "exec"), trace.globals)
         return trace.globals["traced"]
 

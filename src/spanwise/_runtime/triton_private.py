@@ -97,13 +97,19 @@ def can_launch_directly() -> bool:
     return True
 
 
-@functools.cache
-def without_descriptors(run: Any) -> Callable[..., None]:
-    """A compiled kernel's launcher, less the wrapper that turns a descriptor into a tensor map, a shape and strides."""
+def innermost_call(compiled: Any, *arguments: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """(function, arguments) that do what `compiled.run(*arguments)` does, with as few of its wrappers as they can.
+
+    A descriptor is given as a tensor map, a shape and strides. No argument is looked at.
+    """
+    run, seen = copy.copy(compiled.run), list[tuple[Any, ...]]()
     if inspect.isfunction(run.launch):
-        run = copy.copy(run)
         run.launch = inspect.getclosurevars(run.launch).nonlocals["launcher"]
-    return run
+    if run.global_scratch_size or run.profile_scratch_size or getattr(run, "gsan_enabled", False):
+        return run, arguments
+    launch, run.launch = run.launch, lambda *given: seen.append(given)
+    run(*arguments)
+    return launch, seen[0]
 
 
 def tensor_map_makers(compiled: Any) -> list[Callable[..., Any]]:

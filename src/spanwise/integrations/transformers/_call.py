@@ -29,27 +29,29 @@ class Call(NamedTuple):
 
     def next_token_labels(self) -> Any:
         """The `labels`, if Transformers' own loss is going to shift them by one token."""
-        is_unshifted = "labels" in self.arguments and "shift_labels" not in self.arguments
-        return self.arguments["labels"] if is_unshifted and self.shifts_labels else None
+        return self.arguments["labels"] if self.shifts_labels and "shift_labels" not in self.arguments else None
 
 
 def find(config: Any) -> Call | None:
     """The forward pass that asks for a mask with this config. There is none when `generate` makes masks ahead."""
     calls = list(_model_calls())
-    models: list[PreTrainedModel] = []
     merged: dict[str, Any] = {}
-    shifts_labels = False
+    heads: list[tuple[PreTrainedModel, Any]] = []
     for model, forward, arguments in calls:
         if model.config is not config and getattr(model.config, "text_config", None) is not config:
             break
         # Transformers' heads mean their arguments for the model inside. A user's own head may have other plans.
-        if models and not _is_from_transformers(forward):
+        if heads and not _is_from_transformers(forward):
             break
-        models.append(model)
-        shifts_labels |= model.can_generate() and all(map(_is_from_transformers, (forward, model.loss_function)))
+        heads.append((model, forward))
         merged = {name: value for name, value in arguments.items() if value is not None} | merged
-    if not models:
+    if not heads:
         return None
+    shifts_labels = "labels" in merged and any(
+        model.can_generate() and all(map(_is_from_transformers, (forward, model.loss_function)))
+        for model, forward in heads
+    )
+    models = [model for model, _ in heads]
     return Call(models, merged, any(map(has_cross_attention, {model for model, _, _ in calls})), shifts_labels)
 
 

@@ -8,6 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers.masking_utils import sdpa_mask
 
 from spanwise._runtime.compiling import never_compiled
+from spanwise._runtime.torch_private import version_of
 from spanwise.masks._mask import Mask, assemble
 from spanwise.masks._spans import from_blocks
 
@@ -45,7 +46,7 @@ _converted = WeakIdKeyDictionary()
 @never_compiled
 def from_prepared(prepared: Tensor, layer: torch.nn.Module, q_len: int, device: torch.device) -> Mask:
     """Converts once for a forward pass. Between two the tensor may be edited, which its version need not show."""
-    version = None if prepared.is_inference() else prepared._version
+    version = None if prepared.is_inference() else version_of(prepared)
     state, known = (q_len, device, version, id(getattr(layer, "config", None))), _converted.get(prepared)
     if known is None or known.state != state or id(layer) in known.layers or getattr(layer, "layer_idx", None) == 0:
         known = _converted[prepared] = _Converted(_convert(prepared, q_len).to(device), state, set())

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanwise._runtime.device import is_capturing
+from spanwise._runtime.torch_private import assert_async
 from spanwise.integrations.transformers._rules import Keys
 from spanwise.masks import _checks
 from spanwise.masks._spans import pair
@@ -106,7 +107,7 @@ def _boundaries(packing: Packing, batch: int, length: int, device: torch.device)
     is_right = (cuts == key_cuts).all() & (cuts.diff() >= 0).all() & (cuts[0] == 0) & (cuts[-1] == total)
     is_right = is_right & is_cut[:, 0].all()
     if torch.compiler.is_compiling() or is_capturing():
-        torch._assert_async(is_right, rule)
+        assert_async(is_right, rule)
     elif not is_right:
         raise ValueError(
             f"{rule}; the tokens are [{batch}, {length}], and they are {cuts.cpu().numpy()} and "

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.utils import is_tracing
+from transformers.utils.import_utils import is_tracing
 
 from spanwise._runtime.compiling import never_compiled
 from spanwise._runtime.device import is_capturing
