@@ -10,10 +10,8 @@ import importlib
 import json
 import multiprocessing
 import re
-import subprocess
 import sys
-import tempfile
-from collections import defaultdict
+from unittest import mock
 
 import torch
 import triton
@@ -30,49 +28,38 @@ from spanwise.context_parallel import _wire
 from spanwise.masks._plan_kernels import fill_with_kernels
 from spanwise.mla import _problem as mla
 from spanwise.testing._streams import local_workspaces
+from tests.assembly import assemble, awaits_first, disassemble, main_loop_spills, mixes_swizzles, serialises
 
 TARGETS = {"sm_80": 80, "sm_86": 86, "sm_90": 90, "sm_100": 100, "gfx942": "gfx942"}
 END = "exit status "
-
-
-def mixes_swizzles(ptx):
-    """Whether one address is the base of wgmma descriptors that differ in their high words: see `_blocks.py`."""
-    high_words = defaultdict(set)
-    for descriptor, base, constant in re.findall(r"(?:or.b64|add.s64)\s+(%rd\d+), (%rd\d+), (-?\d+);", ptx):
-        if re.search(rf"wgmma.mma_async.*{descriptor}\b", ptx):
-            high_words[base].add(int(constant) >> 32)
-    return any(len(words) > 1 for words in high_words.values())
-
-
-def serialises(kernel):
-    """Short of registers, ptxas waits after every product, and says so only in its log."""
-    # Triton's own listing ends after 4,096 instructions.
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
-    return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")
-
-
-def awaits_first(kernel):
-    """Whether it waits for the kernel ahead of it before it touches global memory or starts warps that do."""
-    before, wait, _ = kernel.asm["ttgir"].partition("griddepcontrol.wait")
-    accesses = r"\btt\.(load|store|atomic|descriptor|call)|async_(tma|copy)|ttg\.warp_specialize|\.global"
-    return bool(wait) and not re.search(accesses, before)
 
 
 def report(kernel):
     assert kernel.src.fn.cache_key.startswith("spanwise-") == triton_is_older("3.8"), "see keep_keys_steady"
     # The all-gather's tiles run beside its copiers, and flags order the two.
     if getattr(kernel.metadata, "launch_pdl", False) and kernel.name != "gather_matmul_kernel":
-        assert awaits_first(kernel), f"{kernel.name} starts early, and may race with the kernel ahead of it"
+        assert awaits_first(kernel.asm["ttgir"]), (
+            f"{kernel.name} starts early, and may race with the kernel ahead of it"
+        )
     assembly = kernel.asm.get("ptx") or kernel.asm["amdgcn"]
     words = ("mma", "mfma", "wgmma", "cp.async.bulk.tensor", "setmaxnreg", "sys.release", "sys.acquire")
     uses = [word for word in words if word in assembly]
     uses += ["fence.proxy"] * (kernel.name == "gather_matmul_kernel" and "fence.proxy.async;" in assembly)
     uses += ["mixed swizzles"] * ("wgmma" in uses and mixes_swizzles(assembly))
-    uses += ["serialised products"] * ("setmaxnreg" in uses and serialises(kernel))
-    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "uses": uses}))
+    spills = []
+    if "setmaxnreg" in uses:
+        sass = disassemble(kernel.asm["cubin"])
+        uses += ["serialised products"] * serialises(sass)
+        spills = main_loop_spills(sass)
+    print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "uses": uses, "spills": spills}))
+
+
+def report_starved(kernel):
+    """A known-bad sample: the same PTX, with too few registers for its workers. ptxas's log confirms both faults."""
+    if "setmaxnreg" in kernel.asm["ptx"]:
+        kernel.asm["cubin"], log = assemble(re.sub(r"(setmaxnreg\S+\s+)2\d\d;", r"\g<1>96;", kernel.asm["ptx"]))
+        assert "instructions are serialized" in log and re.search(r"[1-9]\d* bytes spill loads", log), log
+        report(kernel)
 
 
 MLA_VARIANTS = {
@@ -121,7 +108,8 @@ def launch_collectives(target, dtype, rows, variant):
 def main(target, backend, dtype, dim, v_dim, variant):
     from spanwise.platform._absent import compile_instead_of_launching
 
-    target = compile_instead_of_launching(TARGETS[target], report)
+    variant, *chosen = variant.split("+")
+    target = compile_instead_of_launching(TARGETS[target], report_starved if "starved" in chosen else report)
     if backend == "exchange":
         return next(workloads(["exchange"], [], [], [])).run()
     if backend == "hadamard":
@@ -132,7 +120,9 @@ def main(target, backend, dtype, dim, v_dim, variant):
         return launch_mla(target, backend.removeprefix("mla "), getattr(torch, dtype), int(dim), int(v_dim), variant)
     q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))
     plan, lse = sw.masks.causal(256)._plan, torch.zeros(1, 2, 256)
-    variant, *chosen = variant.split("+")
+    if "unguarded" in chosen:
+        # A known-bad sample: the blocks that the back end avoids.
+        mock.patch("spanwise.attention._triton._blocks._is_miscompiled", return_value=False).start()
     options = Options(0.1, 5.0 if "softcap" in chosen else None, 0.0, q.dtype, "deterministic" in chosen, None)
     problem, kernels = Problem(q, q, v, plan, options, target=target), load(backend)
     if variant in ("unaligned", "transposed"):

@@ -1,4 +1,4 @@
-"""Every kernel compiles for its targets, uses their matrix units, and fits their shared memory."""
+"""Every kernel compiles for its targets, uses their matrix units, fits their shared memory, and does not spill."""
 
 import json
 import os
@@ -8,6 +8,7 @@ from subprocess import PIPE, STDOUT, Popen
 
 import pytest
 
+from spanwise._runtime.versions import triton_is_older
 from spanwise.platform._toolchain import ARCHITECTURES
 from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 
@@ -15,6 +16,34 @@ HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kern
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
 FEW_QUERIES = {"few_queries_kernel", "combine_kernel"}
 ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
+
+# LDL and STL in all of a Hopper kernel's main loops, under Triton 3.6, 3.7, 3.8 and 3.9. Any other kernel has none.
+KNOWN_SPILLS = {
+    "backward_kernel 64": (87, 76, 66, 98),
+    "backward_kernel 96 softcap": (23, 41, 27, 27),
+    "backward_kernel 128": (0, 1, 0, 6),
+    "backward_kernel 128 deterministic": (0, 0, 0, 2),
+    "forward_kernel 96 softcap": (0, 0, 0, 10),
+    "forward_kernel 128": (0, 0, 0, 10),
+    "forward_kernel 128 deterministic": (0, 0, 0, 10),
+    "forward_kernel 192": (0, 0, 0, 2),
+    "forward_kernel 256 softcap": (0, 0, 0, 2),
+    "dq_kernel 192": (0, 0, 0, 2),
+    "dq_kernel 256 softcap": (0, 0, 0, 10),
+    "wide_backward_kernel 256 softcap": (0, 0, 0, 1),
+    "attend_kernel FP8, few heads": (5, 1, 0, 0),
+    "attend_kernel many heads": (0, 0, 2, 53),
+    "attend_kernel small pages": (0, 0, 1, 53),
+    "attend_kernel everything": (0, 0, 4, 16),
+}
+
+
+def assert_no_new_spills(kernel, *words):
+    label = " ".join(map(str, (kernel["name"], *words)))
+    column = sum(not triton_is_older(version) for version in ("3.7", "3.8", "3.9"))
+    known = KNOWN_SPILLS[label][column] if label in KNOWN_SPILLS else 0
+    assert kernel["spills"], f"no main loop was found in {label}"
+    assert sum(kernel["spills"]) <= known, f"the main loops of {label} spill {kernel['spills']}, up from {known} in all"
 
 
 def shared_bytes(target):
@@ -39,12 +68,14 @@ def compile_kernels():
             joined = by_name[kernel["name"]]
             joined["shared"] = max(joined["shared"], kernel["shared"])
             joined["uses"] += [use for use in kernel["uses"] if use not in joined["uses"]]
+            joined["spills"] = max(joined["spills"], kernel["spills"], key=sum)
         return by_name
 
     with Popen(command, env=environment, cwd=Path(__file__).parents[2], text=True, **pipes) as server:
         yield ask
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "variant"),
@@ -60,12 +91,14 @@ def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
             assert {"mma", "mfma"} & set(kernel["uses"]), name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("target", "dim", "v_dim"), [("sm_86", 256, 256), ("gfx942", 256, 256), ("sm_90", 72, 24)])
 def test_few_queries_kernels_at_the_extremes(compile_kernels, target, dim, v_dim):
     kernel = compile_kernels(target, "triton", "float16", dim, v_dim, "forward")["few_queries_kernel"]
     assert kernel["shared"] <= shared_bytes(target) and "mixed swizzles" not in kernel["uses"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dim", "v_dim", "variant"), [(24, 16, "unaligned"), (32, 32, "transposed"), (192, 64, "transposed")]
 )
@@ -75,6 +108,20 @@ def test_no_kernel_has_the_pattern_that_ptxas_gets_wrong(compile_kernels, dim, v
     assert [name for name, kernel in kernels.items() if "mixed swizzles" in kernel["uses"]] == []
 
 
+@pytest.mark.slow
+def test_that_pattern_is_found_where_the_back_end_does_not_avoid_it(compile_kernels):
+    kernels = compile_kernels("sm_90", "triton", "float16", 24, 16, "unaligned+unguarded")
+    assert "mixed swizzles" in kernels["forward_kernel"]["uses"]
+
+
+@pytest.mark.slow
+def test_serialised_products_and_spills_are_found_in_a_kernel_that_lacks_registers(compile_kernels):
+    kernel = compile_kernels("sm_90", "hopper", "bfloat16", 64, 64, "forward+starved")["forward_kernel"]
+    assert "serialised products" in kernel["uses"]
+    assert len(kernel["spills"]) == 2 and all(kernel["spills"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything"), ("float32", "sparse")]
@@ -87,6 +134,7 @@ def test_mla_kernels(compile_kernels, target, dtype, variant):
     assert "mixed swizzles" not in kernels["attend_kernel"]["uses"]
 
 
+@pytest.mark.slow_except("plain")
 @pytest.mark.parametrize("variant", MLA_VARIANTS)
 def test_hopper_mla_kernels(compile_kernels, variant):
     kernels = compile_kernels(
@@ -98,8 +146,10 @@ def test_hopper_mla_kernels(compile_kernels, variant):
     assert uses == {"mma", "wgmma", "setmaxnreg"} | (
         {"cp.async.bulk.tensor"} if variant in ("plain", "many heads") else set()
     )
+    assert_no_new_spills(kernels["attend_kernel"], variant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "variant", "backward"),
     [
@@ -123,14 +173,17 @@ def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
         assert kernels[name]["shared"] + uncounted <= shared_bytes("sm_90")
         assert {"wgmma", "cp.async.bulk.tensor", "setmaxnreg"} <= set(kernels[name]["uses"])
         assert not {"mixed swizzles", "serialised products"} & set(kernels[name]["uses"])
+        assert_no_new_spills(kernels[name], dim, *variant.split("+")[1:])
 
 
+@pytest.mark.slow_except("sm_90")
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_exchange_kernel(compile_kernels, target):
     uses = compile_kernels(target, "exchange", *"----")["exchange_kernel"]["uses"]
     assert uses == (["sys.release", "sys.acquire"] if target == "sm_90" else [])
 
 
+@pytest.mark.slow_except("sm_90-bfloat16")
 @pytest.mark.parametrize(
     ("target", "dtype", "rows", "variant"),
     [
@@ -158,6 +211,7 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
         assert {"sys.release", "sys.acquire"} <= uses[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype", "width"),
     [
