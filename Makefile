@@ -4,20 +4,29 @@ BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 export PYTHONPATH := src
 
-.PHONY: demo test lint bench tritons emulate
+.PHONY: demo test test-slow test-all lint bench tritons emulate
 
 demo: $(READY)
 	$(BIN)/python -m spanwise demo $(FILES)
 
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16
-EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate tests/attention tests/emulator
+EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate
+EMULATED_IN_TESTS = tests/attention/test_stages.py tests/emulator
 
+# Every operation and back end, in a few minutes.
 test: lint
-	$(PYTEST) --dist loadgroup
-	$(EMULATE) -k "test_stages or test_faults"
+	$(PYTEST) --dist loadgroup -m "not slow"
+	$(EMULATE) $(EMULATED_IN_TESTS) -m "not slow"
+
+# What `test` leaves out: the compile matrix, most runs on several processes or the emulator, and downloaded models.
+test-slow: $(READY)
+	$(PYTEST) --dist loadgroup -m slow
+	$(EMULATE) $(EMULATED_IN_TESTS) -m slow
+
+test-all: test test-slow
 
 emulate: $(READY)
-	$(EMULATE)
+	$(EMULATE) tests/attention tests/emulator
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import random
 
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 from spanwise._runtime.versions import triton_version
 from spanwise._runtime.warn import warn_once
 from tests import interpreter
+from tests.rank_pool import RankPool
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     # The workers fill the cores already, so the processes that they start get one thread too.
@@ -50,9 +52,17 @@ def pytest_report_header(config):
     return f"spanwise: torch {torch.__version__}, Triton {triton_version()}; kernels run on {where}"
 
 
+# First, since `-m` and xdist read the marks that this adds.
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.option.emulate:
         items[:] = [item for item in items if item.get_closest_marker("hopper")]
+    for item in items:
+        if (quick := item.get_closest_marker("slow_except")) and not any(x in item.callspec.id for x in quick.args):
+            item.add_marker("slow")
+        # One worker takes them all, so that only one pool is started.
+        if "rank_pool" in item.fixturenames and not item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.xdist_group("rank-pool"))
 
 
 def pytest_runtest_setup(item):
@@ -62,6 +72,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA device")
     if item.get_closest_marker("hopper") and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs an sm_90 GPU")
+
+
+@pytest.fixture(scope="session")
+def rank_pool():
+    with contextlib.closing(RankPool()) as pool:
+        yield pool
 
 
 @pytest.fixture(autouse=True)

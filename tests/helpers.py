@@ -132,23 +132,32 @@ def _largest(x):
     return x.abs().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if x.numel() else 0.0
 
 
-def _assert_within_bound(errors):
-    """Each entry is (name, our largest error, the most that is allowed) for one call."""
-    for name in dict.fromkeys(name for name, _, _ in errors):
-        error, allowed = map(max, zip(*(figures for each, *figures in errors if each == name), strict=True))
-        assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
+def _assert_within_bound(name, error, allowed):
+    assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
 
 
-def pooled(setup):
-    """`for pool in pooled(setup): check(..., pool=pool)` takes the largest errors over several draws of the values.
+def pooled(setup, names=("dsinks",)):
+    """`for pool in pooled(setup): check(..., pool=pool)` judges the named results over several draws of the values.
 
-    A result with one or two degrees of freedom, such as a sink's gradient, has one rounding error and not a largest
-    one: in 16 bits, plain PyTorch's is often near 0 by chance. Wider dtypes get one draw.
+    Name only results with one or two degrees of freedom in a head, such as a sink's gradient. They have one rounding
+    error and not a largest one: in 16 bits, plain PyTorch's is often near 0 by chance. Every other result is held to
+    the bound in each draw. Wider dtypes get one draw.
     """
-    errors = []
-    for _ in range(8 if setup.dtype.itemsize == 2 else 1):
-        yield errors
-    _assert_within_bound(errors)
+    pool = {name: [] for name in names}
+    for _ in range(8 if names and setup.dtype.itemsize == 2 else 1):
+        yield pool
+    for name, figures in pool.items():
+        if figures:
+            _assert_within_bound(name, *map(max, zip(*figures, strict=True)))
+
+
+def few_degrees_of_freedom(visible, *, sinks=None, lse_loss=False):
+    """The names for `pooled`, given the bool [B, Hm, Sq, Sk] of what each row sees.
+
+    dQ and dK are made of the scores' gradients. A row's sum to 0, unless a sink or a loss on the LSE frees them.
+    """
+    free = (visible.sum(3) - int(sinks is None and not lse_loss)).clamp(min=0).sum((0, 2)).max()
+    return ("dsinks",) * (sinks is not None) + ("dq", "dk") * (1 <= free.item() <= 2)
 
 
 def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
@@ -169,7 +178,6 @@ def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
     plain = plain | {"lse": lse.float()}
     is_empty = exact["lse"] == -torch.inf
     gradient_size = max((_largest(x) for name, x in exact.items() if name.startswith("d")), default=0)
-    errors = [] if pool is None else pool
     for name, x in got.items():
         truth, usual = exact[name], plain[name]
         assert x.shape == truth.shape, name
@@ -182,9 +190,11 @@ def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
         size = max(1, gradient_size if name.startswith("d") else _largest(truth))
         own, sums = (torch.float32, torch.float32) if name == "lse" else (dtype, wide)
         floor = torch.finfo(own).eps / 2 * _largest(truth) + 16 * torch.finfo(sums).eps * size
-        errors.append((name, _largest(x - truth), 2 * _largest(usual - truth) + floor))
-    if pool is None:
-        _assert_within_bound(errors)
+        figures = _largest(x - truth), 2 * _largest(usual - truth) + floor
+        if pool and name in pool:
+            pool[name].append(figures)
+        else:
+            _assert_within_bound(name, *figures)
 
 
 def dropout_factors(seed, dropout, batch, heads, q_len, k_len):

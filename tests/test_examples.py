@@ -30,10 +30,11 @@ def _losses(rank, device, strategy):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_train_packed_has_the_same_losses_on_1_2_and_4_ranks(device):
+def test_train_packed_has_the_same_losses_on_1_2_and_4_ranks(rank_pool, device):
     runs = ((1, "auto"), (2, "auto"), (4, "ring"))
-    one, *others = (sw.testing.run_ranks(_losses, n, device, how, device=device, timeout=600)[0] for n, how in runs)
+    one, *others = (rank_pool.run(_losses, n, device, how, device=device)[0] for n, how in runs)
     assert len(one) == 6 and one[-1] < one[0] - 1
     # On a GPU the model runs in bfloat16.
     assert others == [pytest.approx(one, rel=1e-5 if device == "cpu" else 5e-3)] * 2
@@ -43,8 +44,9 @@ def _mlp_losses(rank):
     return runpy.run_path(str(EXAMPLES / "sequence_parallel_mlp.py"))["train"](dist.group.WORLD, torch.device("cpu"))
 
 
-def test_the_sequence_parallel_mlp_learns_the_same_on_1_and_3_ranks():
-    one, three = (sw.testing.run_ranks(_mlp_losses, n, timeout=600)[0] for n in (1, 3))
+@pytest.mark.slow
+def test_the_sequence_parallel_mlp_learns_the_same_on_1_and_3_ranks(rank_pool):
+    one, three = (rank_pool.run(_mlp_losses, n)[0] for n in (1, 3))
     assert one[-1] < one[0] / 2 and three == pytest.approx(one, rel=1e-4)
 
 
@@ -57,8 +59,9 @@ def _diverge(rank):
             _losses(rank, "cpu", "auto")
 
 
-def test_training_that_diverges_stops_with_an_error():
-    sw.testing.run_ranks(_diverge, 1, timeout=600)
+@pytest.mark.slow
+def test_training_that_diverges_stops_with_an_error(rank_pool):
+    rank_pool.run(_diverge, 1)
 
 
 @pytest.mark.parametrize(

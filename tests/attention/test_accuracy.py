@@ -13,6 +13,7 @@ from tests import strategies
 from tests.helpers import HOPPER, HOPPER_64, HOPPER_OTHERS, TORCH, TRITON, Setup, check, every_kernel, over
 
 
+@pytest.mark.slow_except("torch-float32-64")
 @over(
     TORCH,
     Setup("torch", torch.float64, 8, 5),
@@ -64,6 +65,7 @@ def test_narrow_keys_and_values_that_are_laid_out_unalike(setup, layout):
     check(setup, q, k, v, causal=True)
 
 
+@pytest.mark.slow_except("torch-", "causal_documents-", "global_window-")
 @every_kernel
 @pytest.mark.parametrize("family", FAMILIES)
 def test_flashmask_family(setup, family):
@@ -121,6 +123,7 @@ def test_float32_output_is_not_rounded(setup):
     assert (out != out.to(setup.dtype)).float().mean() > 0.9
 
 
+@pytest.mark.slow_except("torch-")
 @over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16), HOPPER, HOPPER_64, Setup("hopper", torch.float16, 256))
 @pytest.mark.parametrize("softcap", [1.5, 50.0])
 def test_softcap(setup, softcap):
@@ -128,6 +131,7 @@ def test_softcap(setup, softcap):
     check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, softcap=softcap)
 
 
+@pytest.mark.slow_except("torch-", "'seed': 1}-triton-float16")
 @over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16))
 @pytest.mark.parametrize(
     "options", [{"dropout": 0.3, "seed": -(2**40) + 7}, {"softcap": 2.0, "dropout": 0.1, "seed": 1}], ids=str
@@ -137,6 +141,7 @@ def test_dropout(setup, options):
     check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, **options)
 
 
+@pytest.mark.slow_except("torch-", "40-72")
 @over(
     *(
         Setup(backend, torch.float16, *dims)
@@ -162,6 +167,7 @@ def test_grouped_heads_with_a_mask_each(setup):
     check(setup, *setup.inputs(200, batch=2, heads=6, kv_heads=2), mask)
 
 
+@pytest.mark.slow_except("torch-")
 @every_kernel
 def test_a_key_with_the_most_spans(setup):
     visible = (torch.arange(512)[:, None] + torch.arange(3)) % 2 == 0

@@ -62,6 +62,7 @@ def test_a_loss_on_the_lse_alone(setup):
     assert got["dq"].any()
 
 
+@pytest.mark.slow_except("torch-")
 @over(TORCH, TRITON, Setup("triton", torch.float32, 32, 16), HOPPER, HOPPER_64, *HOPPER_OTHERS)
 @pytest.mark.parametrize("filler", [1e4, "largest"])
 @pytest.mark.parametrize("kind", ["padding", "ids"])
@@ -105,6 +106,7 @@ def assert_same(got, expected, setup):
         )
 
 
+@pytest.mark.slow_except("torch-")
 @every_kernel
 def test_nan_in_the_next_batch_row_reaches_nothing(setup):
     *tensors, dout = (*setup.inputs(130, batch=2), setup.dout(130, batch=2))
@@ -138,6 +140,7 @@ def test_the_smallest_weights_count_and_those_that_underflow_are_zero(setup):
     assert out.item() == pytest.approx(16 * limits.tiny * limits.max, rel=1e-4)
 
 
+@pytest.mark.slow_except("torch-")
 @every_kernel
 def test_views_of_a_fused_tensor_and_the_gradient_of_a_sum(setup):
     def split(x):

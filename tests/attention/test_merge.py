@@ -19,6 +19,7 @@ def merge_with_gradients(*parts, sinks=None):
     return out.flatten()[0].item(), lse.item(), [grad.flatten()[0].item() for grad in grads]
 
 
+@pytest.mark.slow_except("torch-")
 @every_backend
 def test_merged_parts_equal_one_call(setup):
     q, k, v = setup.inputs(200, heads=4, kv_heads=2)
@@ -64,6 +65,7 @@ def test_nan_in_a_real_part_stays(bad):
     assert math.isnan(merge_with_gradients(part(*bad), part(3.0, 1.0))[0])
 
 
+@pytest.mark.slow
 def test_opcheck_and_compile():
     outs = [torch.randn(1, 5, 2, 3, dtype=torch.bfloat16, requires_grad=True) for _ in range(2)]
     lses = [torch.randn(1, 2, 5, requires_grad=True) for _ in range(2)]

@@ -38,6 +38,7 @@ def test_opcheck(setup):
     )
 
 
+@pytest.mark.slow
 @on_any_device
 def test_compiles_whole_and_new_masks_compile_nothing(setup):
     torch.compiler.reset()
@@ -58,6 +59,7 @@ def test_compiles_whole_and_new_masks_compile_nothing(setup):
         torch.testing.assert_close(got, with_gradients(layer, tensors, mask))
 
 
+@pytest.mark.slow
 @over(TORCH, HOPPER)
 def test_inductor_compiles_a_step_that_builds_its_mask(setup):
     torch.compiler.reset()

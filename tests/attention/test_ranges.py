@@ -28,6 +28,7 @@ def with_offsets(setup):
     return q, k + 3 * setup.randn(setup.dim), v + 3 * setup.randn(setup.dim)
 
 
+@pytest.mark.slow_except("False-torch-bfloat16")
 @in_16_bits
 @pytest.mark.parametrize("causal", [False, True])
 def test_a_float32_output_keeps_dq_within_the_bound_under_common_offsets(setup, causal):
@@ -55,6 +56,7 @@ def test_scores_of_2_to_the_24_pick_their_key(setup, q_len):
     assert all(x.isfinite().all() for x in got.values())
 
 
+@pytest.mark.slow_except("torch-")
 @over(TORCH, TRITON, HOPPER)
 @pytest.mark.parametrize("q_len", [4, 150])
 @pytest.mark.parametrize(

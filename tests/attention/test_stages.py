@@ -14,6 +14,7 @@ from spanwise.testing._reference import dense_attention
 from tests.helpers import assert_accurate, every_kernel
 
 
+@pytest.mark.slow_except("torch-", "1-2-hopper-bfloat16-128")
 @every_kernel
 @pytest.mark.parametrize(("batch", "kv_heads"), [(1, 2), (2, 4)])
 def test_stages_add_up_to_one_call(setup, batch, kv_heads):

@@ -14,6 +14,7 @@ from spanwise.cli._corpus import pack
 from spanwise.cli._main import main
 
 
+@pytest.mark.slow
 def test_demo_learns_real_text_and_agrees_with_pytorch(capsys):
     assert main(["demo", "--steps", "8"]) == 0
     output, progress = capsys.readouterr()
@@ -26,6 +27,7 @@ def test_demo_learns_real_text_and_agrees_with_pytorch(capsys):
     assert re.search(r"[\d,]+ tokens a second", output) and re.search(r"speed-up +[\d.]+x", output)
 
 
+@pytest.mark.slow
 def test_demo_on_ranks_trains_as_on_one(capsys):
     losses = []
     for ranks in "13":
@@ -70,6 +72,7 @@ def test_an_empty_file_is_skipped_with_a_note(command, tmp_path, monkeypatch, ca
     assert results[0][1] == [] and results[1] == (results[0][0], notes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["show", "demo", "--help"])
 def test_a_pipe_with_no_reader_ends_a_command_in_silence(command, tmp_path):
     reader, writer = os.pipe()

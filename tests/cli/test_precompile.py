@@ -28,6 +28,7 @@ def precompile(cache, *arguments, **variables):
     return run_python("-m", "spanwise", "precompile", "--jobs", 1, *arguments, TRITON_CACHE_DIR=cache, **variables)
 
 
+@pytest.mark.slow
 def test_cuda_12_6_skips_sm_100_and_builds_the_rest(tmp_path):
     done = precompile(tmp_path, "--arch", "80,90,100", "--only", "exchange", **dict.fromkeys(PTXAS, old_ptxas()))
     assert done.returncode == 0, done.stderr[-3000:]
@@ -37,6 +38,7 @@ def test_cuda_12_6_skips_sm_100_and_builds_the_rest(tmp_path):
     assert built == {80, 90}
 
 
+@pytest.mark.slow
 def test_hadamard_is_built_at_the_widths_that_are_asked_for(tmp_path, capsys):
     done = precompile(tmp_path, "--arch", "90", "--only", "hadamard", "--dtype", "float16", "--width", "20,128")
     # Only the second has blocks of 128, whose scales are rounded in two ways.
@@ -65,6 +67,7 @@ def test_a_dry_run_prints_the_decisions(monkeypatch, capsys, tmp_path, options, 
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_to_build_fails_the_command(tmp_path):
     broken = dict.fromkeys(PTXAS, write_broken_ptxas(tmp_path))
     done = precompile(tmp_path, "--arch", "80", "--only", "exchange", **broken)
@@ -77,6 +80,7 @@ def press_ctrl_c(process):
     os.killpg(process.pid, signal.SIGINT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("stop", "is_compiling", "status"),
     [(press_ctrl_c, False, 130), (press_ctrl_c, True, 130), (subprocess.Popen.kill, True, -signal.SIGKILL)],
@@ -106,6 +110,7 @@ def test_a_stopped_command_ends_at_once_with_its_workers(tmp_path, stop, is_comp
     assert process.returncode == status and "Traceback" not in output and "kernels are" not in output, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", ["90", pytest.param("here", marks=pytest.mark.gpu)])
 def test_first_calls_compile_nothing(tmp_path, arch):
     """The cache is filled with the GPU hidden. Only the mask's kernels need one to be looked up."""
@@ -122,6 +127,7 @@ def test_first_calls_compile_nothing(tmp_path, arch):
     assert ("_plan_keys" in seen["cached"]) == (arch == "here")
 
 
+@pytest.mark.slow
 def test_every_part_and_option_covers_the_variants_that_calls_need():
     cases = ("options", "ranks", "mla", "exchange", "hadamard", "collectives")
     done = run_python("-m", "tests.cli.variants", *cases, CUDA_VISIBLE_DEVICES="")

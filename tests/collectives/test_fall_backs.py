@@ -94,6 +94,7 @@ def check_faults(rank, folder):
     return rank
 
 
+@pytest.mark.slow
 def test_one_ranks_fault_takes_all_off_the_kernels(tmp_path):
     assert sw.testing.run_ranks(check_faults, 2, tmp_path, device=DEVICE, timeout=600) == [0, 1]
 

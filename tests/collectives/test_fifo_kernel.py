@@ -64,6 +64,7 @@ def check_all(rank, path):
     return rank
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
 def test_the_kernel_exchanges_between_processes_and_reports_failures(tmp_path):
     path = tmp_path / "workspace"

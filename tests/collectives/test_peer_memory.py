@@ -178,6 +178,7 @@ def check_all(rank, size, folder):
     return rank
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [3, pytest.param(8, marks=pytest.mark.gpu)])
 def test_the_kernels_equal_one_device(size, tmp_path):
     assert sw.testing.run_ranks(check_all, size, size, tmp_path, device=DEVICE, timeout=900) == list(range(size))
@@ -224,5 +225,6 @@ def check_failures(rank, folder):
     return rank
 
 
+@pytest.mark.slow
 def test_failures_end_in_nan_and_an_error_and_a_workspace_goes_with_its_group(tmp_path):
     assert sw.testing.run_ranks(check_failures, 2, tmp_path, device=DEVICE, timeout=900) == [0, 1]

@@ -1,4 +1,4 @@
-"""The collectives on real processes. Starting those is most of the time, so each set runs all the checks."""
+"""The collectives on real processes. Each count of ranks runs all the checks."""
 
 import os
 from unittest import mock
@@ -188,6 +188,7 @@ def check_all(rank, size, device, setup):
 ON_GPU = [pytest.mark.gpu, pytest.mark.hopper]
 
 
+@pytest.mark.slow_except("gloo-3")
 @pytest.mark.parametrize(
     ("size", "setup"),
     [
@@ -195,6 +196,5 @@ ON_GPU = [pytest.mark.gpu, pytest.mark.hopper]
         *(pytest.param(size, HOPPER, id=f"hopper-nccl-{size}", marks=ON_GPU) for size in (2, 4)),
     ],
 )
-def test_each_collective_equals_one_device(size, setup):
-    ranks = sw.testing.run_ranks(check_all, size, size, setup.device, setup, device=setup.device, timeout=600)
-    assert ranks == list(range(size))
+def test_each_collective_equals_one_device(rank_pool, size, setup):
+    assert rank_pool.run(check_all, size, size, setup.device, setup, device=setup.device) == list(range(size))

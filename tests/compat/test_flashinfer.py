@@ -68,6 +68,7 @@ def test_views(device):
     check(new_workspace(2, device), out[..., 1:8], stats[..., 2:4])
 
 
+@pytest.mark.slow
 @on_each_device
 def test_thousands_of_rounds_with_one_slow_rank(device):
     # A stream takes only so many launches before its host waits, so each rank's are queued in batches.

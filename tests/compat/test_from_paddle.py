@@ -46,15 +46,18 @@ def run(*command):
         assert process.returncode == 0, log.read()
 
 
+@pytest.mark.slow
 def test_paddles_tensors():
     run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", HERE / "paddle_tensors.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["blocked", "scoped", "imported_first"])
 def test_beside_enable_compat(order):
     run(sys.executable, HERE / "paddle_proxy.py", order)
 
 
+@pytest.mark.slow
 def test_two_ranks_under_paddles_launcher(tmp_path):
     try:
         subprocess.run([*LOOPBACK_ONLY, "true"], check=True, capture_output=True)

@@ -154,6 +154,7 @@ def _on_a_rank(rank, device):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_three_ranks_equal_one_device(device):
     results = sw.testing.run_ranks(_on_a_rank, 3, device, device=device, timeout=900)

@@ -83,29 +83,33 @@ def test_bad_arguments_are_named(key_shape, mask, error, cause):
         ours(torch.zeros(1, 4, 9, 8), torch.zeros(key_shape), torch.zeros(key_shape), mask)
 
 
-def _pytorchs_ring_cases(rank, device, dtype, is_causal):
-    """The shapes, inputs, loss and tolerances of PyTorch's own test of its ring attention.
-
-    That test compares a function across ranks with itself on one device, and so does this, in float32. Its tolerances
-    are for that alone: PyTorch's own bfloat16 gradients on a CPU are three of them from the truth.
-    """
-    world_size, length = dist.get_world_size(), 1024 * dist.get_world_size()
-    atol, rtol = (2e-6, 1e-5) if dtype == torch.float32 else (8e-3 * world_size, 1e-3 * world_size)
-    torch.manual_seed(10)
-    tensors = torch.rand(3, 8, 8, length, 32, dtype=dtype, device=device)
-    expected = list(with_gradients(ours, tensors.float(), is_causal=is_causal))
+def _ring_matches(rank, device, tensors, expected, is_causal, tolerances):
+    tensors = tensors.to(device)
     calls = (ours, torch.compile(ours, fullgraph=True, backend="aot_eager"))
     for kind, strategy, call in itertools.product(("contiguous", "zigzag"), ("ring", "gather"), calls):
-        placement = getattr(sw.Placement, kind)(length, dist.group.WORLD, strategy=strategy)
+        placement = getattr(sw.Placement, kind)(tensors.shape[3], dist.group.WORLD, strategy=strategy)
         got = with_gradients(call, placement.shard(tensors, 3), is_causal=is_causal, placement=placement)
-        torch.testing.assert_close([placement.unshard(x, 2).float() for x in got], expected, atol=atol, rtol=rtol)
+        torch.testing.assert_close([placement.unshard(x, 2).cpu().double() for x in got], expected, **tolerances)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_pytorchs_ring_attention_cases(device, dtype, is_causal):
-    sw.testing.run_ranks(_pytorchs_ring_cases, 2, device, dtype, is_causal, device=device, timeout=900)
+def test_pytorchs_ring_attention_cases(rank_pool, device, dtype, is_causal):
+    """The shapes, inputs, loss and tolerances of PyTorch's own test of its ring attention.
+
+    That test compares a function across ranks with itself on one device. This one compares with SDPA in float64.
+    """
+    world_size = 2
+    atol, rtol = (2e-6, 1e-5) if dtype == torch.float32 else (8e-3 * world_size, 1e-3 * world_size)
+    torch.manual_seed(10)
+    tensors = torch.rand(3, 8, 8, 1024 * world_size, 32, dtype=dtype)
+    # A batch entry at a time, since on a GPU SDPA in float64 holds every score.
+    entries = (with_gradients(theirs, x.to(device, torch.float64), is_causal=is_causal) for x in tensors.split(1, 1))
+    expected = [torch.cat(parts).cpu() for parts in zip(*entries, strict=True)]
+    arguments = (device, tensors, expected, is_causal, {"atol": atol, "rtol": rtol})
+    rank_pool.run(_ring_matches, world_size, *arguments, device=device, timeout=900)
 
 
 def _with_pytorchs_masks(rank):
@@ -121,5 +125,5 @@ def _with_pytorchs_masks(rank):
         torch.testing.assert_close([placement.unshard(x, 2) for x in got], list(expected))
 
 
-def test_a_bool_mask_and_a_causal_bias_across_ranks():
-    sw.testing.run_ranks(_with_pytorchs_masks, 2)
+def test_a_bool_mask_and_a_causal_bias_across_ranks(rank_pool):
+    rank_pool.run(_with_pytorchs_masks, 2)

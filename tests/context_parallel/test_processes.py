@@ -1,6 +1,6 @@
 """Real processes: gloo on the CPU, and NCCL with the ranks sharing whatever GPUs there are.
 
-Starting them takes seconds, so each run makes several checks. Every rank draws the same global tensors.
+On a GPU they take seconds to start, so each run makes several checks. Every rank draws the same global tensors.
 """
 
 import datetime
@@ -18,19 +18,19 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import spanwise as sw
 from tests import strategies
-from tests.helpers import HOPPER, TORCH, TRITON, check, differentiate, over, pooled
+from tests.helpers import HOPPER, TORCH, TRITON, check, differentiate, few_degrees_of_freedom, over, pooled
 from tests.helpers import run as run_call
 from tests.sharding import STRATEGIES, on_world, run_on_placement
 
 SMALL = TORCH._replace(dim=8, v_dim=4)
 
 
-def run(setup, fn, world_size, *args):
+def run(run_ranks, setup, fn, world_size, *args):
     def seeded(rank):
         torch.manual_seed(0)
         return fn(rank, setup, *args)
 
-    return sw.testing.run_ranks(seeded, world_size, device=setup.device, timeout=600)
+    return run_ranks(seeded, world_size, device=setup.device, timeout=600)
 
 
 def draw_cases(count):
@@ -51,7 +51,7 @@ def _equals_one_device(rank, setup, cases):
     world_size = dist.get_world_size()
     for turn, strategy in enumerate((*STRATEGIES, "auto")):
         holds = functools.partial(check, setup, runner=on_world(strategy), judge=turn % world_size)
-        for pool in pooled(setup):
+        for pool in pooled(setup, few_degrees_of_freedom(torch.ones(1, 1, world_size - 1, world_size - 1).tril())):
             holds(*setup.inputs(world_size - 1), causal=True, pool=pool)
         for length in (7, 698):
             holds(*setup.inputs(length), causal=True)
@@ -65,6 +65,7 @@ def _equals_one_device(rank, setup, cases):
     return dist.get_backend()
 
 
+@pytest.mark.slow_except("gloo-2")
 @pytest.mark.parametrize(
     ("setup", "world_size"),
     [
@@ -73,10 +74,10 @@ def _equals_one_device(rank, setup, cases):
         pytest.param(TRITON._replace(on="cuda"), 2, id="triton-nccl-2", marks=pytest.mark.gpu),
     ],
 )
-def test_every_strategy_equals_one_device(setup, world_size):
+def test_every_strategy_equals_one_device(rank_pool, setup, world_size):
     cases = draw_cases(8 if setup.device == "cpu" else 3)
     expected = "gloo" if setup.device == "cpu" else "nccl"
-    assert run(setup, _equals_one_device, world_size, cases) == [expected] * world_size
+    assert run(rank_pool.run, setup, _equals_one_device, world_size, cases) == [expected] * world_size
 
 
 def _documents_are_isolated(setup, strategy):
@@ -155,9 +156,10 @@ def _as_a_model_uses_it(rank, setup):
     _a_callers_own_chunks_need_no_padding(rank, setup)
 
 
+@pytest.mark.slow
 @over(SMALL, HOPPER)
-def test_isolated_documents_mixed_layers_and_unshard(setup):
-    run(setup, _as_a_model_uses_it, 2)
+def test_isolated_documents_mixed_layers_and_unshard(rank_pool, setup):
+    run(rank_pool.run, setup, _as_a_model_uses_it, 2)
 
 
 def _on_a_mesh(rank, setup):
@@ -174,8 +176,9 @@ def _on_a_mesh(rank, setup):
     return placement.rank, placement.world_size, alone.world_size
 
 
-def test_groups_within_a_mesh():
-    assert run(SMALL, _on_a_mesh, 4) == [(0, 2, 1), (0, 2, 1), (1, 2, 1), (1, 2, 1)]
+@pytest.mark.slow
+def test_groups_within_a_mesh(rank_pool):
+    assert run(rank_pool.run, SMALL, _on_a_mesh, 4) == [(0, 2, 1), (0, 2, 1), (1, 2, 1), (1, 2, 1)]
 
 
 def _disagreeing(rank, setup):
@@ -224,9 +227,10 @@ def _disagreeing(rank, setup):
         check(setup, *setup.inputs(300), mask, runner=functools.partial(run_on_placement, placement))
 
 
+@pytest.mark.slow
 @over(SMALL, HOPPER)
-def test_ranks_that_disagree_all_raise_and_can_go_on(setup):
-    run(setup, _disagreeing, 3)
+def test_ranks_that_disagree_all_raise_and_can_go_on(rank_pool, setup):
+    run(rank_pool.run, setup, _disagreeing, 3)
 
 
 def _beside_a_lost_rank(rank, setup, strategy, fate, folder):
@@ -244,12 +248,13 @@ def _beside_a_lost_rank(rank, setup, strategy, fate, folder):
     (folder / str(rank)).write_text(str(time.monotonic() - start))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "fate"), [("ring", "dies"), ("gather", "leaves"), ("heads", "dies")])
 def test_a_lost_rank_is_an_error_on_the_others(strategy, fate, tmp_path):
     if fate == "dies":
         with pytest.raises(RuntimeError, match="rank 1 died with exit status 7"):
-            run(SMALL, _beside_a_lost_rank, 3, strategy, fate, tmp_path)
+            run(sw.testing.run_ranks, SMALL, _beside_a_lost_rank, 3, strategy, fate, tmp_path)
     else:
-        run(SMALL, _beside_a_lost_rank, 3, strategy, fate, tmp_path)
+        run(sw.testing.run_ranks, SMALL, _beside_a_lost_rank, 3, strategy, fate, tmp_path)
     # The group's own time-out ended the wait, not the default group's 600 seconds.
     assert all(float((tmp_path / rank).read_text()) < 60 for rank in "02")

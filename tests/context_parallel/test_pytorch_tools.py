@@ -74,9 +74,10 @@ def _under_the_tools(rank, setup):
         _checkpointed(setup, saves_attention)
 
 
+@pytest.mark.slow
 @over(TORCH._replace(dim=8), HOPPER)
-def test_opcheck_compile_and_checkpointing(setup):
-    sw.testing.run_ranks(_under_the_tools, 2, setup, device=setup.device, timeout=600)
+def test_opcheck_compile_and_checkpointing(rank_pool, setup):
+    rank_pool.run(_under_the_tools, 2, setup, device=setup.device)
 
 
 def _captured(rank, setup):
@@ -104,6 +105,7 @@ def _captured(rank, setup):
     assert plans() is not None
 
 
+@pytest.mark.slow
 @over(HOPPER)
 def test_a_cuda_graph_holds_the_transfers(setup):
     sw.testing.run_ranks(_captured, 2, setup, device="cuda", timeout=600)

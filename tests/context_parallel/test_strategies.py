@@ -13,7 +13,7 @@ from spanwise.context_parallel._ulysses import Ulysses
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links
 from tests import strategies
-from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, over, pooled, run
+from tests.helpers import HOPPER, HOPPER_64, TORCH, TRITON, Setup, check, few_degrees_of_freedom, over, pooled, run
 from tests.sharding import STRATEGIES, replayed
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
@@ -21,6 +21,7 @@ by_keys = pytest.mark.parametrize("strategy", ["ring", "gather"])
 SMALL = TORCH._replace(dim=8, v_dim=4)
 
 
+@pytest.mark.slow_except("3-ring", "3-gather", "3-heads")
 @over(SMALL, HOPPER)
 @every_strategy
 @pytest.mark.parametrize("world_size", range(1, 9))
@@ -37,7 +38,8 @@ def test_any_mask_length_and_feature(setup, strategy, world_size, data):
     torch.manual_seed(length)
     options["sinks"] = data.draw(st.sampled_from([None, setup.randn(heads)]))
     runner = replayed(world_size, strategy, data.draw(st.sampled_from(["place", "place", "contiguous", "zigzag"])))
-    for pool in pooled(setup):
+    seen = visible.expand(batch, -1, -1, -1).tril(0 if options["causal"] else length)
+    for pool in pooled(setup, few_degrees_of_freedom(seen, sinks=options["sinks"], lse_loss=options["lse_loss"])):
         inputs = setup.inputs(length, batch=batch, heads=heads, kv_heads=kv_heads)
         check(setup, *inputs, mask, visible=visible, runner=runner, pool=pool, **options)
 
@@ -50,6 +52,7 @@ def test_the_twelve_families(setup, strategy, family):
     check(setup, *setup.inputs(1100), mask, runner=replayed(8, strategy))
 
 
+@pytest.mark.slow_except("heads")
 @over(TRITON._replace(dim=24, v_dim=16))
 @every_strategy
 def test_the_triton_kernels_with_dropout_and_softcap(setup, strategy):
@@ -58,6 +61,7 @@ def test_the_triton_kernels_with_dropout_and_softcap(setup, strategy):
     check(setup, *setup.inputs(270, kv_heads=1), mask, **options)
 
 
+@pytest.mark.slow_except("torch-")
 @over(SMALL, TRITON._replace(dim=16), HOPPER)
 def test_a_ring_longer_than_its_buffers(setup):
     """Gradients come back while stages still run. The shards are too short to cut in the interpreter's case."""
@@ -94,6 +98,7 @@ def test_no_tokens_or_no_batch(strategy, batch, length):
     assert (got["out"].shape, got["dk"].shape) == (v.shape, k.shape)
 
 
+@pytest.mark.slow
 @over(TORCH._replace(dtype=torch.bfloat16, dim=32), HOPPER)
 @every_strategy
 def test_bfloat16_error_stays_flat_over_the_ranks(setup, strategy):

@@ -9,6 +9,7 @@ from tests.emulator.memory import KernelError
 from tests.helpers import HOPPER, check, over
 
 
+@pytest.mark.slow_except("fence")
 @over(HOPPER)
 @pytest.mark.parametrize(
     ("pattern", "replacement", "error"),

@@ -29,6 +29,7 @@ def assert_same_bits(got, expected):
     torch.testing.assert_close(got[1].cpu(), expected[1], rtol=0, atol=0)
 
 
+@pytest.mark.slow_except("-torch-", "128-128-")
 @every_backend
 @every_dtype
 @both_roundings

@@ -115,6 +115,7 @@ def test_rows_are_right_across_chunks(width):
         assert torch.equal(sw.hadamard(x, 1), reference.product(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize(
     "width",

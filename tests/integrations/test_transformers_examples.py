@@ -57,12 +57,13 @@ def _finetune(rank, device, *arguments):
     return [float(loss) for loss in re.findall(r"loss (\S+)", output.getvalue())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_finetune_learns_and_saves_the_same_alone_and_on_two_ranks(folder, tmp_path, device):
+def test_finetune_learns_and_saves_the_same_alone_and_on_two_ranks(rank_pool, folder, tmp_path, device):
     common = (device, folder / "model", *sorted(folder.glob("*.txt")), "--length", 91, "--steps", 8, "--lr", 1e-2)
     one = _finetune(0, *common, "--out", tmp_path / "one")
     options = ("--out", tmp_path / "two", "--checkpointing")
-    two, silent = sw.testing.run_ranks(_finetune, 2, *common, *options, device=device, timeout=600)
+    two, silent = rank_pool.run(_finetune, 2, *common, *options, device=device)
     # On a GPU the model runs in bfloat16.
     tolerance = 1e-5 if device == "cpu" else 2e-2
     assert len(one) == 8 and one[-1] < one[0] - 1 and two == pytest.approx(one, rel=tolerance) and not silent
@@ -109,9 +110,10 @@ def _diverge(rank, folder, out):
         assert "diverged at step 0, so nothing was saved" in errors.getvalue()
 
 
-def test_finetune_stops_and_saves_nothing_when_it_diverges(folder, tmp_path):
+@pytest.mark.slow
+def test_finetune_stops_and_saves_nothing_when_it_diverges(rank_pool, folder, tmp_path):
     _diverge(0, folder, tmp_path)
-    sw.testing.run_ranks(_diverge, 2, folder, tmp_path, timeout=600)
+    rank_pool.run(_diverge, 2, folder, tmp_path)
     assert not list(tmp_path.iterdir())
 
 

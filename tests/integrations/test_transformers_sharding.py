@@ -155,9 +155,10 @@ def _on_two_ranks(rank, device):
         shard_batch({"input_ids": tokens(1, 8)} if rank else {}, config, dist.group.WORLD, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
-def test_two_ranks_match_eager_and_raise_together(device):
-    sw.testing.run_ranks(_on_two_ranks, 2, device, device=device, timeout=600)
+def test_two_ranks_match_eager_and_raise_together(rank_pool, device):
+    rank_pool.run(_on_two_ranks, 2, device, device=device)
 
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

@@ -239,5 +239,6 @@ def _under_fsdp(rank):
     assert [each is mask for each in seen] == [True] * 4
 
 
-def test_fsdp_and_checkpointing_hand_each_layer_the_same_mask():
-    sw.testing.run_ranks(_under_fsdp, 2)
+@pytest.mark.slow
+def test_fsdp_and_checkpointing_hand_each_layer_the_same_mask(rank_pool):
+    rank_pool.run(_under_fsdp, 2)

@@ -23,6 +23,7 @@ from tests.decoding import (
 from tests.helpers import over
 
 
+@pytest.mark.slow_except("torch-")
 @over(*map(narrow, (TORCH, TORCH._replace(dtype=torch.bfloat16), TRITON, TRITON_BF16)))
 @settings(max_examples=30)
 @given(data=st.data())
@@ -38,6 +39,7 @@ def test_any_lengths_pages_heads_and_rule(setup, data):
     check_decode(setup, q, pages, 0.2, batch_invariant=data.draw(st.booleans()), **options)
 
 
+@pytest.mark.slow_except("torch-")
 @over(TORCH, TRITON, TRITON_BF16, TRITON._replace(dtype=torch.float32), HOPPER)
 @pytest.mark.parametrize("fp8", [False, True])
 def test_deepseeks_dims_with_very_uneven_lengths(setup, fp8):
@@ -154,6 +156,7 @@ def test_wild_pages_and_lengths_on_a_device_are_skipped(setup):
     assert_attends(got, q, pages.keys, visible)
 
 
+@pytest.mark.slow_except("torch-", "True-16-")
 @at_small_dims
 @pytest.mark.parametrize("interleave", [1, 16])
 @pytest.mark.parametrize("is_tree", [False, True])

@@ -48,6 +48,7 @@ def test_results_come_back_in_order_from_processes_on_loopback(device):
     assert all(used and set(used) <= {"127.0.0.1", "::1"} for used in addresses)
 
 
+@pytest.mark.slow
 def test_a_function_from_a_module_off_the_path(tmp_path, monkeypatch):
     """As a test's own functions are, under pytest's importlib mode."""
     (tmp_path / "elsewhere.py").write_text("def double(x): return 2 * x\ndef work(rank): return double(21)")
@@ -57,6 +58,7 @@ def test_a_function_from_a_module_off_the_path(tmp_path, monkeypatch):
     assert run_ranks(functools.partial(sys.modules["elsewhere"].work), 1) == [42]
 
 
+@pytest.mark.slow
 def test_odd_folders_do_not_matter(tmp_path, monkeypatch):
     (folder := tmp_path / "né 100%").mkdir()
     (folder / "tokenize.py").write_text("raise SystemExit('the current folder was imported')")
@@ -73,6 +75,7 @@ def _with_a_child(folder):
     dist.barrier()
 
 
+@pytest.mark.slow
 def test_a_failure_brings_its_traceback_and_ends_every_process(tmp_path):
     def fail(rank):
         _with_a_child(tmp_path)
@@ -83,6 +86,7 @@ def test_a_failure_brings_its_traceback_and_ends_every_process(tmp_path):
     assert len(noted_pids(tmp_path)) == 4 and have_ended(noted_pids(tmp_path))
 
 
+@pytest.mark.slow
 def test_a_time_out_shows_where_the_rank_stood(tmp_path):
     def stall(rank):
         _with_a_child(tmp_path)
@@ -93,6 +97,7 @@ def test_a_time_out_shows_where_the_rank_stood(tmp_path):
     assert len(noted_pids(tmp_path)) == 2 and have_ended(noted_pids(tmp_path))
 
 
+@pytest.mark.slow
 def test_ranks_end_with_a_parent_that_is_killed(tmp_path):
     (folder := tmp_path / "pids").mkdir()
     rank = f"lambda rank: (open(f'{folder}/{{os.getpid()}}', 'w'), time.sleep(600))"
@@ -104,6 +109,7 @@ def test_ranks_end_with_a_parent_that_is_killed(tmp_path):
     assert len(noted_pids(folder)) == 1 and have_ended(noted_pids(folder))
 
 
+@pytest.mark.slow
 def test_a_setup_that_does_not_register_the_device_is_reported():
     with pytest.raises(RuntimeError, match=r"(?s)rank 0 raised.*device is 'neuron', which PyTorch does not know"):
         run_ranks(print, 1, device="neuron", setup=lambda: None)

@@ -84,11 +84,8 @@ def _run(folder: Path, rank: int, name: str, timeout: float) -> bytes:
     return cloudpickle.dumps(result)
 
 
-def main() -> None:
-    folder, device, timeout = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3])
-    rank = int(os.environ["RANK"])
-    watcher = threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True)
-    watcher.start()
+def answer_call(folder: Path, rank: int, device: str, timeout: float) -> None:
+    """Leaves the call's result in `folder`, or leaves its traceback there and exits."""
     with (folder / f"stack{rank}.draft").open("w") as stack:
         faulthandler.enable(stack)
         faulthandler.register(signal.SIGUSR1, stack)
@@ -98,5 +95,13 @@ def main() -> None:
         except BaseException:
             _report(folder / f"error{rank}", traceback.format_exc().encode(errors="replace"))
             os._exit(1)
-        # Other ranks may still be reading what this one sent.
-        watcher.join()
+        faulthandler.unregister(signal.SIGUSR1)
+        faulthandler.disable()
+
+
+def main() -> None:
+    watcher = threading.Thread(target=_end_with_parent, args=(os.dup(0),), daemon=True)
+    watcher.start()
+    answer_call(Path(sys.argv[1]), int(os.environ["RANK"]), sys.argv[2], float(sys.argv[3]))
+    # Other ranks may still be reading what this one sent.
+    watcher.join()

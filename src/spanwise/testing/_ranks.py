@@ -25,8 +25,7 @@ from spanwise.testing._rank_main import find_device
 _Result = TypeVar("_Result")
 _Process = subprocess.Popen[bytes]
 
-_PROGRAM = "import sys; sys.path[:] = filter(None, sys.path); from spanwise.testing._rank_main import main; main()"
-"""A rank has its parent's path, without the current folder that Python would put first."""
+_PROGRAM = "from spanwise.testing._rank_main import main; main()"
 _GRACE_SECONDS = 5
 """After one rank fails, the others have this long to fail by themselves, and so to say why."""
 
@@ -71,22 +70,21 @@ def run_ranks(
     private_device_type()
     with tempfile.TemporaryDirectory(prefix="spanwise-") as name, contextlib.ExitStack() as stack:
         folder = Path(name)
-        (folder / "call").write_bytes(_pickled(fn, args))
+        (folder / "call").write_bytes(pickled(fn, args))
         if setup is not None:
-            (folder / "setup").write_bytes(_pickled(setup, ()))
+            (folder / "setup").write_bytes(pickled(setup, ()))
         processes = []
         for rank in range(world_size):
             processes.append(_start(folder, rank, world_size, device, timeout))
-            stack.callback(_end, processes[-1])
-        _wait(folder, processes, timeout)
-        return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(world_size)]
+            stack.callback(end_process, processes[-1])
+        return collect_results(folder, processes, timeout)
 
 
 def _is_cuda(device: str) -> bool:
     return device.partition(":")[0] == "cuda"
 
 
-def _pickled(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def pickled(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
     """By value if `fn`'s module is not on the path, as a test's may not be: the ranks could not import it."""
     module = inspect.getmodule(fn.func if isinstance(fn, functools.partial) else fn)
     with contextlib.ExitStack() as stack:
@@ -96,12 +94,21 @@ def _pickled(fn: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
         return cloudpickle.dumps((fn, args))
 
 
-def _start(folder: Path, rank: int, world_size: int, device: str, timeout: float) -> _Process:
+def start_process(program: str, arguments: list[str], environment: dict[str, str]) -> _Process:
+    """Runs `program` with this process's path and environment, plus `environment`, and keeps it on loopback."""
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {"OMP_NUM_THREADS": str(max(torch.get_num_threads() // world_size, 1)), **os.environ}
-    environment |= {"RANK": str(rank), "WORLD_SIZE": str(world_size), "LOCAL_RANK": str(rank)}
+    environment = {**os.environ, **environment}
     environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "GLOO_SOCKET_IFNAME": loopback}
     environment |= {"NCCL_SOCKET_IFNAME": f"={loopback}", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
+    # Python would put the current folder first on the path.
+    command = [sys.executable, "-c", f"import sys; sys.path[:] = filter(None, sys.path); {program}", *arguments]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+
+
+def _start(folder: Path, rank: int, world_size: int, device: str, timeout: float) -> _Process:
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(torch.get_num_threads() // world_size, 1)))
+    environment = {"OMP_NUM_THREADS": threads, "RANK": str(rank), "WORLD_SIZE": str(world_size)}
+    environment["LOCAL_RANK"] = str(rank)
     if _is_cuda(device):
         index = torch.device(device).index
         gpus = list(range(torch.cuda.device_count())) if index is None else [index]
@@ -109,11 +116,10 @@ def _start(folder: Path, rank: int, world_size: int, device: str, timeout: float
         if len(gpus) < world_size:
             # NCCL refuses two ranks on one GPU, unless it takes them to be on different hosts.
             environment["NCCL_HOSTID"] = f"{folder.name}-{rank}"
-    command = [sys.executable, "-c", _PROGRAM, str(folder), device, str(timeout)]
-    return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, start_new_session=True)
+    return start_process(_PROGRAM, [str(folder), device, str(timeout)], environment)
 
 
-def _wait(folder: Path, processes: list[_Process], timeout: float) -> None:
+def collect_results(folder: Path, processes: list[_Process], timeout: float) -> list[Any]:
     deadline, has_failed = time.monotonic() + timeout, False
     while True:
         failures, running = [], []
@@ -144,6 +150,7 @@ def _wait(folder: Path, processes: list[_Process], timeout: float) -> None:
         time.sleep(0.5)
         stacks = "".join(f"\nrank {rank}:\n{_stack_of(folder, rank) or 'still starting'}" for rank in running)
         raise TimeoutError(f"rank(s) {running} timed out: they did not finish in {timeout} seconds{stacks}")
+    return [pickle.loads((folder / f"result{rank}").read_bytes()) for rank in range(len(processes))]
 
 
 def _stack_of(folder: Path, rank: int) -> str:
@@ -151,7 +158,7 @@ def _stack_of(folder: Path, rank: int) -> str:
     return path.read_text(encoding="utf-8", errors="replace") if path.exists() else ""
 
 
-def _end(process: _Process) -> None:
+def end_process(process: _Process) -> None:
     """Ends a rank with whatever it started, since each leads a process group of its own."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
