@@ -111,7 +111,8 @@ def attention(
     if placement is None and seed is None and (mask is None or isinstance(mask, Mask)):
         plan = _NO_PLAN if mask is None else mask._plan
         if is_plain(q, k, v, sinks, plan.data):
-            return _traced(q, k, v, sinks, plan.data, plan.q_len, plan.k_len, plan.span_count, *options)
+            drops_rows = mask is not None and mask._drops_rows
+            return _traced(q, k, v, sinks, plan.data, plan.q_len, plan.k_len, plan.span_count, drops_rows, *options)
     return _attention(q, k, v, sinks, mask, seed, placement, *options)
 
 
@@ -125,10 +126,11 @@ def _traced(
     q_len: Length,
     k_len: Length,
     span_count: Length,
+    drops_rows: bool,
     *options: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`_attention`, with its mask in the parts that a trace can follow."""
-    mask = None if plan is None else wrap(Plan(plan, q_len, k_len, span_count), drops_rows=True)
+    mask = None if plan is None else wrap(Plan(plan, q_len, k_len, span_count), drops_rows)
     return _attention(q, k, v, sinks, mask, None, None, *options)
 
 

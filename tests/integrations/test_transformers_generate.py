@@ -7,7 +7,7 @@ import torch
 from transformers import masking_utils
 
 from benchmarks import model
-from spanwise.integrations.transformers import _mask_interface, _rules
+from spanwise.integrations.transformers import _mask_interface
 
 FUNCTIONS = {
     "causal": masking_utils.causal_mask_function,
@@ -22,9 +22,9 @@ def test_one_querys_mask_is_transformers_own_at_every_offset(kind):
     for query, first, count in itertools.product(range(6), range(4), range(1, 6)):
         lengths = {"batch_size": 1, "q_length": 1, "q_offset": query, "kv_length": count, "kv_offset": first}
         expected = function(zero, zero, torch.tensor(query), torch.arange(first, first + count))
-        assert torch.equal(_mask_interface.create(mask_function=function, **lengths).mask.to_dense()[0, 0, 0], expected)
-        is_skipped = _rules.hides_nothing(_rules.read(function, False)[0], query, first, first + count - 1)
-        assert is_skipped == (kind != "chunk" and expected.all())
+        own = _mask_interface.create(mask_function=function, allow_is_causal_skip=True, **lengths)
+        assert torch.equal(own.mask.to_dense()[0, 0, 0], expected)
+        assert own.hides_nothing == (kind != "chunk" and expected.all())
 
 
 @pytest.mark.parametrize(("last", "may_wait"), list(itertools.product((0, 1), (False, True))))

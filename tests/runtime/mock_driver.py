@@ -24,7 +24,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import JITFunction
 
 import spanwise as sw
-from spanwise._runtime import eager
+from spanwise._runtime import eager, tracing
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.tracing import Traced
 from spanwise.mla import _checks as mla_checks
@@ -157,6 +157,7 @@ def others(inputs, mask):
 def main(folder):
     library, loaded = install(folder)
     launches = []
+    tracing.MISSES_PER_TRACE = 1
     # As on a device, where no check reads a value.
     mla_checks.is_readable = lambda tensor: False
 

@@ -38,7 +38,7 @@ def test_a_new_option_goes_last_in_the_schema_so_that_older_calls_still_run():
     assert torch.equal(torch.ops.spanwise.test_example(x, None, 2.0, True)[0], (2 * x).exp())
 
 
-@pytest.mark.parametrize("route", ["eager", "registered", "compiled", "torch.func"])
+@pytest.mark.parametrize("route", ["eager", "registered", "compiled", "compiled autograd", "torch.func"])
 def test_every_route_saves_what_the_backward_names(route):
     def loss(x):
         arguments = (x, None, Options(2.0, True, 1.0), False)
@@ -47,5 +47,10 @@ def test_every_route_saves_what_the_backward_names(route):
 
     x = torch.randn(3, requires_grad=True)
     call = torch.compile(loss, fullgraph=True, backend="aot_eager") if route == "compiled" else loss
-    gradient = torch.func.grad(loss)(x) if route == "torch.func" else torch.autograd.grad(call(x), x)[0]
+    if route == "compiled autograd":
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss(x).backward()
+        gradient = x.grad
+    else:
+        gradient = torch.func.grad(loss)(x) if route == "torch.func" else torch.autograd.grad(call(x), x)[0]
     torch.testing.assert_close(gradient, 3 * (3 * x).exp())

@@ -1,13 +1,15 @@
 """A trace does what its host code would have done, or leaves the call to that code."""
 
 import contextlib
+import gc
+import weakref
 from unittest import mock
 
 import pytest
 import torch
 from torch import Tensor
 
-from spanwise._runtime import eager
+from spanwise._runtime import eager, tracing
 from spanwise._runtime.tracing import Length, Traced, thread
 
 launches = []
@@ -15,7 +17,8 @@ STATE = torch.ones(1)
 
 
 @pytest.fixture(autouse=True)
-def no_launches():
+def no_launches(monkeypatch):
+    monkeypatch.setattr(tracing, "MISSES_PER_TRACE", 2)
     launches.clear()
 
 
@@ -67,7 +70,7 @@ def test_a_new_length_is_only_an_argument():
         assert work(torch.zeros(rows, keys), keys).shape == (rows + 1, 3)
         assert launches[-1] == (-(-rows // 4), min(keys, 100), keys * 2 | 1, 7 % rows - keys)
 
-    for rows, keys in ((1, 2), (2, 3), (3, 4), (4, 101)):
+    for rows, keys in ((1, 2), (2, 3), (3, 4), (3, 4), (4, 101), (4, 101)):
         check(rows, keys)
     runs = work.runs
     for rows in range(1, 30):
@@ -81,7 +84,7 @@ def test_a_size_that_the_host_code_needs_as_a_number_is_held_to_it():
     def work(x: Tensor):
         launch(sum(range(x.shape[0])))
 
-    for rows in (2, 3, 4, 5, 4, 3, 6, 5):
+    for rows in (2, 3, 4, 5, 4, 3, 6, 5, 5, 3, 6):
         work(torch.zeros(rows))
         assert launches[-1] == (sum(range(rows)),)
 
@@ -130,7 +133,7 @@ def test_only_the_branch_that_cannot_be_traced_is_refused():
     def work(x: Tensor):
         launch(x.contiguous())
 
-    for x in 3 * [torch.zeros(2, 2).T, torch.zeros(2, 2)]:
+    for x in 2 * [torch.zeros(2, 2).T] + 2 * [torch.zeros(2, 2)]:
         work(x)
     runs = work.runs
     work(x)
@@ -188,3 +191,33 @@ def test_no_trace_runs_with_the_fast_path_off():
     with mock.patch.object(eager, "is_on", False):
         work(STATE)
     assert work.runs == 3
+
+
+def test_a_call_that_becomes_common_takes_the_place_of_the_stalest_trace():
+    @traced
+    def work(x: Tensor):
+        launch(int(x.shape[0]))
+
+    for rows in range(1, 200):
+        work(torch.zeros(rows))
+    runs = work.runs
+    for _ in range(10):
+        work(torch.zeros(500))
+    assert work.runs <= runs + 2 and len(work._known[()].functions) == tracing._MOST_TRACES
+
+
+def test_tracing_keeps_no_tensor_alive():
+    @traced
+    def work(x: Tensor):
+        launch(x)
+
+    gc.disable()
+    try:
+        for _ in range(3):
+            work(x := torch.zeros(4))
+            alive = weakref.ref(x)
+            del x
+            assert alive() is None
+    finally:
+        gc.enable()
+    assert work.runs == 2

@@ -95,11 +95,15 @@ class Differentiable:
             ctx.input_count = len(arguments)
             return output
 
-        forward.registered.register_autograd(self._differentiate, setup_context=save)
+        # Compiled autograd takes a function, and no bound method.
+        def differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+            return self._differentiate(ctx, dout, dlse)
+
+        forward.registered.register_autograd(differentiate, setup_context=save)
         backward.registered.register_autograd(_refuse_second_derivative)
-        self._transformable_forward = transformable(forward.registered, save, self._differentiate)
+        self._transformable_forward = transformable(forward.registered, save, differentiate)
         self._transformable_backward = transformable(backward.registered, lambda *_: None, _refuse_second_derivative)
-        rules = {"forward": staticmethod(run_and_save), "backward": staticmethod(self._differentiate)}
+        rules = {"forward": staticmethod(run_and_save), "backward": staticmethod(differentiate)}
         function = type("SpanwiseAttention", (torch.autograd.Function,), rules)
         # Past the wrapper that serves `torch.func`, whose calls take the registered op.
         self._apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]

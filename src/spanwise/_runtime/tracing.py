@@ -1,7 +1,7 @@
 """Turns host code that only checks, allocates and launches into straight-line Python, with lengths as its arguments.
 
-Choosing a back end, tiles and arguments costs several times what a launch does. So after a call has run, its code is
-run again on stand-ins (`symbolic.py`), and later calls run the function that those wrote. A size or a stride is a
+Choosing a back end, tiles and arguments costs several times what a launch does. So once a call has repeated, its code
+is run again on stand-ins (`symbolic.py`), and later calls run the function that those wrote. A size or a stride is a
 constant of that function until it has been seen to vary, as under `torch.compile`.
 """
 
@@ -27,6 +27,8 @@ Length = Annotated[int, "length"]
 
 REFUSED = object()
 """What a trace returns for a call that must run its host code."""
+MISSES_PER_TRACE = 40
+"""A trace costs about what this many calls lose without one. So tracing in vain at most doubles the loss."""
 _MOST_OPTIONS, _MOST_TRACES = 256, 32
 _ALIGNMENT = 512
 _IMMUTABLE = (int, float, str, torch.dtype, type(None))
@@ -117,6 +119,7 @@ class _Traces:
     def __init__(self) -> None:
         self.functions: tuple[Callable[..., Any], ...] = ()
         """The one that served last comes first."""
+        self.misses = 0
         self._first: dict[str, int] = {}
         self._varying: set[str] = set()
 
@@ -132,7 +135,8 @@ class Traced(Generic[_Result]):
     """Calls `function`, or a trace of it. It takes tensors or None, lengths, then options, and returns new tensors.
 
     Its work depends on nothing but its arguments, and changes nothing but through a `Launcher`. If it runs an op of
-    PyTorch's or uses a view, calls that take that branch are not traced. The tensors must be `eager.is_unobserved`.
+    PyTorch's or uses a view, calls that take that branch are not traced.
+    Call it inside a registered op, or where `eager.is_unobserved`.
     """
 
     def __init__(self, function: Callable[..., _Result]) -> None:
@@ -162,14 +166,14 @@ class Traced(Generic[_Result]):
         launches = thread.launches
         result = self.function(*arguments)
         if thread.launches > launches and _is_immutable(options := arguments[self._options]):
-            # Options that come once are not worth a trace, which takes about a millisecond.
             if traces is None:
                 if len(self._known) >= _MOST_OPTIONS:
                     self._known.clear()
-                self._known[options] = _Traces()
-            elif len(traces.functions) < _MOST_TRACES:
-                function = self._trace(arguments, traces)
-                traces.functions = (function, *traces.functions)
+                traces = self._known[options] = _Traces()
+            traces.misses += 1
+            if traces.misses >= MISSES_PER_TRACE:
+                traces.misses, function = 0, self._trace(arguments, traces)
+                traces.functions = (function, *traces.functions[: _MOST_TRACES - 1])
         return result
 
     def _trace(self, arguments: tuple[Any, ...], traces: _Traces) -> Callable[..., Any]:
@@ -194,6 +198,8 @@ class Traced(Generic[_Result]):
             body = [*trace.lines, f"return {trace.text(REFUSED)}"]
         finally:
             thread.trace = None
+            # They close a cycle, which would keep the call's tensors until the garbage collector ran.
+            trace.launches.clear()
         source = "\n ".join([f"def {call}:", *body])
         exec(compile(source, f"<trace of {self.function.__qualname__}>", "exec"), trace.globals)
         return trace.globals["traced"]

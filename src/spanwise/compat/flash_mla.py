@@ -11,7 +11,7 @@ from spanwise.attention._merge import merge
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, autocast, mla_decode
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_cache, check_lengths, check_tensors
-from spanwise.mla._problem import Dealing
+from spanwise.mla._problem import Sharding
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -105,7 +105,7 @@ def _dense(
         raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {q.shape[2]}")
     check_cache(cache[:, :, :1], "q", q, "k_cache")
     check_tensors(q=q, block_table=table, cache_seqlens=lengths)
-    check_lengths(lengths, table, cache, q.shape[0], Dealing(), "cache_seqlens")
+    check_lengths(lengths, table, cache, q.shape[0], Sharding(), "cache_seqlens")
     each_sinks = [None] * kv_heads if sinks is None else sinks.tensor_split(kv_heads)
     parts = [
         mla_decode(group, keys, table, lengths, scale=scale, v_dim=v_dim, causal=causal, sinks=own)

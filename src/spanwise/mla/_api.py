@@ -15,7 +15,7 @@ from spanwise.collectives import gather_heads, merge_heads
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
-from spanwise.mla._problem import Dealing, Result
+from spanwise.mla._problem import Result, Sharding
 from spanwise.platform._choice import BackendName, check_backend
 
 
@@ -81,7 +81,7 @@ def _decode(
     q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
     batch, tokens = q.shape[:2]
     ranks = ranks_of(group)
-    dealing = Dealing(ranks.rank, ranks.size, _checks.check_interleave(interleave))
+    dealing = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
     _checks.check_lengths(lengths, block_table, cache, batch, dealing)
     if draft_mask is not None:
         entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
@@ -195,7 +195,7 @@ def mla_append(
     check_layout("positions", positions, INTEGERS, batch=kv.shape[0], tokens=kv.shape[1])
     check_backend(backend, "mla")
     ranks = ranks_of(group)
-    dealing = Dealing(ranks.rank, ranks.size, _checks.check_interleave(interleave))
+    dealing = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
     _checks.check_positions(positions, block_table, cache, dealing)
     _ops.append_op(cache, kv, block_table, positions, list(dealing), backend)
 

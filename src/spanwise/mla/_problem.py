@@ -7,8 +7,6 @@ from torch import Tensor
 from spanwise._kernels.sharding import Sharding
 from spanwise.platform._target import Target
 
-Dealing = Sharding
-
 
 class Paged(NamedTuple):
     """Keys by sequence. Any value in these tensors may be out of range; a key that cannot be found is skipped."""
@@ -59,3 +57,6 @@ class Backend(Protocol):
 
     def append(self, cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
         """kv is [B, S, 1, D] and not empty, and `positions` is [B, S]. A token with no slot here is skipped."""
+
+
+Dealing = Sharding

@@ -34,15 +34,15 @@ def _create(arguments: dict[str, Any]) -> LayerMask:
     shard = _shard_rules.marked_by(given)
     padding = None if shard is not None else _key_padding(given, arguments["batch_size"], k_len, k_offset)
     spans = None
-    # A step of `generate` is bound by the host, and mostly needs no mask.
-    is_step = q_len == 1 and isinstance(q_offset, int) and runs is None
+    # A step of `generate` is bound by the host, and mostly needs no mask. Transformers clears this flag for a cache
+    # that may be compiled. Under it, its own `sdpa` too waits for the device to look at the padding.
+    is_step = arguments.get("allow_is_causal_skip") and q_len == 1 and isinstance(q_offset, int) and runs is None
     if not (is_step and _rules.hides_nothing(rule, q_offset, k_offset, k_offset + k_len - 1)):
         spans = _dense.evaluated_spans(arguments, q_len) if rule.kind == "unknown" else _rules.spans_of(rule, keys)
         if spans.shape[2] > 1 and "blocks" in rule.kinds():
             # A block mostly touches the causal span, and one span is quicker than two. Finding blocks waited already.
             spans = spans[:, :, : max(int((spans[..., 0] < spans[..., 1]).sum(2).max()), 1)]
-    # With this flag Transformers' own `sdpa` waits to look at the padding too.
-    elif padding is not None and arguments.get("allow_is_causal_skip") and _is_all(padding):
+    elif padding is not None and _is_all(padding):
         padding = None
     mask = LayerMask(rule, spans, keys, arguments["batch_size"], runs, padding)
     mask.k_offset, mask.shard = k_offset, shard
