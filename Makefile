@@ -43,7 +43,7 @@ tritons: $(READY)
 	set -e; for version in $(TRITONS); do \
 	    folder=$(CURDIR)/.tritons/$$version; \
 	    [ -d $$folder ] || $(BIN)/python -m pip install --quiet --no-deps --target $$folder triton==$$version; \
-	    PYTHONPATH=$$folder:src $(PYTEST) tests/attention/test_compile_targets.py tests/platform/test_launches.py; \
+	    PYTHONPATH=$$folder:src $(PYTEST) tests/attention/test_compile_targets.py tests/runtime/test_launches.py; \
 	done
 
 .venv/.ready: pyproject.toml requirements-dev.txt

@@ -7,6 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import triton
+from triton.backends.nvidia.compiler import get_ptxas
 
 
 def assemble(ptx):
@@ -14,7 +15,7 @@ def assemble(ptx):
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
-        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name", "sm_90a", source, "-o", cubin]
+        command = [get_ptxas(90).path, "-v", "--gpu-name", "sm_90a", source, "-o", cubin]
         log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         return cubin.read_bytes(), log
 
