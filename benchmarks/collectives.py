@@ -27,7 +27,7 @@ def _exchange(size: int, rounds: int) -> Row:
     """Each pair trades 16 KiB of partial results, 4 tokens of 16 heads x 128, and their LSEs."""
     outs = torch.randn(size, 4, 1, size * 16, 128, dtype=torch.bfloat16, device=GPU)
     lses = torch.randn(size, 4, size * 16, 1, device=GPU)
-    ranks = StreamRanks(size, fifo.row_words(size, fifo.GROUP_LANES))
+    ranks = StreamRanks(size, fifo.row_words(size, fifo.GROUP_CHANNELS))
 
     def exchange(workspace: Workspace) -> Tensor:
         parts = [x[workspace.rank].view(4, size, -1) for x in (outs, lses)]

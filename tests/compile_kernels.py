@@ -17,6 +17,7 @@ import torch
 import triton
 
 import spanwise as sw
+from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.versions import triton_is_older
 from spanwise.attention._backends import load
 from spanwise.attention._options import Options
@@ -82,10 +83,10 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
     q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     cache = torch.zeros(2, page_size, 1, 656, dtype=torch.uint8) if is_fp8 else q.new_zeros(2, page_size, 1, dim)
     drafts, sinks = (torch.ones(1, 1, 1, dtype=torch.bool), torch.zeros(heads)) if is_fp8 else (None, None)
-    keys = table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, mla.Dealing())
+    keys = table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, Sharding())
     result = mla.Result(q.new_zeros(2, 1, heads, v_dim), *torch.zeros(2, 2, heads, 1))
     kernels.attend(mla.Problem(q, cache, keys, 0.1, sinks, False, target), result)
-    kernels.append(cache, q[:, :, :1], table, table, mla.Dealing())
+    kernels.append(cache, q[:, :, :1], table, table, Sharding())
 
 
 def launch_collectives(target, dtype, rows, variant):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
+from spanwise._runtime import tracing
 from spanwise._runtime.versions import triton_version
 from spanwise._runtime.warn import warn_once
 from tests import interpreter
@@ -26,6 +27,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# So that tests which repeat a call run its trace.
+tracing.MISSES_PER_TRACE = 2
 
 
 def pytest_addoption(parser):

@@ -128,7 +128,7 @@ def test_serialised_products_and_spills_are_found_in_a_kernel_that_lacks_registe
 )
 def test_mla_kernels(compile_kernels, target, dtype, variant):
     kernels = compile_kernels(target, "mla triton", dtype, 576, 512, variant)
-    assert set(kernels) == {"attend_kernel", "merge_kernel", "append_kernel"}
+    assert set(kernels) == {"attend_kernel", "combine_kernel", "append_kernel"}
     assert all(kernel["shared"] <= shared_bytes(target) for kernel in kernels.values())
     assert dtype == "float32" or {"mma", "mfma"} & set(kernels["attend_kernel"]["uses"])
     assert "mixed swizzles" not in kernels["attend_kernel"]["uses"]
@@ -140,7 +140,7 @@ def test_hopper_mla_kernels(compile_kernels, variant):
     kernels = compile_kernels(
         "sm_90", "mla hopper", "float16" if variant == "everything" else "bfloat16", 576, 512, variant
     )
-    assert set(kernels) == {"attend_kernel", "merge_kernel", "append_kernel"}
+    assert set(kernels) == {"attend_kernel", "combine_kernel", "append_kernel"}
     shared, uses = kernels["attend_kernel"]["shared"], set(kernels["attend_kernel"]["uses"])
     assert shared <= shared_bytes("sm_90")
     assert uses == {"mma", "wgmma", "setmaxnreg"} | (

@@ -34,7 +34,7 @@ def prepare(folder):
     """Workspaces are made small, so that small problems go round the lanes and overflow a slot."""
     torch.manual_seed(0)
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    fifo.GROUP_LANES, staging.row_words = 3, functools.partial(staging.row_words, 2**16 + 4096)
+    fifo.GROUP_CHANNELS, staging.row_words = 3, functools.partial(staging.row_words, 2**16 + 4096)
     if DEVICE == "cuda":
         return
     interpreter.speed_up()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import spanwise as sw
-from spanwise._comm import overlap as _overlap
+from spanwise._comm import overlap
 from spanwise._comm.link import _GroupLink
 from tests.helpers import TRITON, check
 from tests.platform.toolchains import run_python
@@ -30,13 +30,13 @@ def _on_a_group(rank):
     group = dist.new_group([0, 1, 2])
     attend(group, strategy="heads")
     attend(group, strategy="ring", spare_sms=8 * rank)
-    assert group not in _overlap._communicators
+    assert group not in overlap._communicators
 
     with mock.patch.object(_GroupLink, "start", side_effect=AssertionError("it is on the group's own communicator")):
         for strategy in ("ring", "gather"):
             _set_pg_timeout(datetime.timedelta(seconds=200 + len(strategy)), group)
             attend(group, strategy=strategy, spare_sms=4 + rank)
-            (communicator,) = _overlap._communicators[group].values()
+            (communicator,) = overlap._communicators[group].values()
             options = communicator.nccl.options
             assert options._timeout.total_seconds() == 200 + len(strategy)
     assert (options.config.cga_cluster_size, options.config.max_ctas, options.is_high_priority_stream) == (1, 4, True)
@@ -59,8 +59,8 @@ def test_it_has_its_own_options_and_follows_its_group():
 
 PROGRAM = """
 import torch, torch.distributed as dist
-from spanwise.context_parallel._link import _GroupLink
-from spanwise.context_parallel._overlap import overlapping
+from spanwise._comm.link import _GroupLink
+from spanwise._comm.overlap import overlapping
 dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
 link, x, y = overlapping(_GroupLink(dist.group.WORLD), 8), torch.ones(9, device="cuda"), torch.zeros(9, device="cuda")
 link.start(x, y, [9], [9], pairwise=True).finish()

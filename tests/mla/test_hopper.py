@@ -146,5 +146,5 @@ def test_hopper_is_the_default():
 def test_the_largest_score_is_exact_though_the_base_lags(setup, tokens):
     q, cache = setup.randn(1, tokens, 70, 576), setup.randn(1, 1000, 1, 576)
     indices = torch.arange(1000, device="cuda").int().expand(1, tokens, -1)
-    top = attend_sparsely(q, cache, indices, SCALE, 512, None, backend=setup.backend).top
+    top = attend_sparsely(q, cache, indices, SCALE, 512, None, backend=setup.backend).row_max
     torch.testing.assert_close(top, (q.double() @ cache[0, :, 0].double().T * SCALE).amax(3).mT.float())

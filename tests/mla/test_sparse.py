@@ -43,7 +43,7 @@ def test_a_nan_key_makes_the_largest_score_nan(setup, topk):
     cache[3] = torch.nan
     assert (
         attend_sparsely(setup.randn(1, 1, 2, setup.dim), cache, indices, 1, setup.v_dim, None, backend=setup.backend)
-        .top.isnan()
+        .row_max.isnan()
         .all()
     )
 

@@ -185,6 +185,7 @@ def test_an_old_assembler_warns_once(gpu, monkeypatch):
     assert_warns_once("ptxas is 12.6, and sm_100 needs 12.8 or newer; unset TRITON_PTXAS_BLACKWELL_PATH")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "causes"),
     [

@@ -24,7 +24,7 @@ from tests import decoding, stand_in
 from tests.helpers import TORCH, check, run, with_gradients
 from tests.sharding import STRATEGIES, on_world
 
-pytestmark = pytest.mark.xdist_group("stand-in")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stand-in")]
 
 SMALL = TORCH._replace(dim=16, v_dim=8)
 EVERY_OPTION = {"softcap": 2.0, "dropout": 0.25, "seed": 2**40 + 5, "lse_loss": True}

@@ -63,6 +63,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("registered", "listed", "has_flash"),
     [("", "neuron", True), ("neuron", "", True), ("neuron", "privateuse1", True), ("npu", "", False)],

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_known_and_traced_launches_equal_tritons_own():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command, root = [sys.executable, "-m", "tests.runtime.mock_driver"], Path(__file__).parents[2]

@@ -153,6 +153,7 @@ def outcomes():
     return {key: value for line in done.stdout.splitlines() for key, value in json.loads(line).items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("check", "names", "count", "expected"), COSTS, ids=[each[0] for each in COSTS])
 def test_a_missing_name_costs_a_warning_or_one_call(outcomes, check, names, count, expected):
     warned, error = outcomes[f"{check}={','.join(names)}"]
@@ -164,6 +165,7 @@ def test_a_missing_name_costs_a_warning_or_one_call(outcomes, check, names, coun
         assert all(name in " ".join(warned) for name in names), warned
 
 
+@pytest.mark.slow
 def test_a_call_compiles_whole_without_them(outcomes):
     assert outcomes[WHILE_COMPILING][1] is None
 
@@ -193,6 +195,7 @@ def test_a_rank_that_cannot_make_a_communicator_keeps_all_from_making_one(monkey
     assert link.gather.call_args.args[0][0] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "kernel", "causes"),
     [

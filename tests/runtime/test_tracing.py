@@ -17,8 +17,7 @@ STATE = torch.ones(1)
 
 
 @pytest.fixture(autouse=True)
-def no_launches(monkeypatch):
-    monkeypatch.setattr(tracing, "MISSES_PER_TRACE", 2)
+def no_launches():
     launches.clear()
 
 

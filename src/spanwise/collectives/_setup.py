@@ -90,7 +90,9 @@ def open_workspace(link: Link, kind: Kind, device: torch.device) -> Workspace:
         everyones = [json.loads(said) for said in link.share(own_gpu)]
         _together(link, "reaching the other GPUs", lambda: _topology.check_links(link.rank, everyones))
 
-    words = MOST_RANKS + (fifo.row_words(link.world_size, fifo.GROUP_LANES) if kind == "fifo" else staging.row_words())
+    words = MOST_RANKS + (
+        fifo.row_words(link.world_size, fifo.GROUP_CHANNELS) if kind == "fifo" else staging.row_words()
+    )
     own = _together(link, "allocating peer memory", lambda: group.allocate_shared(words, device))
     # PyTorch numbers its rendezvous by process, not by group, so ranks that are at different numbers never meet.
     in_step = (

@@ -81,19 +81,19 @@ def _decode(
     q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
     batch, tokens = q.shape[:2]
     ranks = ranks_of(group)
-    dealing = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
-    _checks.check_lengths(lengths, block_table, cache, batch, dealing)
+    sharding = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
+    _checks.check_lengths(lengths, block_table, cache, batch, sharding)
     if draft_mask is not None:
         entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
         check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
-    keys = (block_table, lengths, draft_mask, bool(causal), tuple(dealing))
+    keys = (block_table, lengths, draft_mask, bool(causal), tuple(sharding))
     options = (float(scale), bool(batch_invariant), v_dim)
     if ranks.size == 1:
         decode = _ops.decode if is_unobserved(q, cache, block_table, lengths, draft_mask, sinks) else _ops.decode_op
         out, lse, _ = decode(q, cache, *keys, sinks, *options, q.dtype, backend)
         return out, lse
     # A rank attends for all the heads, so its options shape the others' results.
-    shared = {"scale": float(scale), "v_dim": v_dim, "causal": bool(causal), "interleave": dealing.interleave}
+    shared = {"scale": float(scale), "v_dim": v_dim, "causal": bool(causal), "interleave": sharding.interleave}
     compare_calls(ranks, "mla_decode", "q", q, lambda: shared | _digests(batch, lengths=lengths, **drafts))
     wide = torch.promote_types(q.dtype, torch.float32)
     out, lse, _ = _ops.decode_op(gather_heads(q, ranks), cache, *keys, None, *options, wide, backend)
@@ -195,9 +195,9 @@ def mla_append(
     check_layout("positions", positions, INTEGERS, batch=kv.shape[0], tokens=kv.shape[1])
     check_backend(backend, "mla")
     ranks = ranks_of(group)
-    dealing = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
-    _checks.check_positions(positions, block_table, cache, dealing)
-    _ops.append_op(cache, kv, block_table, positions, list(dealing), backend)
+    sharding = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
+    _checks.check_positions(positions, block_table, cache, sharding)
+    _ops.append_op(cache, kv, block_table, positions, list(sharding), backend)
 
 
 def quantize_mla_cache(kv: Tensor) -> Tensor:

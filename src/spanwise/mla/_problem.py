@@ -47,16 +47,9 @@ class Result(NamedTuple):
     row_max: Tensor
     """Likewise: each row's largest scaled score."""
 
-    @property
-    def top(self) -> Tensor:
-        return self.row_max
-
 
 class Backend(Protocol):
     def attend(self, problem: Problem, result: Result) -> None: ...
 
     def append(self, cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
         """kv is [B, S, 1, D] and not empty, and `positions` is [B, S]. A token with no slot here is skipped."""
-
-
-Dealing = Sharding

@@ -31,7 +31,7 @@ def _axes(SPLITS: gl.constexpr, WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tens
 
 
 @gluon.jit(do_not_specialize=["tokens", "heads", "row_count", "max_partials"])
-def merge_kernel(
+def combine_kernel(
     outputs: Outputs,
     partials: Partials,
     tokens: gl.int32,

@@ -10,7 +10,7 @@ from spanwise._kernels.split_kv.ranges import MAX_SPLITS
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "row_count", "max_partials"])
-def merge_kernel(
+def combine_kernel(
     outputs: Outputs,
     partials: Partials,
     tokens: tl.int32,

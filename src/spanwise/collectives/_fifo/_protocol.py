@@ -15,7 +15,7 @@ from spanwise.collectives._workspace import SLOTS, Workspace
 
 CHANNELS = 8
 """In a workspace that the caller provides."""
-GROUP_LANES = 64
+GROUP_CHANNELS = 64
 """The channels in a group's workspace."""
 SLOT_BYTES = 8192
 WIDEST = 2**30

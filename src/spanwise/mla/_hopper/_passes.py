@@ -4,7 +4,7 @@ from torch import Tensor
 
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
-from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, merge_kernel
+from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
 from spanwise._runtime.launcher import Launcher
 from spanwise.mla._hopper._attend import attend_kernel
 from spanwise.mla._hopper._load_tma import describe
@@ -15,7 +15,7 @@ from spanwise.mla._triton._passes import append
 
 __all__ = ["append", "attend"]
 
-_attend, _combine = Launcher(attend_kernel), Launcher(merge_kernel)
+_attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 
 def _box_for(problem: Problem) -> int:

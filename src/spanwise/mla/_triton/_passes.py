@@ -7,7 +7,7 @@ from torch import Tensor
 from spanwise._kernels.blocks import padded_dim, strided
 from spanwise._kernels.pages import page_arguments
 from spanwise._kernels.sharding import Sharding
-from spanwise._kernels.split_kv.combine_triton import merge_kernel
+from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
 from spanwise.mla._launch import launches, row_count
 from spanwise.mla._problem import Problem, Result
@@ -16,7 +16,7 @@ from spanwise.mla._triton._cache import append_kernel
 from spanwise.mla._triton._fp8 import ROPE
 from spanwise.platform._target import Target
 
-_attend, _combine, _append = map(Launcher, (attend_kernel, merge_kernel, append_kernel))
+_attend, _combine, _append = map(Launcher, (attend_kernel, combine_kernel, append_kernel))
 
 _APPENDED = 4
 
