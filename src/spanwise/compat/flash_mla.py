@@ -7,11 +7,11 @@ from torch import Tensor
 
 from spanwise._core.checks import check_layout
 from spanwise._core.dtypes import FLOATS
+from spanwise._kernels.sharding import Sharding
 from spanwise.attention._merge import merge
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, autocast, mla_decode
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_cache, check_lengths, check_tensors
-from spanwise.mla._problem import Sharding
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 

@@ -9,13 +9,14 @@ from spanwise._comm.group import compare_calls, ranks_of
 from spanwise._comm.link import checksum
 from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks
 from spanwise._core.dtypes import FLOATS, autocast_dtype
+from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.eager import is_plain, is_unobserved
 from spanwise._runtime.tracing import Traced
 from spanwise.collectives import gather_heads, merge_heads
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
 from spanwise.mla._format import BYTES, DIM, LATENT
-from spanwise.mla._problem import Result, Sharding
+from spanwise.mla._problem import Result
 from spanwise.platform._choice import BackendName, check_backend
 
 
