@@ -1,13 +1,16 @@
 """A step of `generate` does without a mask where nothing is hidden from its query."""
 
 import itertools
+from unittest import mock
 
 import pytest
 import torch
 from transformers import masking_utils
 
+import spanwise as sw
 from benchmarks import model
-from spanwise.integrations.transformers import _mask_interface
+from spanwise._runtime import eager
+from spanwise.integrations.transformers import _attention, _mask_interface
 
 FUNCTIONS = {
     "causal": masking_utils.causal_mask_function,
@@ -34,6 +37,24 @@ def test_padding_is_dropped_only_where_it_may_be_read_and_hides_no_key(last, may
     own = _mask_interface.create(mask_function=FUNCTIONS["causal"], attention_mask=kept, **lengths)
     assert own.hides_nothing == (may_wait and last == 1)
     assert torch.equal(own.mask.to_dense()[:, 0, 0].expand(2, 3), kept)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_a_steps_layer_is_traced_and_gives_the_bits_of_the_slow_path(has_sinks):
+    sinks = torch.randn(8, device="cuda") if has_sinks else None
+
+    def draw(keys):
+        return [torch.randn(2, *shape, 64, device="cuda").bfloat16() for shape in ((8, 1), (2, keys), (2, keys))]
+
+    for keys in (*range(100, 106), *range(300, 306), *range(600, 606)):
+        _attention.attend(torch.nn.Module(), *draw(keys), scaling=0.2, s_aux=sinks)
+    for keys in (107, 256, 777):
+        tensors = draw(keys)
+        with mock.patch.object(eager, "is_on", False):
+            expected = sw.attention(*(x.transpose(1, 2) for x in tensors), scale=0.2, sinks=sinks)
+        with mock.patch.object(_attention, "attention", side_effect=AssertionError("not traced")):
+            assert torch.equal(_attention.attend(torch.nn.Module(), *tensors, scaling=0.2, s_aux=sinks)[0], expected)
 
 
 def test_the_benchmark_of_generate_compares_with_sdpa():

@@ -88,6 +88,17 @@ def test_a_size_that_the_host_code_needs_as_a_number_is_held_to_it():
         assert launches[-1] == (sum(range(rows)),)
 
 
+def test_a_trace_follows_a_transposed_argument():
+    @traced
+    def work(x: Tensor):
+        launch(y := x.transpose(0, -1), *y.shape, *y.stride())
+
+    for rows in range(2, 12):
+        work(x := torch.zeros(3, 4, rows))
+        assert launches[-1] == (x.data_ptr(), rows, 4, 3, 1, rows, 4 * rows)
+    assert work.runs == 4
+
+
 def shrugs(x, out):
     with contextlib.suppress(Exception):
         x.add_(0)
@@ -105,6 +116,8 @@ FAULTS = {
     "a branch on a comparison": lambda x, out: 1 if x[0] == 1 else 0,
     "a view's shape": lambda x, out: launch(x[1:].shape[0]),
     "a launch on a view": lambda x, out: launch(x[1:]),
+    "an op on a transposed input": lambda x, out: x.transpose(0, 0).neg_(),
+    "a launch on a transposed copy": lambda x, out: launch(x.transpose(0, 0).contiguous()),
     "a launch on a copy": lambda x, out: launch(x.to(torch.float64)),
     "a launch on another tensor": lambda x, out: launch(STATE),
 }

@@ -199,6 +199,9 @@ class Input(StandIn):
         self.source.guard(f"{self.variable}.is_contiguous() is {self._is_contiguous}")
         return self if self._is_contiguous else Opaque()
 
+    def transpose(self, first: int, second: int) -> "Input":  # type: ignore[override]
+        return Transposed(self, first, second)
+
     def _integers(self, what: str) -> tuple[Any, ...]:
         """Symbols for those that have been seen to vary. The rest are guarded to stay as they are."""
         if what not in self._read:
@@ -215,3 +218,19 @@ class Input(StandIn):
                 source.guard(f"{whole} == {values}")
             self._read[what] = values
         return self._read[what]
+
+
+class Transposed(Input):
+    """The one view that a trace can follow: an argument with two axes swapped."""
+
+    def __init__(self, base: Input, first: int, second: int) -> None:
+        vars(self).update(vars(base))
+        self._of, self._axes = base, (first, second)
+
+    def contiguous(self) -> Any:  # type: ignore[override]
+        return Opaque()
+
+    def _integers(self, what: str) -> tuple[Any, ...]:
+        values, (first, second) = list(self._of._integers(what)), self._axes
+        values[first], values[second] = values[second], values[first]
+        return tuple(values)

@@ -135,7 +135,7 @@ class Traced(Generic[_Result]):
     """Calls `function`, or a trace of it. It takes tensors or None, lengths, then options, and returns new tensors.
 
     Its work depends on nothing but its arguments, and changes nothing but through a `Launcher`. If it runs an op of
-    PyTorch's or uses a view, calls that take that branch are not traced.
+    PyTorch's or uses a view, other than an argument's `transpose`, calls that take that branch are not traced.
     Call it inside a registered op, or where `eager.is_unobserved`.
     """
 

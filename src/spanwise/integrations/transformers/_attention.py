@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from spanwise._api import attention
+from spanwise._runtime.eager import is_plain
+from spanwise._runtime.tracing import Traced
 from spanwise.integrations.transformers import _dense, _shard_rules
 from spanwise.integrations.transformers._architecture import has_cross_attention, other_layer_type
 from spanwise.integrations.transformers._documents import Packing
@@ -45,7 +47,6 @@ def attend(
     if key.shape[0] > 1 and query.shape[0] == 1:
         # Learned queries, which serve the whole batch.
         query = query.expand(len(key), -1, -1, -1)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     if isinstance(attention_mask, LayerMask):
         # Some models drop the caller's keywords on the way to their layers.
@@ -55,36 +56,60 @@ def attend(
             _shard_rules.check_layer(module, attention_mask.shard, "causal" in attention_mask.kinds, keywords)
     mask, causal = None, False
     if keywords.get("spanwise_mask") is not None or keywords.get("placement") is not None:
-        mask = _callers_mask(module, attention_mask, q, keywords)
+        mask = _callers_mask(module, attention_mask, query, keywords)
     elif isinstance(attention_mask, LayerMask):
-        mask = _models_mask(module, attention_mask, q, k, Packing.of(keywords))
+        mask = _models_mask(module, attention_mask, query, key, Packing.of(keywords))
     elif Packing.of(keywords).is_explicit():
         raise ValueError(
             f"{type(module).__name__} has a prepared 4-D mask or none, so cu_seq_lens_q and seq_idx cannot apply "
             "to it; leave them out, or pass no 4-D attention_mask"
         )
     elif isinstance(attention_mask, Tensor):
-        mask = _dense.from_prepared(attention_mask, module, q.shape[1], q.device)
+        mask = _dense.from_prepared(attention_mask, module, query.shape[2], query.device)
     elif attention_mask is None:
-        causal = _is_causal_without_mask(module, q.shape[1], k.shape[1], keywords)
+        causal = _is_causal_without_mask(module, query.shape[2], key.shape[2], keywords)
     else:
         raise TypeError(
             f"attention_mask must be a tensor, not {type(attention_mask).__name__}; pass a Mask as spanwise_mask="
         )
+    sinks, placement = keywords.get("s_aux"), keywords.get("placement")
+    options = (causal, scaling, keywords.get("softcap"), dropout, bool(keywords.get("deterministic")))
+    if mask is None and is_plain(query, key, value, sinks):
+        return _traced(query, key, value, sinks, *options), None
+    return _heads_first(query, key, value, sinks, *options, mask, placement), None
+
+
+def _heads_first(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    softcap: float | None,
+    dropout: float,
+    deterministic: bool,
+    mask: Mask | None = None,
+    placement: Any = None,
+) -> Tensor:
     out = attention(
-        q,
-        k,
-        v,
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         mask,
         causal=causal,
-        scale=scaling,
-        softcap=keywords.get("softcap"),
-        sinks=keywords.get("s_aux"),
+        scale=scale,
+        softcap=softcap,
+        sinks=sinks,
         dropout=dropout,
-        deterministic=bool(keywords.get("deterministic")),
-        placement=keywords.get("placement"),
+        deterministic=deterministic,
+        placement=placement,
     )
-    return out.contiguous(), None
+    return out.contiguous()
+
+
+_traced = Traced(_heads_first)
+"""For a step of `generate`, which is bound by the host. A trace makes no views."""
 
 
 def _once(own: LayerMask, sources: tuple[Any, ...], device: torch.device, build: Callable[[], Mask]) -> Mask:
@@ -102,7 +127,7 @@ def _once(own: LayerMask, sources: tuple[Any, ...], device: torch.device, build:
 
 
 def _models_mask(module: nn.Module, own: LayerMask, q: Tensor, k: Tensor, packing: Packing) -> Mask | None:
-    q_len, k_len = q.shape[1], k.shape[1]
+    q_len, k_len = q.shape[2], k.shape[2]
     is_same_shape = own.shape[2] == q_len and own.shape[3] == k_len
     is_self_attention = is_same_shape and (
         "causal" in own.kinds or (q_len == k_len and not has_cross_attention(module))

@@ -23,9 +23,12 @@ class Call(NamedTuple):
     """The one that is making the mask, and then the heads that passed their arguments on to it."""
     arguments: dict[str, Any]
     """By name, without those that are None."""
-    has_cross_attention: bool
-    """In these models, or in any that they are part of."""
+    callers: list[PreTrainedModel]
+    """These models, and any that they are part of."""
     shifts_labels: bool
+
+    def has_cross_attention(self) -> bool:
+        return any(map(has_cross_attention, set(self.callers)))
 
     def next_token_labels(self) -> Any:
         """The `labels`, if Transformers' own loss is going to shift them by one token."""
@@ -51,8 +54,7 @@ def find(config: Any) -> Call | None:
         model.can_generate() and all(map(_is_from_transformers, (forward, model.loss_function)))
         for model, forward in heads
     )
-    models = [model for model, _ in heads]
-    return Call(models, merged, any(map(has_cross_attention, {model for model, _, _ in calls})), shifts_labels)
+    return Call([model for model, _ in heads], merged, [model for model, _, _ in calls], shifts_labels)
 
 
 def _model_calls() -> Iterator[tuple[PreTrainedModel, Any, dict[str, Any]]]:

@@ -16,6 +16,7 @@ from spanwise.integrations.transformers._documents import Packing
 from spanwise.integrations.transformers._layer_mask import LayerMask
 
 _FOR_THE_LAYERS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "spanwise_mask", "output_router_logits")
+_FOR_ONE_QUERY = {*_FOR_THE_LAYERS, "placement"} - {"position_ids"}
 
 
 def create(**arguments: Any) -> LayerMask:
@@ -61,9 +62,11 @@ def _is_all(padding: Tensor) -> bool:
 
 def _follow(call: Call, mask: LayerMask, config: Any) -> None:
     """Keeps what the layers need of the model's call, and speaks up about what attention alone cannot get right."""
+    if mask.shape[2] == 1 and _FOR_ONE_QUERY.isdisjoint(call.arguments):
+        return
     numbers = _numbered_mask(call, mask)
     can_wait = mask.shape[2] > 1 and not (torch.compiler.is_compiling() or is_capturing())
-    if call.has_cross_attention:
+    if call.has_cross_attention():
         if can_wait and numbers is not None and (numbers >= 2).any():
             warn_once(
                 "attention_mask numbers several documents in a row, but they see each other in a model with "
