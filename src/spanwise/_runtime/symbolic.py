@@ -199,7 +199,7 @@ class Input(StandIn):
         self.source.guard(f"{self.variable}.is_contiguous() is {self._is_contiguous}")
         return self if self._is_contiguous else Opaque()
 
-    def transpose(self, first: int, second: int) -> "Input":  # type: ignore[override]
+    def transpose(self, first: int, second: int) -> "Input":
         return Transposed(self, first, second)
 
     def _integers(self, what: str) -> tuple[Any, ...]:
