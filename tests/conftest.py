@@ -85,6 +85,12 @@ def rank_pool():
         yield pool
 
 
+@pytest.fixture
+def untraced(monkeypatch):
+    """For a test that watches host code, which a trace left by an earlier test would skip."""
+    monkeypatch.setattr(tracing.Traced, "__call__", lambda self, *arguments: self.function(*arguments))
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_tidy():
     torch.manual_seed(0)

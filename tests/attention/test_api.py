@@ -52,7 +52,7 @@ def test_bad_input_names_its_cause(error, message, changes):
 
 
 @over(TORCH, HOPPER)
-def test_the_default_back_end(setup):
+def test_the_default_back_end(setup, untraced):
     backend = load(setup.backend)
     with mock.patch.object(backend, "forward", wraps=backend.forward) as forward:
         sw.attention(*setup.inputs(9))
@@ -60,7 +60,7 @@ def test_the_default_back_end(setup):
 
 
 @over(HOPPER)
-def test_torchs_deterministic_flag_is_honoured(setup):
+def test_torchs_deterministic_flag_is_honoured(setup, untraced):
     backend = load(setup.backend)
     torch.use_deterministic_algorithms(True)
     try:
@@ -68,7 +68,7 @@ def test_torchs_deterministic_flag_is_honoured(setup):
             sw.attention(*setup.inputs(9), backend=setup.backend)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert forward.call_args.args[0].deterministic
+    assert forward.call_args.args[0].options.deterministic
 
 
 def test_the_torch_back_end_skips_dead_tiles():

@@ -25,7 +25,7 @@ def has_idle_sms(request):
 
 
 @pytest.fixture(autouse=True)
-def splits_the_keys():
+def splits_the_keys(untraced):
     class Watched:
         build, __call__ = _few_queries._combine.build, mock.Mock(wraps=_few_queries._combine)
 

@@ -87,7 +87,7 @@ def test_autocast_casts_the_inputs_and_nothing_inside(setup):
 
 @on_any_device
 @pytest.mark.parametrize("saves_attention", [True, False])
-def test_selective_checkpointing_saves_the_forward(setup, saves_attention):
+def test_selective_checkpointing_saves_the_forward(setup, saves_attention, untraced):
     saved = [torch.ops.spanwise.attention.default] if saves_attention else []
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     tensors, mask = leaves(setup, 140), sw.masks.documents([100, 40], device=setup.device)

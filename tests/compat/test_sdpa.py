@@ -83,13 +83,17 @@ def test_bad_arguments_are_named(key_shape, mask, error, cause):
         ours(torch.zeros(1, 4, 9, 8), torch.zeros(key_shape), torch.zeros(key_shape), mask)
 
 
-def _ring_matches(rank, device, tensors, expected, is_causal, tolerances):
+def _ring_matches(rank, device, tensors, exact, own_errors, is_causal, atol, rtol):
     tensors = tensors.to(device)
+    on_one_device = list(with_gradients(ours, tensors.float(), is_causal=is_causal))
     calls = (ours, torch.compile(ours, fullgraph=True, backend="aot_eager"))
     for kind, strategy, call in itertools.product(("contiguous", "zigzag"), ("ring", "gather"), calls):
         placement = getattr(sw.Placement, kind)(tensors.shape[3], dist.group.WORLD, strategy=strategy)
         got = with_gradients(call, placement.shard(tensors, 3), is_causal=is_causal, placement=placement)
-        torch.testing.assert_close([placement.unshard(x, 2).cpu().double() for x in got], expected, **tolerances)
+        got = [placement.unshard(x, 2).float() for x in got]
+        torch.testing.assert_close(got, on_one_device, atol=atol, rtol=rtol)
+        for x, truth, own_error in zip(got, exact, own_errors, strict=True):
+            torch.testing.assert_close(x.cpu().double(), truth, atol=atol + own_error, rtol=rtol)
 
 
 @pytest.mark.slow
@@ -99,16 +103,24 @@ def _ring_matches(rank, device, tensors, expected, is_causal, tolerances):
 def test_pytorchs_ring_attention_cases(rank_pool, device, dtype, is_causal):
     """The shapes, inputs, loss and tolerances of PyTorch's own test of its ring attention.
 
-    That test compares a function across ranks with itself on one device. This one compares with SDPA in float64.
+    That test compares a function across ranks with itself on one device. This one also compares with SDPA in float64.
+    The tolerances are for the distance from SDPA, and in float32 they are as small as SDPA's own error. So there, that
+    error is added to them.
     """
     world_size = 2
     atol, rtol = (2e-6, 1e-5) if dtype == torch.float32 else (8e-3 * world_size, 1e-3 * world_size)
     torch.manual_seed(10)
     tensors = torch.rand(3, 8, 8, 1024 * world_size, 32, dtype=dtype)
-    # A batch entry at a time, since on a GPU SDPA in float64 holds every score.
-    entries = (with_gradients(theirs, x.to(device, torch.float64), is_causal=is_causal) for x in tensors.split(1, 1))
-    expected = [torch.cat(parts).cpu() for parts in zip(*entries, strict=True)]
-    arguments = (device, tensors, expected, is_causal, {"atol": atol, "rtol": rtol})
+
+    def sdpa_in(dtype):
+        # A batch entry at a time, since on a GPU SDPA in float64 holds every score.
+        entries = (with_gradients(theirs, x.to(device, dtype), is_causal=is_causal) for x in tensors.split(1, 1))
+        return [torch.cat(parts).cpu() for parts in zip(*entries, strict=True)]
+
+    exact, own_errors = sdpa_in(torch.float64), [0.0] * 4
+    if dtype == torch.float32:
+        own_errors = [float((x - truth).abs().max()) for x, truth in zip(sdpa_in(dtype), exact, strict=True)]
+    arguments = (device, tensors, exact, own_errors, is_causal, atol, rtol)
     rank_pool.run(_ring_matches, world_size, *arguments, device=device, timeout=900)
 
 

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.importorskip("griffe")
+
 from tests.released.interface import breaks, describe
 
 FOLDER = Path(__file__).parent

@@ -43,14 +43,14 @@ def test_whatever_could_tell_gets_the_registered_op():
 def test_the_off_switch_sends_every_call_to_its_registered_op():
     program = (
         "import torch, spanwise as sw; q = torch.ones(1, 2, 1, 8, requires_grad=True); "
-        "print(sw.attention(q, q, q).grad_fn.name())"
+        "print(type(sw.attention(q, q, q).grad_fn))"
     )
     done = subprocess.run(
         [sys.executable, "-c", program], env=os.environ | {"SPANWISE_FAST_PATH": "0"}, capture_output=True
     )
     q = torch.ones(1, 2, 1, 8, requires_grad=True)
     assert b"spanwise_attention_default" in done.stdout, done.stderr
-    assert "spanwise_attention_default" not in sw.attention(q, q, q).grad_fn.name()
+    assert "spanwise_attention_default" not in str(type(sw.attention(q, q, q).grad_fn))
 
 
 def test_autocast_and_autograd_get_the_whole_call():
