@@ -13,6 +13,7 @@ from spanwise.context_parallel._placement import Placement, assign, place
 from spanwise.hadamard._api import hadamard, hadamard_quantize
 from spanwise.masks._mask import Mask
 from spanwise.mla._api import dequantize_mla_cache, mla_append, mla_decode, mla_sparse, quantize_mla_cache
+from spanwise.paged._api import paged_append, paged_attention
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,8 @@ __all__ = [
     "mla_append",
     "mla_decode",
     "mla_sparse",
+    "paged_append",
+    "paged_attention",
     "place",
     "platform",
     "quantize_mla_cache",

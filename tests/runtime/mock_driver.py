@@ -24,10 +24,11 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.jit import JITFunction
 
 import spanwise as sw
+from spanwise._kernels import page_checks
 from spanwise._runtime import eager, tracing
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.tracing import Traced
-from spanwise.mla import _checks as mla_checks
+from spanwise.paged import _checks as paged_checks
 from spanwise.platform._target import Target, pretend
 
 _SOURCE = """
@@ -110,6 +111,11 @@ def traceable(inputs, mask):
     for page_size in (64, 16):
         yield from sw.mla_decode(rows, cache[:, :page_size], table, lengths, scale=1.0, backend="hopper")
     yield from sw.mla_sparse(rows, cache, table.view(2, 3, 1), scale=1.0, backend="hopper")
+    pages, fp8 = q[:, :64], q.view(torch.float8_e4m3fn)[:, :64, :, :64]
+    for caches, scales in (((pages, pages), {}), ((fp8, fp8), {"k_scale": sinks, "v_scale": 0.5})):
+        sw.paged_append(*caches, q[0, :3], q[1, :3], table[0], **scales)
+        yield from sw.paged_attention(q[:, :1], *caches, table, lengths, sinks=sinks, **scales)
+        yield from sw.paged_attention(q[0], *caches, table, lengths, cu_seqlens_q=table[0], out=q[1], **scales)
     yield sw.attention(wide, wide, wide, causal=True, backend="hopper")
 
 
@@ -125,6 +131,7 @@ def changing(inputs, mask, seed):
         yield sw.attention(q[:batch, :tokens], k, k, causal=True, backend=draw.choice(("hopper", "triton")))
         pages = table[:batch, : 3 if batch == 2 else draw.randint(1, 3)]
         yield from sw.mla_decode(rows[:batch, : draw.randint(1, 3)], cache, pages, lengths[:batch], scale=1.0)
+        yield from sw.paged_attention(q[0, :tokens], k, k, pages, lengths[:batch], cu_seqlens_q=table[0, : batch + 1])
 
 
 @functools.cache
@@ -159,7 +166,7 @@ def main(folder):
     launches = []
     tracing.MISSES_PER_TRACE = 1
     # As on a device, where no check reads a value.
-    mla_checks.is_readable = lambda tensor: False
+    page_checks.is_readable = paged_checks.is_readable = lambda tensor: False
 
     @_LISTENER
     def listen(config, handle, parameters):

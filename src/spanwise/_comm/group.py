@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanwise._comm.link import Link, as_process_group, is_checking, open_link
+from spanwise._comm.link import Link, as_process_group, checksum, is_checking, open_link
 from spanwise._runtime import torch_private
 
 
@@ -68,6 +68,11 @@ def compare_calls(ranks: Ranks, call: str, label: str, x: Tensor, describe: Call
     """Under `SPANWISE_CHECK=1`, compares what an op cannot see of an eager call. `label` and `x` are `link_for`'s."""
     if ranks.size > 1 and not torch.compiler.is_compiling() and is_checking():
         link_for(ranks.name, label, x).compare(call, **describe())
+
+
+def digests(batch: int, **tensors: Tensor) -> dict[str, str]:
+    """Of the values of tensors that have a row for each sequence, or one for all."""
+    return {name: f"digest {checksum(x.expand(batch, *x.shape[1:]).long())}" for name, x in tensors.items()}
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -14,6 +14,7 @@ from spanwise._runtime.transforms import refuse_tangent
 MAX_TOKENS = 2**24
 MAX_DIM = 256
 """The widest head of attention."""
+_WIDEST_CAP = 2.0**60
 
 
 def count(name: str, value: Any) -> int:
@@ -87,8 +88,8 @@ def check_sinks(sinks: Any, like: Tensor) -> None:
     check_are_tensors(sinks=sinks)
     if sinks.dtype not in FLOATS:
         raise TypeError(f"sinks is {sinks.dtype}, and must be a floating-point tensor")
-    if sinks.shape != like.shape[2:3]:
-        raise ValueError(f"sinks has shape {list(sinks.shape)}, and needs one logit for each head: [{like.shape[2]}]")
+    if sinks.shape != like.shape[-2:-1]:
+        raise ValueError(f"sinks has shape {list(sinks.shape)}, and needs one logit for each head: [{like.shape[-2]}]")
     if sinks.device != like.device:
         raise ValueError(f"sinks is on {sinks.device}, and must be on {like.device} with the other tensors")
 
@@ -96,6 +97,15 @@ def check_sinks(sinks: Any, like: Tensor) -> None:
 def check_scale(scale: Any) -> None:
     if not -math.inf < check_number("scale", scale) < math.inf:
         raise ValueError(f"scale is {scale}, and must be finite")
+
+
+def cap_in_range(softcap: float, dtype: torch.dtype) -> float | None:
+    """One that float32 can divide by. In float32 no larger cap changes a score, and no smaller one a weight."""
+    if not 0 < check_number("softcap", softcap) < math.inf:
+        raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
+    if dtype == torch.float64:
+        return float(softcap)
+    return None if softcap > _WIDEST_CAP else max(float(softcap), 1 / _WIDEST_CAP)
 
 
 def check_number(name: str, value: Any) -> Any:

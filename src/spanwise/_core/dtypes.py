@@ -34,3 +34,11 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 def autocast(x: Tensor) -> Tensor:
     dtype = autocast_dtype(x)
     return x if dtype is None else x.to(dtype)
+
+
+def autocast_for_cache(x: Tensor, cache: Tensor) -> Tensor:
+    """A cache is never cast, so where it has a float dtype, that one wins."""
+    dtype = autocast_dtype(x)
+    if dtype is None or x.dtype not in FLOATS:
+        return x
+    return x.to(cache.dtype if cache.dtype in FLOATS else dtype)

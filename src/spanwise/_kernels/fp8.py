@@ -3,6 +3,13 @@
 import triton
 import triton.language as tl
 
+_UNPACK_FIRST, _UNPACK_SECOND = (
+    tl.constexpr(
+        f"{{.reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, {chosen}; mov.b32 {{a, b}}, t; cvt.rn.f16x2.e4m3x2 $0, a;}}"
+    )
+    for chosen in ("0x20", "0x31")
+)
+
 
 @triton.jit
 def as_float(bits: tl.tensor) -> tl.tensor:
@@ -20,6 +27,17 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
     codes = codes.to(tl.uint16)
     half = tl.where(codes & 0x7F == 0x7F, 0x7E00, (codes & 0x80) << 8 | (codes & 0x7F) << 7).to(tl.uint16)
     return half.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+
+
+@triton.jit
+def unpack_e4m3(words: tl.tensor, BYTE: tl.constexpr, HAS_CVT: tl.constexpr) -> tl.tensor:
+    """The first or second e4m3 of each 16-bit word, as float16. NVIDIA's GPUs have a `cvt` for it from sm_89."""
+    if HAS_CVT:
+        ASM: tl.constexpr = _UNPACK_SECOND if BYTE else _UNPACK_FIRST
+        values = tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.float16, is_pure=True, pack=2)
+    else:
+        values = from_e4m3(words >> 8 * BYTE & 0xFF).to(tl.float16)
+    return values
 
 
 @triton.jit

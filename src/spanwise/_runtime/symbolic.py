@@ -195,9 +195,12 @@ class Input(StandIn):
     def data_ptr(self) -> Any:
         return Symbol(self.source, self.source.name(f"{self.variable}.data_ptr()"), self._address)
 
-    def contiguous(self) -> Any:  # type: ignore[override]
+    def is_contiguous(self) -> bool:  # type: ignore[override]
         self.source.guard(f"{self.variable}.is_contiguous() is {self._is_contiguous}")
-        return self if self._is_contiguous else Opaque()
+        return self._is_contiguous
+
+    def contiguous(self) -> Any:  # type: ignore[override]
+        return self if self.is_contiguous() else Opaque()
 
     def transpose(self, first: int, second: int) -> "Input":
         return Transposed(self, first, second)
@@ -226,6 +229,9 @@ class Transposed(Input):
     def __init__(self, base: Input, first: int, second: int) -> None:
         vars(self).update(vars(base))
         self._of, self._axes = base, (first, second)
+
+    def is_contiguous(self) -> bool:  # type: ignore[override]
+        raise TypeError("a trace does not know whether a transpose is contiguous")
 
     def contiguous(self) -> Any:  # type: ignore[override]
         return Opaque()

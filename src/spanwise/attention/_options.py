@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import check_number, check_scale
+from spanwise._core.checks import cap_in_range, check_number, check_scale
 from spanwise.platform._choice import Needs, check_backend
 
-_LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
+_LEAST_FLOAT32 = 2.0**-126
 
 VARIANTS: dict[str, Any] = {"softcap": 30.0, "dropout": 0.1, "deterministic": True}
 """The options that take kernels of their own when they are set, each with a value for `precompile` to set."""
@@ -34,7 +34,7 @@ def resolved(options: Options, q: Tensor) -> tuple[Tensor, Options]:
     scale, softcap, dropout, out_dtype, deterministic, backend = options
     dtype = q.dtype
     if softcap is not None:
-        softcap = _cap_in_range(softcap, dtype)
+        softcap = cap_in_range(softcap, dtype)
     if not 0 <= check_number("dropout", dropout) < 1:
         raise ValueError(f"dropout is {dropout}, and must be at least 0 and below 1")
     if out_dtype is not None and out_dtype not in (dtype, torch.float32):
@@ -51,15 +51,6 @@ def resolved(options: Options, q: Tensor) -> tuple[Tensor, Options]:
         q, scale = (-q, -scale) if scale <= -_LEAST_FLOAT32 else (q * scale, 1.0)
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     return q, Options(scale, softcap, float(dropout), out_dtype or dtype, deterministic, backend)
-
-
-def _cap_in_range(softcap: float, dtype: torch.dtype) -> float | None:
-    """One that float32 can divide by. In float32 no larger cap changes a score, and no smaller one a weight."""
-    if not 0 < check_number("softcap", softcap) < math.inf:
-        raise ValueError(f"softcap is {softcap}, and must be positive and finite, or None for no cap")
-    if dtype == torch.float64:
-        return float(softcap)
-    return None if softcap > _WIDEST_CAP else max(float(softcap), 1 / _WIDEST_CAP)
 
 
 def needs_of(options: Options, q: Tensor, v: Tensor) -> Needs:

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from spanwise._core.checks import check_layout
-from spanwise._core.dtypes import FLOATS
+from spanwise._core.dtypes import FLOATS, autocast_for_cache
+from spanwise._kernels.page_checks import INTEGERS, check_lengths, check_tensors
 from spanwise._kernels.sharding import Sharding
 from spanwise.attention._merge import merge
 from spanwise.compat._paddle_bridge import takes_paddle
-from spanwise.mla._api import attend_sparsely, autocast, mla_decode
-from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_cache, check_lengths, check_tensors
+from spanwise.mla._api import attend_sparsely, mla_decode
+from spanwise.mla._checks import BYTE_TYPES, check_cache
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -42,7 +43,7 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Dense decode, or with `indices` sparse decode: (out [B, Sq, H, head_dim_v], lse [B, H, Sq])."""
     check_tensors(q=q, k_cache=k_cache)
-    q = autocast(q, k_cache)
+    q = autocast_for_cache(q, k_cache)
     check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
     check_layout("k_cache", k_cache, FLOATS + BYTE_TYPES, pages=None, page_size=None, heads=None, dim=None)
     _check_sink(attn_sink, q)
@@ -87,7 +88,7 @@ def flash_mla_sparse_fwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: (out [Sq, H, d_v], max_logits [Sq, H], lse [Sq, H])."""
     check_tensors(q=q, kv=kv, indices=indices)
-    q = autocast(q, kv)
+    q = autocast_for_cache(q, kv)
     check_layout("q", q, FLOATS, tokens=None, heads=None, dim=None)
     check_layout("kv", kv, (q.dtype,), tokens=None, heads=1, dim=q.shape[2])
     check_layout("indices", indices, INTEGERS, tokens=q.shape[0], heads=1, topk=None)

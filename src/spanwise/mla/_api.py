@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._comm.group import compare_calls, ranks_of
-from spanwise._comm.link import checksum
+from spanwise._comm.group import compare_calls, digests, ranks_of
 from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks
-from spanwise._core.dtypes import FLOATS, autocast_dtype
+from spanwise._core.dtypes import FLOATS, autocast_for_cache
+from spanwise._kernels.page_checks import INTEGERS, check_interleave, check_lengths, check_tensors
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.eager import is_plain, is_unobserved
 from spanwise._runtime.tracing import Traced
 from spanwise.collectives import gather_heads, merge_heads
 from spanwise.mla import _checks, _ops
-from spanwise.mla._checks import BYTE_TYPES, INTEGERS, check_tensors
+from spanwise.mla._checks import BYTE_TYPES
 from spanwise.mla._format import BYTES, DIM, LATENT
 from spanwise.mla._problem import Result
 from spanwise.platform._choice import BackendName, check_backend
@@ -82,8 +82,8 @@ def _decode(
     q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
     batch, tokens = q.shape[:2]
     ranks = ranks_of(group)
-    sharding = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
-    _checks.check_lengths(lengths, block_table, cache, batch, sharding)
+    sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
+    check_lengths(lengths, block_table, cache, batch, sharding)
     if draft_mask is not None:
         entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
         check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
@@ -95,7 +95,7 @@ def _decode(
         return out, lse
     # A rank attends for all the heads, so its options shape the others' results.
     shared = {"scale": float(scale), "v_dim": v_dim, "causal": bool(causal), "interleave": sharding.interleave}
-    compare_calls(ranks, "mla_decode", "q", q, lambda: shared | _digests(batch, lengths=lengths, **drafts))
+    compare_calls(ranks, "mla_decode", "q", q, lambda: shared | digests(batch, lengths=lengths, **drafts))
     wide = torch.promote_types(q.dtype, torch.float32)
     out, lse, _ = _ops.decode_op(gather_heads(q, ranks), cache, *keys, None, *options, wide, backend)
     out, lse = merge_heads(out, lse, ranks, sinks)
@@ -103,11 +103,6 @@ def _decode(
 
 
 _traced_decode = Traced(_decode)
-
-
-def _digests(batch: int, **tensors: Tensor) -> dict[str, str]:
-    """Of the values of tensors that have a row for each sequence, or one for all."""
-    return {name: f"digest {checksum(x.expand(batch, *x.shape[1:]).long())}" for name, x in tensors.items()}
 
 
 def mla_sparse(
@@ -189,14 +184,14 @@ def mla_append(
         group, interleave: as in `mla_decode`. Positions are global, and each rank keeps its own. Nothing is sent.
     """
     check_tensors(cache=cache, kv=kv, block_table=block_table, positions=positions)
-    kv = autocast(kv[:, :, None] if kv.ndim == 3 else kv, cache)
+    kv = autocast_for_cache(kv[:, :, None] if kv.ndim == 3 else kv, cache)
     check_layout("kv", kv, FLOATS, batch=None, tokens=None, heads=1, dim=None)
     _checks.check_cache(cache, "kv", kv)
     check_layout("block_table", block_table, INTEGERS, batch=kv.shape[0], pages=None)
     check_layout("positions", positions, INTEGERS, batch=kv.shape[0], tokens=kv.shape[1])
     check_backend(backend, "mla")
     ranks = ranks_of(group)
-    sharding = Sharding(ranks.rank, ranks.size, _checks.check_interleave(interleave))
+    sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
     _checks.check_positions(positions, block_table, cache, sharding)
     _ops.append_op(cache, kv, block_table, positions, list(sharding), backend)
 
@@ -231,7 +226,7 @@ def _as_bytes(cache: Any) -> Any:
 def _prepare(q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: Any, **others: Any) -> Tensor:
     """Checks what dense and sparse attention share. Returns q as the ops take it."""
     check_tensors(q=q, cache=cache, **others, **({} if sinks is None else {"sinks": sinks}))
-    q = autocast(q, cache)
+    q = autocast_for_cache(q, cache)
     check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
     _checks.check_cache(cache, "q", q)
     _checks.check_v_dim(v_dim, q)
@@ -239,11 +234,3 @@ def _prepare(q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: An
     check_scale(scale)
     check_backend(backend, "mla")
     return q
-
-
-def autocast(x: Tensor, cache: Tensor) -> Tensor:
-    """A cache is never cast, so where it has a float dtype, that one wins."""
-    dtype = autocast_dtype(x)
-    if dtype is None or x.dtype not in FLOATS:
-        return x
-    return x.to(cache.dtype if cache.dtype in FLOATS else dtype)

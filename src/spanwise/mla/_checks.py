@@ -5,25 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_TOKENS, check_layout, check_on_one_device, count, is_readable, refuse
+from spanwise._core.checks import check_layout, count, is_readable, refuse
 from spanwise._core.dtypes import FLOATS
+from spanwise._kernels.page_checks import check_pages
 from spanwise._kernels.sharding import Sharding
 from spanwise.mla._format import BYTES, DIM, LATENT
 
 BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
 """The labels under which other libraries keep the FP8 cache's bytes."""
-INTEGERS = (torch.int32, torch.int64)
-_MOST_INTERLEAVED = 2**16
-
-
-def check_tensors(**tensors: Any) -> None:
-    """All are on the first one's device, and none needs a gradient."""
-    check_on_one_device(**tensors)
-    for name, x in tensors.items():
-        if x.requires_grad and torch.is_grad_enabled():
-            raise ValueError(
-                f"{name} requires a gradient, and the MLA calls have none; call under torch.no_grad(), or detach it"
-            )
 
 
 def check_cache(cache: Tensor, name: str, x: Tensor, label: str = "cache") -> None:
@@ -61,43 +50,9 @@ def check_alignment(cache: Tensor) -> None:
         )
 
 
-def check_reach(name: str, table: Tensor, tokens_each: int) -> None:
-    """The kernels count a sequence's keys in 32 bits."""
-    if (tokens := table.shape[-1] * tokens_each) > MAX_TOKENS:
-        raise ValueError(f"{name} lists {tokens:,} tokens in each row, over the limit of {MAX_TOKENS:,}")
-
-
-def check_interleave(interleave: Any) -> int:
-    if not 1 <= count("interleave", interleave) <= _MOST_INTERLEAVED:
-        raise ValueError(f"interleave is {interleave}, and must be from 1 to {_MOST_INTERLEAVED:,}")
-    return int(interleave)
-
-
 def check_v_dim(v_dim: Any, q: Tensor) -> None:
     if not 1 <= count("v_dim", v_dim) <= min(q.shape[3], LATENT):
         raise ValueError(f"v_dim is {v_dim}, and must be from 1 to {LATENT}, and at most q's dim, {q.shape[3]}")
-
-
-def _check_pages(block_table: Tensor, is_used: Tensor, cache: Tensor) -> None:
-    is_bad = is_used & ((block_table < 0) | (block_table >= len(cache)))
-    refuse("block_table", block_table, is_bad, f"a page in use must be one of the cache's {len(cache)}")
-
-
-def check_lengths(
-    lengths: Tensor, block_table: Tensor, cache: Tensor, batch: int, sharding: Sharding, name: str = "lengths"
-) -> None:
-    """With their block table. `name` is what the caller calls them."""
-    check_layout("block_table", block_table, INTEGERS, batch=batch, pages=None)
-    check_layout(name, lengths, INTEGERS, batch=batch)
-    if is_readable(lengths):
-        width, page_size = block_table.shape[1], cache.shape[1]
-        held, most = (
-            sharding.local_count(lengths.long()),
-            int(sharding.global_position(torch.tensor(width * page_size, device="cpu"))),
-        )
-        rule = f"it must be from 0 to {most}: block_table has {width} pages of {page_size} a sequence"
-        refuse(name, lengths, (lengths < 0) | (held > width * page_size), rule)
-        _check_pages(block_table, torch.arange(width, device="cpu") * page_size < held[:, None], cache)
 
 
 def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, sharding: Sharding) -> None:
@@ -109,4 +64,4 @@ def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, shard
         local, is_used = sharding.local_count(positions.long()), torch.zeros_like(block_table, dtype=torch.bool)
         is_stored = (positions >= 0) & (sharding.global_position(local) == positions)
         is_used[is_stored.nonzero()[:, 0], local[is_stored] // page_size] = True
-        _check_pages(block_table, is_used, cache)
+        check_pages(block_table, is_used, cache)

@@ -43,7 +43,7 @@ def launches(problem: Problem, result: Result, block_rows: int, resident_ctas: i
         Outputs(*result, problem.sinks),
         Rows(tokens, heads, rows),
         sequences,
-        block_rows=block_rows,
+        row_blocks=-(-rows // block_rows),
         resident_ctas=resident_ctas,
         fixed_splits=fixed_splits,
     )

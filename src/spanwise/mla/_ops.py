@@ -8,11 +8,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from spanwise._kernels.page_checks import check_reach
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.device import made_current
 from spanwise._runtime.warn import warn_once
 from spanwise.mla import _format, _hopper
-from spanwise.mla._checks import check_alignment, check_reach, is_aligned
+from spanwise.mla._checks import check_alignment, is_aligned
 from spanwise.mla._problem import Backend, Paged, Problem, Result
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 

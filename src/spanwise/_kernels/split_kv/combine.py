@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from spanwise._kernels.blocks import padded_dim
 from spanwise._kernels.softmax import INF, finite_or_zero
 from spanwise._kernels.split_kv.partials import (
     BASE,
@@ -27,11 +28,24 @@ from spanwise._kernels.split_kv.partials import (
     close_result,
     normalize,
     partial_index,
+    read_extent,
     row_index,
     store_acc,
 )
 
 COMBINE_ROWS = tl.constexpr(64)
+_AT_ONCE = 4096
+
+
+@triton.constexpr_function
+def part_dims(splits: int, v_dim: int) -> int:
+    """A *part* is what a CTA reads at once: some dims of some rows, from up to this many splits."""
+    return min(_AT_ONCE // splits, padded_dim(v_dim))
+
+
+@triton.constexpr_function
+def part_rows(splits: int, v_dim: int) -> int:
+    return min(_AT_ONCE // splits // part_dims(splits, v_dim), COMBINE_ROWS.value)
 
 
 class Metadata(NamedTuple):
@@ -62,6 +76,7 @@ def combine_partials(
     shape: Rows,
     max_partials: tl.tensor,
     metadata: Metadata,
+    extents: tl.tensor,
     some_rows: tl.tensor,
     each_split: tl.tensor,
     some_dims: tl.tensor,
@@ -69,6 +84,10 @@ def combine_partials(
 ) -> None:
     """Cuts the block into parts. The last three tensors count along their axes: [rows], [1, splits], [1, 1, dims]."""
     count, sequence, first_partial, split_index = metadata
+    origin, whole = 0, shape
+    if extents is not None:
+        origin, whole = read_extent(extents, shape, sequence)
+        sequence, shape = sequence * 0, Rows(shape.tokens, shape.heads, whole.count - origin)
     ROWS: tl.constexpr = some_rows.shape[0]
     ACROSS: tl.constexpr = (V_DIM + some_dims.shape[2] - 1) // some_dims.shape[2]
     first_row = tl.program_id(1) * COMBINE_ROWS
@@ -85,6 +104,7 @@ def combine_partials(
         values = tl.load(at, exists[:, :, None] & (dims < V_DIM), 0.0)
         row_max = tl.max(row_maxes, 1)
         weights = tl.exp2(bases - finite_or_zero(row_max)[:, None])
-        factors = close_result(outputs, shape, sequence, rows, Stats(row_max, row_max, tl.sum(weights * row_sums, 1)))
+        own = rows + origin
+        factors = close_result(outputs, whole, sequence, own, Stats(row_max, row_max, tl.sum(weights * row_sums, 1)))
         out = normalize(tl.sum(values * weights[:, :, None], 1)[:, None, :], _spread(factors))
-        store_acc(outputs.out, _spread(row_index(shape, sequence, rows)), _spread(rows < shape.count), dims, out, V_DIM)
+        store_acc(outputs.out, _spread(row_index(whole, sequence, own)), _spread(rows < shape.count), dims, out, V_DIM)

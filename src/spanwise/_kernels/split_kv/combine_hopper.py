@@ -1,15 +1,13 @@
 """The Hopper kernel that combines the partials of split sequences. With few keys it is much of a call's time."""
 
-from spanwise._kernels.blocks import padded_dim
 from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
-from spanwise._kernels.split_kv.combine import COMBINE_ROWS, combine_partials, read_metadata
+from spanwise._kernels.split_kv.combine import combine_partials, part_dims, part_rows, read_metadata
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
 from spanwise._kernels.split_kv.ranges import MAX_SPLITS
 from spanwise._runtime.triton_private import gl, gluon
 
 COMBINE_REGISTERS = 80
 """Often the CTAs find nothing to do. With this many registers, they all start at once."""
-_AT_ONCE = gl.constexpr(4096)
 _DEPTHS = gl.constexpr(MAX_SPLITS.value.bit_length())
 
 
@@ -21,11 +19,10 @@ def _layout(dims: int) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def _axes(SPLITS: gl.constexpr, WIDTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    DIMS: gl.constexpr = WIDTH if _AT_ONCE // SPLITS > WIDTH else _AT_ONCE // SPLITS
+def _axes(SPLITS: gl.constexpr, V_DIM: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    DIMS: gl.constexpr = part_dims(SPLITS, V_DIM)
     LAYOUT: gl.constexpr = _layout(DIMS)
-    ROWS: gl.constexpr = COMBINE_ROWS if _AT_ONCE // SPLITS // DIMS > COMBINE_ROWS else _AT_ONCE // SPLITS // DIMS
-    rows = gl.arange(0, ROWS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
+    rows = gl.arange(0, part_rows(SPLITS, V_DIM), gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
     each = gl.arange(0, SPLITS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :]
     return rows, each, gl.arange(0, DIMS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
 
@@ -38,6 +35,7 @@ def combine_kernel(
     heads: gl.int32,
     row_count: gl.int32,
     max_partials: gl.int32,
+    extents: gl.tensor,
     V_DIM: gl.constexpr,
 ) -> None:
     """V_DIM is at most 512. Launch it with PDL and `maxnreg=COMBINE_REGISTERS`."""
@@ -47,5 +45,5 @@ def combine_kernel(
     # Each part waits for memory once, so its shape follows the count of splits.
     for depth in gl.static_range(1, _DEPTHS):
         if (metadata.split_count > 1 << depth - 1) & (metadata.split_count <= 1 << depth):
-            rows, each, dims = _axes(1 << depth, padded_dim(V_DIM))
-            combine_partials(outputs, partials, shape, max_partials, metadata, rows, each, dims, V_DIM)
+            rows, each, dims = _axes(1 << depth, V_DIM)
+            combine_partials(outputs, partials, shape, max_partials, metadata, extents, rows, each, dims, V_DIM)

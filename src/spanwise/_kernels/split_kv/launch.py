@@ -32,19 +32,18 @@ def split_launches(
     shape: Rows,
     sequences: int,
     *,
-    block_rows: int,
+    row_blocks: int,
     resident_ctas: int,
     fixed_splits: int | None,
 ) -> tuple[Launch, Launch | None]:
     """For the attention kernel, and for the combine kernel if one may be needed.
 
     Args:
-        block_rows: the rows of a sequence that one CTA takes. Each such block has `ctas` CTAs, which divide the keys.
+        row_blocks: the blocks of a sequence's rows. A CTA takes one, and each has `ctas` CTAs, which divide the keys.
         resident_ctas: how many CTAs of the attention kernel can run at once.
         fixed_splits: for batch invariance, the CTAs of each sequence. None balances the whole batch.
     """
     out, rows = outputs.out, shape.count
-    row_blocks = -(-rows // block_rows)
     if fixed_splits is None:
         ctas = metadata_offset = max(resident_ctas // row_blocks, 1)
         max_partials = 2 * ctas if ctas > 1 else 0

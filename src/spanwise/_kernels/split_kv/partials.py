@@ -42,7 +42,7 @@ class Outputs(NamedTuple):
     """[batch, tokens, heads, V_DIM], contiguous."""
     lse: tl.tensor
     row_max: tl.tensor
-    """Both are float32 [batch, heads, tokens], contiguous, and in base e."""
+    """Both are float32 [batch, heads, tokens], contiguous, and in base e. `row_max` may be None."""
     sinks: tl.tensor
     """None for no sinks."""
 
@@ -71,6 +71,19 @@ class Rows(NamedTuple):
     """The rows of a sequence."""
 
 
+# Ragged queries have `extents`, int32 [sequences, EXTENT_WORDS]: each sequence's rows among all those of the output.
+# `Rows.count` is then the most that one may have.
+FIRST_ROW, ROW_COUNT, EXTENT_WORDS = map(tl.constexpr, range(3))
+
+
+@triton.jit
+def read_extent(extents: tl.tensor, shape: Rows, sequence: tl.tensor) -> tuple[tl.tensor, Rows]:
+    """(a sequence's first row, the output up to its last). The functions below take that as sequence 0."""
+    extent = extents + EXTENT_WORDS * sequence.to(tl.int64)
+    first = tl.load(extent + FIRST_ROW)
+    return first, Rows(shape.tokens, shape.heads, first + tl.load(extent + ROW_COUNT))
+
+
 @triton.jit
 def unravel_rows(shape: Rows, sequence: tl.tensor, rows: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """(batch entry, token, head)."""
@@ -96,8 +109,9 @@ def close_result(outputs: Outputs, shape: Rows, sequence: tl.tensor, rows: tl.te
         denominator += tl.exp2(tl.load(outputs.sinks + head) * LOG2E - shift)
     index = (entry * shape.heads + head) * shape.tokens + token
     tl.store(outputs.lse + index, (shift + tl.log2(row_sum)) * LN2, exists)
-    # A maximum ignores NaN, and the sum does not.
-    tl.store(outputs.row_max + index, tl.where(row_sum == row_sum, row_max * LN2, row_sum), exists)
+    if outputs.row_max is not None:
+        # A maximum ignores NaN, and the sum does not.
+        tl.store(outputs.row_max + index, tl.where(row_sum == row_sum, row_max * LN2, row_sum), exists)
     return tl.where(row_sum == 0, 0.0, 1 / denominator)
 
 

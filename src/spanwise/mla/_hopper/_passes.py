@@ -46,4 +46,4 @@ def attend(problem: Problem, result: Result) -> None:
     arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, block, box, cache.itemsize == 1)
     _attend(launch.grid, *arguments, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
     if combine:
-        _combine(combine.grid, *combine.arguments, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)
+        _combine(combine.grid, *combine.arguments, None, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

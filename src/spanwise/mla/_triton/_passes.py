@@ -60,7 +60,7 @@ def attend(problem: Problem, result: Result) -> None:
         num_stages=blocks.stages,
     )
     if combine:
-        _combine(combine.grid, *combine.arguments, v_dim)
+        _combine(combine.grid, *combine.arguments, None, v_dim, False)
 
 
 def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:

@@ -1,0 +1,121 @@
+"""The registered ops `spanwise::paged_attention` and `spanwise::paged_append`."""
+
+import functools
+import importlib
+import math
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from spanwise._kernels.page_checks import check_reach
+from spanwise._runtime.device import made_current
+from spanwise._runtime.ops import Op
+from spanwise.paged._problem import E4M3, Backend, Options, Problem, Written
+from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, register, serve, target_for
+
+_MOST_ROWS = 2**30
+"""The kernels count them in 32 bits."""
+
+register("paged", {"triton": portable_refusal}, lambda device, dtype, dim: Needs("paged", device, dtype, dim, dim))
+
+
+@functools.cache
+def _load(backend: BackendName) -> Backend:
+    name = "_torch" if backend == "torch" else f"_{backend}._passes"
+    return cast(Backend, importlib.import_module(f"spanwise.paged.{name}"))
+
+
+def as_bytes(cache: Any) -> Any:
+    """The back ends take an FP8 cache as uint8, since not every GPU's Triton has e4m3."""
+    return cache.view(torch.uint8) if isinstance(cache, Tensor) and cache.dtype == E4M3 else cache
+
+
+def _needs(dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor) -> Needs:
+    features = ("fp8",) if k_cache.itemsize == 1 else ()
+    return Needs("paged", k_cache.device, dtype, int(k_cache.shape[3]), int(v_cache.shape[3]), features)
+
+
+def _new_out(q: Tensor, v_cache: Tensor, options: Options) -> Tensor:
+    return q.new_empty(*q.shape[:-1], v_cache.shape[3], dtype=options.out_dtype)
+
+
+def _new_lse(q: Tensor) -> Tensor:
+    *batch, tokens, heads, _ = q.shape
+    return q.new_empty(*batch, heads, tokens, dtype=torch.float32)
+
+
+def attend(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    cu_seqlens_q: Tensor | None,
+    draft_mask: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    options: Options,
+    into: Tensor | None = None,
+) -> tuple[Any, Tensor]:
+    """(out, lse) over the keys that this rank holds. The output is None if it could go straight `into` a tensor."""
+    check_reach("block_table", block_table, k_cache.shape[1])
+    if (rows := math.prod(q.shape[:-1])) > _MOST_ROWS:
+        raise ValueError(f"q has {rows:,} rows (tokens times heads), over the limit of {_MOST_ROWS:,}")
+    needs = _needs(q.dtype, k_cache, v_cache)
+    target = target_for(choose(needs, options.backend), q.device)
+    out = into if into is not None and into.is_contiguous() else _new_out(q, v_cache, options)
+    lse = _new_lse(q)
+    if q.numel():
+        sinks = None if sinks is None else sinks.float().contiguous()
+        keys = (as_bytes(k_cache), as_bytes(v_cache), block_table, lengths, cu_seqlens_q, draft_mask)
+        problem = Problem(q, *keys, sinks, k_scale, v_scale, options, target)
+        with made_current(q.device):
+            serve(needs, options.backend, lambda name: _load(name).attend(problem, out, lse))
+    return None if out is into else out, lse
+
+
+def _attend_anew(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    cu_seqlens_q: Tensor | None,
+    draft_mask: Tensor | None,
+    sinks: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    options: Options,
+) -> tuple[Tensor, Tensor]:
+    return attend(q, k_cache, v_cache, block_table, lengths, cu_seqlens_q, draft_mask, sinks, k_scale, v_scale, options)
+
+
+attend_op = Op(
+    "paged_attention", _attend_anew, lambda q, v_cache, options, **others: (_new_out(q, v_cache, options), _new_lse(q))
+)
+
+
+def append(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    k_factor: float,
+    v_factor: float,
+    backend: str | None,
+) -> None:
+    needs = _needs(torch.float64 if v.dtype == torch.float64 else k.dtype, k_cache, v_cache)
+    target = target_for(choose(needs, backend), k.device)
+    if k.numel():
+        keys = Written(as_bytes(k_cache), k, k_scale, k_factor)
+        values = Written(as_bytes(v_cache), v, v_scale, v_factor)
+        with made_current(k.device):
+            serve(needs, backend, lambda name: _load(name).append(keys, values, slots, target))
+
+
+append_op = torch.library.custom_op("spanwise::paged_append", append, mutates_args=["k_cache", "v_cache"])

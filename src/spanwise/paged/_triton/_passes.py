@@ -1,0 +1,92 @@
+"""The `triton` back end: chooses the launches for the portable kernels."""
+
+import functools
+from typing import NamedTuple
+
+from torch import Tensor
+
+from spanwise._kernels.blocks import padded_dim, strided
+from spanwise._kernels.split_kv.combine_triton import combine_kernel
+from spanwise._runtime.launcher import Launcher
+from spanwise.paged._launch import Blocks, launches, pdl_options, scale_stride, schedule, with_batch
+from spanwise.paged._problem import Problem, Written
+from spanwise.paged._triton import _append, _tiles
+from spanwise.paged._triton._attend import attend_kernel
+from spanwise.platform._target import Target
+
+_attend, _combine, _write = map(Launcher, (attend_kernel, combine_kernel, _append.append_kernel))
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    ctas: int
+    """How many run at once on an SM."""
+
+
+@functools.cache
+def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: int) -> tuple[Tiling, Tiling]:
+    """For requests with few queries, and for the others. The dims are padded ones."""
+    if target.kind == "interpreter":
+        return Tiling(16, 64, 1, 1, 12), Tiling(64, 64, 4, 1, 12)
+    if q_bytes == 4:
+        return Tiling(16, 16, 4, 1, 2), Tiling(32, 16, 8, 1, 1)
+    return Tiling(16, 32, 1, 3, 4), Tiling(128, 64, 8, 3, 1)
+
+
+def _form(problem: Problem) -> int:
+    assert problem.target is not None
+    if problem.k_cache.itemsize > 1:
+        return _tiles.PLAIN.value
+    for cache in (problem.k_cache, problem.v_cache):
+        page_stride, token_stride, head_stride, dim_stride = cache.stride()
+        if dim_stride != 1 or (cache.data_ptr() | page_stride | token_stride | head_stride | cache.shape[3]) % 2:
+            return _tiles.BYTES.value
+    has_cvt = problem.target.kind == "cuda" and int(problem.target.arch) >= 89
+    return (_tiles.WORDS_BY_CVT if has_cvt else _tiles.WORDS).value
+
+
+def tilings_for(problem: Problem) -> tuple[Tiling, Tiling]:
+    assert problem.target is not None
+    dims = (padded_dim(int(cache.shape[3])) for cache in (problem.k_cache, problem.v_cache))
+    return choose_tilings(problem.target, problem.q.itemsize, problem.k_cache.itemsize == 1, *dims)
+
+
+def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, tiling: Tiling) -> None:
+    assert problem.target is not None
+    dim, v_dim, pdl = problem.q.shape[-1], out.shape[-1], pdl_options(problem.target)
+    # An Intel GPU's target does not know its count of SMs.
+    sms = 64 if problem.target.kind == "xpu" else problem.target.sm_count
+    launch, combine = launches(problem, out, lse, blocks, tiling.rows, tiling.ctas * sms)
+    _attend(
+        launch.grid,
+        *(with_batch(problem.q), strided(problem.k_cache), strided(problem.v_cache), *launch.arguments),
+        *(tiling.rows, tiling.keys, dim, v_dim, _form(problem), bool(pdl)),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **pdl,
+    )
+    if combine:
+        _combine(combine.grid, *combine.arguments, blocks.schedule.extents, v_dim, bool(pdl), **pdl)
+
+
+def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
+    tilings = tilings_for(problem)
+    for blocks, tiling in zip(schedule(problem, out, lse, *(each.rows for each in tilings)), tilings, strict=True):
+        if blocks.capacity:
+            attend_blocks(problem, out, lse, blocks, tiling)
+
+
+def append(keys: Written, values: Written, slots: Tensor, target: Target | None) -> None:
+    assert target is not None
+    (batch, tokens), pdl = slots.shape if slots.ndim == 2 else (1, slots.shape[0]), pdl_options(target)
+    pages, page_size, kv_heads, dim = keys.cache.shape
+    _write(
+        (-(-batch * tokens * kv_heads // _append.ROWS.value),),
+        *(strided(keys.cache), strided(values.cache), with_batch(keys.tokens), with_batch(values.tokens)),
+        *(slots.contiguous(), keys.scale, values.scale, scale_stride(keys.scale), scale_stride(values.scale)),
+        *(keys.factor, values.factor, batch, tokens, kv_heads, pages, page_size, dim, values.cache.shape[3], bool(pdl)),
+        **pdl,
+    )
