@@ -63,3 +63,10 @@ def test_the_grpo_example_prints_equal_scores(pretrained, capsys):
         *(map(float, line.split()[:2]) for line in capsys.readouterr().out.splitlines()[1:-1]), strict=True
     )
     assert len(set(shared)) == 4 and shared == pytest.approx(alone, abs=1e-3)
+
+
+def test_the_paged_example_decodes_transformers_tokens(pretrained, capsys):
+    with mock.patch.object(sys, "argv", ["paged_decode.py"]):
+        runpy.run_path(str(ROOT / "examples/paged_decode.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "Paris" in printed and "Every token equals" in printed
