@@ -10,11 +10,23 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import cases, collectives, decode, hadamard, model, overlap, projection, ranks, report, small_calls
+from benchmarks import (
+    cases,
+    collectives,
+    decode,
+    hadamard,
+    model,
+    overlap,
+    paged,
+    projection,
+    ranks,
+    report,
+    small_calls,
+)
 
-_MODULES = (cases, small_calls, ranks, overlap, projection, decode, collectives, hadamard, model)
+_MODULES = (cases, small_calls, ranks, overlap, projection, paged, decode, collectives, hadamard, model)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
-ON_CPU = ["cpu", "balance", "traffic", "placing-cpu"]
+ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "placing-cpu"]
 
 
 def _machine(on_gpu: bool) -> str:

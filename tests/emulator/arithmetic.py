@@ -3,9 +3,10 @@
 import operator
 
 import numpy as np
+import torch
 
 TYPES = {"pred": np.bool_, "f32": np.float32, "f16": np.float16, "bf16": np.uint16}
-TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32}
+TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16}
 TYPES |= {
     f"{kind}{bits}": np.dtype(f"{'ui'[kind == 's']}{bits // 8}").type for kind in "bus" for bits in (8, 16, 32, 64)
 }
@@ -58,6 +59,7 @@ _SIMPLE = {
     "neg": np.negative,
     "not": np.invert,
     "or": np.bitwise_or,
+    "popc": lambda a: np.unpackbits(a.copy().view(np.uint8)).reshape(32, -1).sum(1),
     "prmt": _permute,
     "rcp": np.reciprocal,
     "rem": np.fmod,
@@ -69,7 +71,14 @@ _ORDERED["ne"] = lambda a, b: (a < b) | (a > b)
 _OPPOSITE = {"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt"}
 
 
+def _from_e4m3(pairs):
+    codes = torch.from_numpy(np.ascontiguousarray(pairs).view(np.uint8))
+    return codes.view(torch.float8_e4m3fn).half().numpy().view(np.uint32)
+
+
 def _convert(modifiers, to, source):
+    if source == "e4m3x2":
+        return _from_e4m3, to, ["b16"]
     if to in ("f16x2", "bf16x2"):
         return lambda high, low: _narrow(high, to[:-2]) << 16 | _narrow(low, to[:-2]), to, [source] * 2
     if to in ("f16", "bf16"):

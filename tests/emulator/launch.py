@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import random
 
 import numpy as np
@@ -64,7 +65,7 @@ def _flatten(kinds, values):
             yield kind, value
 
 
-def launch(compiled, programs, arguments):
+def launch(compiled, grid, arguments):
     kernel, warps = load(compiled.asm["ptx"])
     signature, maps = compiled.src.signature, iter(compiled.metadata.tensordesc_meta or ())
     parameters, tensors = [], []
@@ -80,8 +81,8 @@ def launch(compiled, programs, arguments):
     assert len(parameters) + 2 == kernel.parameters
     memory, shared_bytes = Global(tensors), kernel.dynamic_shared + compiled.metadata.shared
     with np.errstate(all="ignore"):
-        for index in random.sample(range(programs), programs):
-            Block(index, programs, warps, parameters, memory, shared_bytes).run()
+        for index in random.sample(list(np.ndindex(grid)), math.prod(grid)):
+            Block(index, grid, warps, parameters, memory, shared_bytes).run()
 
 
 def emulate_instead_of_launching():
@@ -93,6 +94,6 @@ def emulate_instead_of_launching():
     def run(self, *arguments, grid, warmup, **keywords):
         compile_only(self, *arguments, grid=grid, warmup=warmup, **keywords)
         if not warmup:
-            launch(compiled.pop(), *grid, dict(zip(self.arg_names, arguments, strict=False)) | keywords)
+            launch(compiled.pop(), (*grid, 1, 1)[:3], dict(zip(self.arg_names, arguments, strict=False)) | keywords)
 
     JITFunction.run = run

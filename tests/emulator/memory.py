@@ -106,6 +106,7 @@ class Shared:
 
     def store(self, warp, addresses, values):
         at, data = elements(addresses, values.dtype, values.shape[1]), self.data.view(values.dtype)
-        words = at * values.itemsize // 4
-        self.note_write(warp, words, words[data[at] != values])
+        words, before = at * values.itemsize // 4, data[at]
+        # Where lanes share an address, one of them wins.
         data[at] = values
+        self.note_write(warp, words, words[data[at] != before])

@@ -24,13 +24,14 @@ class Warp:
     def __init__(self, kernel, index):
         self.instructions, self.index, self.steps = kernel.instructions, index, [None] * len(kernel.instructions)
         self.files = {size: np.zeros((count, 32), f"u{size}") for size, count in kernel.registers.items()}
-        self.special = {name: np.zeros(32, np.uint32) for name in ("%ctaid.x", "%nctaid.x")}
+        self.special = {f"%{name}.{axis}": np.zeros(32, np.uint32) for name in ("ctaid", "nctaid") for axis in "xyz"}
         self.special["%tid.x"] = (32 * index + _LANES).astype(np.uint32)
 
     def start(self, block):
         self.block, self.at, self.clock, self.is_done = block, 0, new_clock(), False
         self.products, self.copies = units.Groups(self), units.Groups(self)
-        self.special["%ctaid.x"][:], self.special["%nctaid.x"][:] = block.index, block.count
+        for axis, index, count in zip("xyz", block.index, block.count, strict=True):
+            self.special[f"%ctaid.{axis}"][:], self.special[f"%nctaid.{axis}"][:] = index, count
         self.tick()
 
     @property
@@ -116,8 +117,10 @@ class Warp:
         return step
 
     def _shfl(self, opcode, result, source, by, clamp, members):
-        assert clamp == 31 and opcode[2] in ("bfly", "idx")
+        assert (opcode[2], clamp) in (("bfly", 31), ("idx", 31), ("up", 0))
         result, source, by = (self.value(x, "b32") for x in (result, source, by))
+        if opcode[2] == "up":
+            return lambda lanes: np.copyto(result, source[_LANES - by * (by <= _LANES)], where=lanes)
         own = _LANES * (opcode[2] == "bfly")
         return lambda lanes: np.copyto(result, source[(own ^ by) & 31], where=lanes)
 

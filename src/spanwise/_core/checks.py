@@ -14,7 +14,7 @@ from spanwise._runtime.transforms import refuse_tangent
 MAX_TOKENS = 2**24
 MAX_DIM = 256
 """The widest head of attention."""
-_WIDEST_CAP = 2.0**60
+_LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
 
 
 def count(name: str, value: Any) -> int:
@@ -97,6 +97,13 @@ def check_sinks(sinks: Any, like: Tensor) -> None:
 def check_scale(scale: Any) -> None:
     if not -math.inf < check_number("scale", scale) < math.inf:
         raise ValueError(f"scale is {scale}, and must be finite")
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only."""
+    if scale >= _LEAST_FLOAT32:
+        return q, scale
+    return (-q, -scale) if scale <= -_LEAST_FLOAT32 else (q * scale, 1.0)
 
 
 def cap_in_range(softcap: float, dtype: torch.dtype) -> float | None:

@@ -28,6 +28,7 @@ _PLACES = {
     "copy_async": [f"{_HOPPER}:async_copy.async_load", f"{_HOPPER}:async_copy.async_copy_global_to_shared"],
     "fence_async_shared": [f"{_HOPPER}:fence_async_shared"],
     "mbarrier": [f"{_HOPPER}:mbarrier"],
+    "mma_sync": [f"{_GL}.nvidia.ampere:mma_v2"],
     "warpgroup_mma": [f"{_HOPPER}:warpgroup_mma"],
     "warpgroup_mma_wait": [f"{_HOPPER}:warpgroup_mma_wait"],
     "tensor_descriptor": [f"{_HOPPER}:tma.tensor_descriptor"],

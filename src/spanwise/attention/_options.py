@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import cap_in_range, check_number, check_scale
+from spanwise._core.checks import cap_in_range, check_number, check_scale, with_positive_scale
 from spanwise.platform._choice import Needs, check_backend
-
-_LEAST_FLOAT32 = 2.0**-126
 
 VARIANTS: dict[str, Any] = {"softcap": 30.0, "dropout": 0.1, "deterministic": True}
 """The options that take kernels of their own when they are set, each with a value for `precompile` to set."""
@@ -46,9 +44,7 @@ def resolved(options: Options, q: Tensor) -> tuple[Tensor, Options]:
     else:
         check_scale(scale)
         scale = float(scale)
-    # The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only.
-    if scale < _LEAST_FLOAT32:
-        q, scale = (-q, -scale) if scale <= -_LEAST_FLOAT32 else (q * scale, 1.0)
+    q, scale = with_positive_scale(q, scale)
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     return q, Options(scale, softcap, float(dropout), out_dtype or dtype, deterministic, backend)
 

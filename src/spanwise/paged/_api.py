@@ -69,7 +69,7 @@ def paged_attention(
         group: the ranks that share the cache's tokens, and all make this call. `lengths` is then global, the caches and
             their table are this rank's, and q, `sinks` and the results hold this rank's heads.
         interleave: the ranks take a request's tokens in turn, this many at a time.
-        backend: "triton" or "torch"; by default the fastest that can serve the call.
+        backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
 
     Returns:
         The output, in q's shape with `v_dim`, and the LSE: float32 [batch, heads, queries], or [heads, tokens].

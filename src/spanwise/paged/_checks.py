@@ -1,6 +1,8 @@
 """Checks of the paged calls' arguments. Values are read only where they are on the host."""
 
+import functools
 import math
+import operator
 from typing import Any
 
 import torch
@@ -124,6 +126,14 @@ def check_out(out: Tensor | None, out_dtype: Any, q: Tensor, v_dim: int) -> torc
 def check_writable(name: str, x: Tensor) -> None:
     if x.numel() and any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
         raise ValueError(f"{name} has strides {list(x.stride())}, so its elements share memory; it cannot be written")
+
+
+def is_aligned(x: Tensor) -> bool:
+    """Whether each run along the last axis is contiguous, at a multiple of 16 bytes."""
+    *strides, last = x.stride()
+    # The stride of an axis of size 1 is arbitrary.
+    steps = (stride * x.itemsize for size, stride in zip(x.shape, strides, strict=False) if size > 1)
+    return last == 1 and functools.reduce(operator.or_, steps, x.data_ptr()) % 16 == 0
 
 
 def check_slots(slots: Tensor, cache: Tensor) -> None:

@@ -17,7 +17,15 @@ from spanwise.platform._target import Target
 _schedule = Launcher(schedule_kernel)
 
 _SCHEDULE_CTAS, _INVARIANT_SPLITS = 64, 16
-_LEAST_FLOAT32 = 2.0**-126
+
+
+class Tiling(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+    ctas: int
+    """How many run at once on an SM."""
 
 
 class Blocks(NamedTuple):
@@ -28,6 +36,7 @@ class Blocks(NamedTuple):
     """The most that there can be."""
     tokens: int
     """The most queries in one."""
+    tiling: Tiling
     invariant_splits: int
 
 
@@ -51,63 +60,69 @@ def _rule_and_pages(problem: Problem) -> tuple[int, ...]:
     return int(options.causal), window, 0 if mask is None else mask.shape[1], *paging
 
 
-def schedule(problem: Problem, out: Tensor, lse: Tensor, few_rows: int, many_rows: int) -> tuple[Blocks, Blocks]:
-    """Launches the kernel that lists the blocks, for tiles of these many rows, and clears the padding.
+def _row_tiles(problem: Problem, tokens: int, tiling: Tiling) -> int:
+    """Of a block, over all the KV heads."""
+    heads, kv_heads = problem.q.shape[-2], problem.k_cache.shape[2]
+    return kv_heads * -(-tokens * (heads // kv_heads) // tiling.rows)
+
+
+def _resident_ctas(target: Target, tiling: Tiling) -> int:
+    # An Intel GPU's target does not know its count of SMs.
+    return tiling.ctas * (64 if target.kind == "xpu" else target.sm_count)
+
+
+def schedule(problem: Problem, out: Tensor, lse: Tensor, for_few: Tiling, for_many: Tiling) -> tuple[Blocks, Blocks]:
+    """Launches the kernel that lists the blocks, and clears the padding.
 
     Which list a request goes on depends on nothing but its own count of queries, so neither do its bits.
     """
     assert problem.target is not None
-    q, boundaries, batch = problem.q, problem.cu_seqlens_q, problem.lengths.shape[0]
+    q, boundaries, batch, target = problem.q, problem.cu_seqlens_q, problem.lengths.shape[0], problem.target
     tokens, heads = q.shape[-3:-1]
     group = heads // problem.k_cache.shape[2]
-    few_tokens, many_tokens = (min(max(rows // group, 1), tokens) for rows in (few_rows, many_rows))
+    few_tokens, many_tokens = (min(max(tiling.rows // group, 1), tokens) for tiling in (for_few, for_many))
     if boundaries is None:
         few_capacity, many_capacity = (batch, 0) if tokens == few_tokens else (0, batch * -(-tokens // many_tokens))
     else:
         few_capacity = min(batch, tokens)
         many_capacity = 0 if tokens == few_tokens else tokens // many_tokens + min(batch, tokens // (few_tokens + 1))
-    few = Blocks(new_schedule(q, few_capacity), few_capacity, few_tokens, _INVARIANT_SPLITS)
+    few = Blocks(new_schedule(q, few_capacity), few_capacity, few_tokens, for_few, _INVARIANT_SPLITS)
     # A prefill has a block for every few tokens, and partials of them all would dwarf the output.
-    many = Blocks(new_schedule(q, many_capacity), many_capacity, many_tokens, 1)
-    ctas = 1 if boundaries is None and few_capacity else 2 if problem.target.kind == "interpreter" else _SCHEDULE_CTAS
-    pdl = pdl_options(problem.target)
+    many = Blocks(new_schedule(q, many_capacity), many_capacity, many_tokens, for_many, 1)
+    wave = max(_resident_ctas(target, for_many) // _row_tiles(problem, many_tokens, for_many), 1)
+    ctas, pdl = (
+        1 if boundaries is None and few_capacity else min(target.sm_count + 1, _SCHEDULE_CTAS),
+        pdl_options(target),
+    )
     _schedule(
         (ctas,),
         *(problem.lengths.contiguous(), None if boundaries is None else boundaries.contiguous(), out, lse),
         *(few.schedule, many.schedule, batch, tokens, heads, few_tokens, few_capacity, many_tokens, many_capacity),
+        FAR.value if problem.options.batch_invariant else wave,
         *(*_rule_and_pages(problem), out.shape[-1], bool(pdl)),
         **pdl,
     )
     return few, many
 
 
-def launches(
-    problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, tile_rows: int, resident_ctas: int
-) -> tuple[Launch, Launch | None]:
-    """`split_launches`, with the attention kernel's arguments from `table` to `v_factor`."""
+def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tuple[Launch, Launch | None]:
+    """`split_launches`, with the attention kernel's arguments from `table` to `interleave`."""
     assert problem.target is not None
-    (tokens, heads), kv_heads, options = problem.q.shape[-3:-1], problem.k_cache.shape[2], problem.options
+    (tokens, heads), options = problem.q.shape[-3:-1], problem.options
     attend, combine = split_launches(
         problem.target,
         Outputs(out, lse, None, problem.sinks),
         Rows(tokens, heads, blocks.tokens * heads),
         blocks.capacity,
-        row_blocks=kv_heads * -(-blocks.tokens * (heads // kv_heads) // tile_rows),
-        resident_ctas=resident_ctas,
+        row_blocks=_row_tiles(problem, blocks.tokens, blocks.tiling),
+        resident_ctas=_resident_ctas(problem.target, blocks.tiling),
         fixed_splits=blocks.invariant_splits if options.batch_invariant else None,
     )
     mask = None if problem.draft_mask is None else problem.draft_mask.contiguous()
     draft_stride = 0 if mask is None or mask.shape[0] == 1 else mask.shape[1] * mask.shape[2]
-    # The softmax scales a row's largest score, and a hidden -inf, which holds for a positive scale only.
-    scale = abs(options.scale) if abs(options.scale) >= _LEAST_FLOAT32 else 1.0
+    scales = (problem.k_scale, problem.v_scale, scale_stride(problem.k_scale), scale_stride(problem.v_scale))
     arguments = (
-        *(problem.block_table.contiguous(), mask, problem.k_scale, problem.v_scale, blocks.schedule, *attend.arguments),
-        *(kv_heads, draft_stride, scale_stride(problem.k_scale), scale_stride(problem.v_scale)),
-        *(
-            *_rule_and_pages(problem),
-            scoring_of(options._replace(scale=scale)),
-            options.scale / scale,
-            options.v_factor,
-        ),
+        *(problem.block_table.contiguous(), mask, *scales, options.v_factor, scoring_of(options), blocks.schedule),
+        *(*attend.arguments, problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
     )
     return Launch(attend.grid, arguments), combine

@@ -8,16 +8,24 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from spanwise._core.checks import with_positive_scale
 from spanwise._kernels.page_checks import check_reach
 from spanwise._runtime.device import made_current
 from spanwise._runtime.ops import Op
+from spanwise._runtime.warn import warn_once
+from spanwise.paged import _hopper
+from spanwise.paged._checks import is_aligned
 from spanwise.paged._problem import E4M3, Backend, Options, Problem, Written
-from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, register, serve, target_for
+from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 
 _MOST_ROWS = 2**30
 """The kernels count them in 32 bits."""
 
-register("paged", {"triton": portable_refusal}, lambda device, dtype, dim: Needs("paged", device, dtype, dim, dim))
+register(
+    "paged",
+    {"hopper": _hopper.refusal, "triton": portable_refusal},
+    lambda device, dtype, dim: Needs("paged", device, dtype, dim, dim),
+)
 
 
 @functools.cache
@@ -32,8 +40,17 @@ def as_bytes(cache: Any) -> Any:
 
 
 def _needs(dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor) -> Needs:
-    features = ("fp8",) if k_cache.itemsize == 1 else ()
+    features = ("fp8",) * (k_cache.itemsize == 1)
+    features += () if is_aligned(k_cache) and is_aligned(v_cache) else ("unaligned cache",)
     return Needs("paged", k_cache.device, dtype, int(k_cache.shape[3]), int(v_cache.shape[3]), features)
+
+
+def _warn_if_slower(needs: Needs) -> None:
+    if refusal("hopper", needs._replace(features=needs.features[:-1])) is None:
+        warn_once(
+            "spanwise is using its slower 'triton' back end for paged attention, as the heads of the caches' tokens "
+            "are not each in one piece at a multiple of 16 bytes. Lay the caches out so, or name backend='triton'"
+        )
 
 
 def _new_out(q: Tensor, v_cache: Tensor, options: Options) -> Tensor:
@@ -65,12 +82,15 @@ def attend(
         raise ValueError(f"q has {rows:,} rows (tokens times heads), over the limit of {_MOST_ROWS:,}")
     needs = _needs(q.dtype, k_cache, v_cache)
     target = target_for(choose(needs, options.backend), q.device)
+    if options.backend is None and "unaligned cache" in needs.features:
+        _warn_if_slower(needs)
     out = into if into is not None and into.is_contiguous() else _new_out(q, v_cache, options)
     lse = _new_lse(q)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
         keys = (as_bytes(k_cache), as_bytes(v_cache), block_table, lengths, cu_seqlens_q, draft_mask)
-        problem = Problem(q, *keys, sinks, k_scale, v_scale, options, target)
+        q, scale = with_positive_scale(q, options.scale)
+        problem = Problem(q, *keys, sinks, k_scale, v_scale, options._replace(scale=scale), target)
         with made_current(q.device):
             serve(needs, options.backend, lambda name: _load(name).attend(problem, out, lse))
     return None if out is into else out, lse

@@ -17,7 +17,7 @@ class Options(NamedTuple):
     causal: bool
     window: int | None
     scale: float
-    """It includes a `k_scale` that is a number, and may have any sign."""
+    """It includes a `k_scale` that is a number. In a `Problem` it is positive."""
     softcap: float | None
     v_factor: float
     """A `v_scale` that is a number, or 1."""

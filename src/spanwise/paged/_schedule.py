@@ -15,8 +15,7 @@ from spanwise._kernels.blocks import padded_dim
 from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, local_count
 from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
 from spanwise._kernels.softmax import INF
-from spanwise._kernels.split_kv.partials import EXTENT_WORDS, FIRST_ROW, INVARIANT_OFFSET, ROW_COUNT
-from spanwise._kernels.split_kv.ranges import Range, open_range
+from spanwise._kernels.split_kv.partials import EXTENT_WORDS, FIRST_ROW, ROW_COUNT
 
 FAR = tl.constexpr(2**30)
 """Beyond any length, and the window of a call that has none."""
@@ -40,17 +39,21 @@ _BLOCK_WORDS = tl.constexpr(len(Block._fields))
 
 
 class Schedule(NamedTuple):
-    """One list. All are int32."""
+    """One list, in two halves of its capacity each. All are int32.
 
-    size: tl.tensor
-    """[1]: the count of blocks."""
+    Split-KV divides the blocks of the first half. The second holds *waves*: runs of one request's blocks, one for each
+    CTA. Those are about as long, and the CTAs read their keys in step, so that all but one find them in L2.
+    """
+
+    sizes: tl.tensor
+    """[2]: the count of blocks in each half."""
     key_counts: tl.tensor
     extents: tl.tensor
     blocks: tl.tensor
 
 
 def new_schedule(like: Tensor, capacity: int) -> Schedule:
-    shapes = ((1,), (capacity,), (capacity, EXTENT_WORDS.value), (capacity, _BLOCK_WORDS.value))
+    shapes = ((2,), (2 * capacity,), (2 * capacity, EXTENT_WORDS.value), (2 * capacity, _BLOCK_WORDS.value))
     return Schedule(*(like.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
 
@@ -61,29 +64,6 @@ class Rule(NamedTuple):
     window: tl.tensor
     draft_size: tl.tensor
     """The draft mask serves requests of at most this many queries. It is 0 if there is none."""
-
-
-@triton.jit
-def open_schedule(
-    schedule: Schedule,
-    pages: Pages,
-    capacity: tl.tensor,
-    cta: tl.tensor,
-    ctas: tl.tensor,
-    metadata_offset: tl.tensor,
-    offsets: tl.tensor,
-    KEYS: tl.constexpr,
-) -> tuple[Pages, Range]:
-    """`open_range` over the blocks. Their key counts are local already, so it returns unsharded pages for them."""
-    size, zero = tl.load(schedule.size), cta * 0
-    whole = Pages(pages.count, pages.size, pages.table_width, zero, zero + 1, zero + 1)
-    # Under batch invariance a block has CTAs of its own, whether it is in use or not.
-    is_invariant = metadata_offset == INVARIANT_OFFSET
-    sequences = tl.where(is_invariant, capacity, size)
-    first, step, left, steps, before = open_range(
-        whole, schedule.key_counts, sequences, cta, ctas, metadata_offset, offsets, KEYS
-    )
-    return whole, Range(first, step, tl.where(first < size, left, 0), steps, before)
 
 
 @triton.jit
@@ -111,24 +91,25 @@ def _boundary(boundaries: tl.tensor, index: tl.tensor, exists: tl.tensor, tokens
 @triton.jit
 def _list_blocks(
     schedule: Schedule,
-    listed: tl.tensor,
+    listed: tl.tuple,
     capacity: tl.tensor,
     each: tl.tensor,
-    requests: tl.tensor,
-    starts: tl.tensor,
+    wave: tl.tensor,
+    described: tl.tuple,
     queries: tl.tensor,
-    first_new: tl.tensor,
-    heads: tl.tensor,
     pages: Pages,
     rule: Rule,
-) -> tl.tensor:
-    """Adds blocks of `each` queries to the `listed` ones, and returns the new count. The CTAs take them in turn."""
+) -> tl.tuple:
+    """Adds blocks of `each` queries to the `listed` ones, and returns the new counts. The CTAs take them in turn."""
+    requests, starts, first_new, heads = described
     counts = (queries + each - 1) // each
-    places = listed + tl.cumsum(counts.to(tl.int64), 0) - counts
+    split, dealt = (counts % wave).to(tl.int64), (counts - counts % wave).to(tl.int64)
+    split_places, dealt_places = listed[0] + tl.cumsum(split, 0) - split, listed[1] + tl.cumsum(dealt, 0) - counts
     for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
-        first, at = index * each, places + index
+        first, at = index * each, tl.where(index < split, split_places, dealt_places) + index
         # Only boundaries that overlap can make too many.
         exists, taken = (index < counts) & (at < capacity), tl.minimum(queries - first, each)
+        at += tl.where(index < split, 0, capacity)
         first_key = first_key_of(pages, rule, first_new, first)
         end_key = end_key_of(pages, rule, first_new, queries, first + taken - 1)
         tl.store(schedule.key_counts + at, end_key - first_key, exists)
@@ -137,7 +118,7 @@ def _list_blocks(
         block = Block(requests, first_key, first, queries, first_new)
         for word in tl.static_range(_BLOCK_WORDS):
             tl.store(schedule.blocks + _BLOCK_WORDS * at + word, block[word], exists)
-    return listed + tl.sum(counts.to(tl.int64), 0)
+    return listed[0] + tl.sum(split, 0), listed[1] + tl.sum(dealt, 0)
 
 
 @triton.jit
@@ -159,7 +140,7 @@ def _clear(
         tl.store(lse + (rows % heads * tokens + rows // heads), -INF, exists)
 
 
-_COUNTS = ["batch", "tokens", "heads", "few_tokens", "few_capacity", "many_tokens", "many_capacity"]
+_COUNTS = ["batch", "tokens", "heads", "few_tokens", "few_capacity", "many_tokens", "many_capacity", "wave"]
 
 
 @triton.jit(
@@ -180,6 +161,7 @@ def schedule_kernel(
     few_capacity: tl.int32,
     many_tokens: tl.int32,
     many_capacity: tl.int32,
+    wave: tl.int32,
     causal: tl.int32,
     window: tl.int32,
     draft_size: tl.int32,
@@ -197,7 +179,8 @@ def schedule_kernel(
         pdl_wait()
         pdl_launch_dependents()
     paging, rule = Pages(pages, page_size, table_width, rank, world_size, interleave), Rule(causal, window, draft_size)
-    few_listed, many_listed = tl.cast(0, tl.int64), tl.cast(0, tl.int64)
+    zero = tl.cast(0, tl.int64)
+    few_listed, many_listed = (zero, zero), (zero, zero)
     for first in range(0, batch, _REQUESTS):
         requests = first + tl.arange(0, _REQUESTS)
         exists = requests < batch
@@ -207,28 +190,19 @@ def schedule_kernel(
             starts = _boundary(boundaries, requests, exists, tokens)
             queries = tl.maximum(_boundary(boundaries, requests + 1, exists, tokens) - starts, 0)
         first_new = tl.minimum(tl.maximum(tl.load(lengths + requests, exists, 0), 0), FAR).to(tl.int32) - queries
+        described = (requests, starts, first_new, heads)
         few_queries = tl.where(queries <= few_tokens, queries, 0)
         if few_capacity > 0:
             few_listed = _list_blocks(
-                few, few_listed, few_capacity, few_tokens, requests, starts, few_queries, first_new, heads, paging, rule
+                few, few_listed, few_capacity, few_tokens, FAR, described, few_queries, paging, rule
             )
         if many_capacity > 0:
             many_listed = _list_blocks(
-                many,
-                many_listed,
-                many_capacity,
-                many_tokens,
-                requests,
-                starts,
-                queries - few_queries,
-                first_new,
-                heads,
-                paging,
-                rule,
+                many, many_listed, many_capacity, many_tokens, wave, described, queries - few_queries, paging, rule
             )
-    is_writer = tl.program_id(0) == 0
-    tl.store(few.size, tl.minimum(few_listed, few_capacity), is_writer)
-    tl.store(many.size, tl.minimum(many_listed, many_capacity), is_writer)
+    for half in tl.static_range(2):
+        tl.store(few.sizes + half, tl.minimum(few_listed[half], few_capacity), tl.program_id(0) == 0)
+        tl.store(many.sizes + half, tl.minimum(many_listed[half], many_capacity), tl.program_id(0) == 0)
     if boundaries is not None:
         _clear(out, lse, 0, _boundary(boundaries, 0, True, tokens), tokens, heads, V_DIM)
         _clear(out, lse, _boundary(boundaries, batch, True, tokens), tokens, tokens, heads, V_DIM)

@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, WORKER_REGISTERS, WORKERS
+from spanwise._kernels.hopper.softmax import Softmax, exponentiate, finish_values, start_softmax, start_values
 from spanwise._kernels.hopper.stores import locate, store_rounded
 from spanwise._kernels.hopper.tma import store_tile
 from spanwise._kernels.hopper.wgmma import (
-    BY_LANE,
     PART,
     accumulator,
-    as_operand,
     by_row,
     narrow,
     rescale_rows,
@@ -18,7 +17,7 @@ from spanwise._kernels.hopper.wgmma import (
 )
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring
-from spanwise._kernels.softmax import INF, close_rows, finite_or_zero
+from spanwise._kernels.softmax import INF, close_rows
 from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
@@ -26,7 +25,6 @@ from spanwise._runtime.triton_private import (
     gluon,
     tensor_descriptor,
     tma_store_wait,
-    warpgroup_mma,
     warpgroup_mma_wait,
 )
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
@@ -36,9 +34,6 @@ from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
 
-_HEADROOM = gl.constexpr(8.0)
-"""So a weight is at most 256, which float16 holds."""
-
 
 class Visibility(NamedTuple):
     """Which keys a worker's rows see."""
@@ -46,13 +41,6 @@ class Visibility(NamedTuple):
     plane: Plane
     rule: Rule
     first_row: gl.tensor
-
-
-class Softmax(NamedTuple):
-    row_max: gl.tensor
-    """[64]: a scaled score that none so far exceeds by more than the headroom (FlashAttention-4's lazy rescaling)."""
-    row_sums: gl.tensor
-    """[64, 4]: each row's sum of exp2(score - row_max), still spread over the four lanes that hold the row."""
 
 
 @gluon.jit
@@ -79,22 +67,6 @@ def _finish_scores(
 
 
 @gluon.jit
-def _exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """(the new state, the tile's weights, the factor that brings earlier sums up to date)."""
-    # A row's maximum is taken in four strands, as one would be a chain of 32 waits.
-    strands = gl.max(scores.reshape(PART, 2, scores.shape[1] // 16, 8), 2)
-    row_max = by_row(gl.max(gl.max(gl.max(strands.reshape(PART, 2, 4, 2), 3), 1), 1), scores) * scale
-    row_max = gl.where(row_max > softmax.row_max + _HEADROOM, row_max, softmax.row_max)
-    shift = finite_or_zero(row_max)
-    rescale = gl.where(softmax.row_max == -INF, 1.0, gl.exp2(softmax.row_max - shift))
-    weights = gl.exp2(scores * scale - shift[:, None])
-    sums = gl.convert_layout(
-        gl.sum(gl.sum(weights.reshape(PART, scores.shape[1] // 8, 4, 2), 3), 1), BY_LANE, assert_trivial=True
-    )
-    return Softmax(row_max, scale_rows(softmax.row_sums, rescale) + sums), weights, rescale
-
-
-@gluon.jit
 def _update(
     softmax: Softmax,
     shared: Shared,
@@ -113,26 +85,16 @@ def _update(
             visibility.plane, visibility.rule, spans, visibility.first_row, tile_of(visit), shared.k.shape[1]
         )
         scores = hide_keys(_finish_scores(shared, step, pending, scoring, BEHIND), visible, -INF)
-        softmax, weights, rescale = _exponentiate(softmax, scores, scoring.factor)
+        softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
     else:
         scores = _finish_scores(shared, step, pending, scoring, BEHIND)
-        softmax, weights, rescale = _exponentiate(softmax, scores, scoring.factor)
+        softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
     return softmax, weights, rescale
 
 
 @gluon.jit
 def _start_values(shared: Shared, step: gl.tensor, words: gl.tensor, out: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Starts `out + weights @ v`. Returns it, and the operand that must live until it is done."""
-    v = shared.v.index(shared.vals.take(step))
-    weights = as_operand(words, v)
-    return warpgroup_mma(weights, v, out, is_async=True), weights
-
-
-@gluon.jit
-def _finish_values(shared: Shared, step: gl.tensor, pending: gl.tuple) -> gl.tensor:
-    out, _ = warpgroup_mma_wait(0, deps=pending)
-    shared.vals.release(shared.vals.slot(step))
-    return out
+    return start_values(shared.v.index(shared.vals.take(step)), words, out)
 
 
 @gluon.jit
@@ -141,8 +103,7 @@ def _attend(
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
     WIDTH: gl.constexpr = shared.v.shape[2]
-    row_max = gl.full([PART], -INF, gl.float32, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
-    softmax = Softmax(row_max, gl.zeros([PART, 4], gl.float32, BY_LANE))
+    softmax = start_softmax(shared.k.shape[1])
     out = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
 
     scores, visit, spans = _start_scores(shared, q, step, visibility)
@@ -154,11 +115,11 @@ def _attend(
         softmax, weights, rescale = _update(
             softmax, shared, step + 1, scores, visit, spans, visibility, scoring, BEHIND=1
         )
-        out = _finish_values(shared, step, pending)
+        out = finish_values(shared.vals, step, pending)
         words = narrow(weights, q.dtype)
         out = rescale_rows(out, rescale)
         step += 1
-    return softmax, _finish_values(shared, step, _start_values(shared, step, words, out)), step + 1
+    return softmax, finish_values(shared.vals, step, _start_values(shared, step, words, out)), step + 1
 
 
 @gluon.jit

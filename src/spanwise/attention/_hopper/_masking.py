@@ -4,34 +4,9 @@ In a warpgroup's accumulator, lane 4 * g + q of a warp holds rows g and g + 8 of
 8 * i + 2 * q + e for every i and for e in (0, 1).
 """
 
+from spanwise._kernels.hopper.bits import bits_between, select
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.masks._plan_reader import TILE, WORD, Plane, Rule, spans_at
-
-
-@gluon.jit
-def _rows_inside(start: gl.tensor, end: gl.tensor, first_row: gl.tensor) -> gl.tensor:
-    """Bit r is set if start <= first_row + r < end. PTX defines a shift by 32 or more, as Triton's << does not."""
-    return gl.inline_asm_elementwise(
-        "{ .reg .b32 a, b; shl.b32 a, -1, $1; shl.b32 b, -1, $2; not.b32 b, b; and.b32 $0, a, b; }",
-        "=r,r,r",
-        [gl.maximum(start - first_row, 0), gl.maximum(end - first_row, 0)],
-        gl.int32,
-        is_pure=True,
-        pack=1,
-    )
-
-
-@gluon.jit
-def _select(x: gl.tensor, word: gl.tensor, bit: gl.tensor, otherwise: gl.tensor) -> gl.tensor:
-    """x where `word` has `bit`. Given a plain `where`, LLVM computes every predicate first and runs out of them."""
-    return gl.inline_asm_elementwise(
-        "{ .reg .pred p; .reg .b32 t; and.b32 t, $2, $3; setp.ne.b32 p, t, 0; selp.f32 $0, $1, $4, p; }",
-        "=f,f,r,r,f",
-        [x, word, bit, otherwise],
-        gl.float32,
-        is_pure=True,
-        pack=1,
-    )
 
 
 @gluon.jit
@@ -84,10 +59,10 @@ def visible_keys(
     SPANS: gl.constexpr = start.type.layout
     thread = gl.arange(0, 128, gl.SliceLayout(1, SPANS))
     warp_row = (first_row + (thread >> 5) * 16)[:, None]
-    rows = _rows_inside(start, end, warp_row)
+    rows = bits_between(start, end, warp_row)
     for skipped in range(plane.key_tiles, plane.span_tiles, plane.key_tiles):
         start, end = gl.split(gl.load(spans_at(plane, skipped) + at).reshape(128, 4, 2))
-        rows |= _rows_inside(start, end, warp_row)
+        rows |= bits_between(start, end, warp_row)
     byte = 8 * gl.arange(0, 4, gl.SliceLayout(0, SPANS))[None, :]
     upper = _transpose_bytes(gl.reduce_or((rows & 255) << byte, 1), thread >> 2)
     lower = _transpose_bytes(gl.reduce_or((rows >> 8 & 255) << byte, 1), thread >> 2)
@@ -104,7 +79,7 @@ def hide_keys(x: gl.tensor, visible: gl.tensor, HIDDEN: gl.constexpr) -> gl.tens
     i, e = gl.arange(0, GROUPS)[None, :, None, None], gl.arange(0, 2)[None, None, None, :]
     bit = gl.set_auto_layout(1 << (16 * (i >> 3) + 8 * e + (i & 7)), PARTS)
     words = gl.convert_layout(visible, gl.SliceLayout(1, gl.SliceLayout(3, PARTS)), assert_trivial=True)
-    parts = _select(parts, words[:, None, :, None], bit, HIDDEN)
+    parts = select(parts, words[:, None, :, None], bit, HIDDEN)
     return gl.convert_layout(parts.reshape(x.shape), x.type.layout, assert_trivial=True)
 
 
@@ -125,7 +100,7 @@ def visible_rows(plane: Plane, first_key: gl.tensor, first_row: gl.tensor, ROWS:
     rows = gl.zeros([64, COUNT], gl.int32, WORDS)
     for skipped in range(0, plane.span_tiles, plane.key_tiles):
         spans = spans_at(plane, skipped) + 2 * keys
-        rows |= _rows_inside(gl.load(spans)[:, None], gl.load(spans + 1)[:, None], (first_row + words * WORD)[None, :])
+        rows |= bits_between(gl.load(spans)[:, None], gl.load(spans + 1)[:, None], (first_row + words * WORD)[None, :])
     return rows & kept[None, :]
 
 
@@ -138,5 +113,5 @@ def zero_hidden_rows(x: gl.tensor, visible: gl.tensor) -> gl.tensor:
     q = gl.set_auto_layout(gl.arange(0, 4)[None, None, None, :, None], PARTS)
     WORDS: gl.constexpr = gl.SliceLayout(2, gl.SliceLayout(3, gl.SliceLayout(4, PARTS)))
     words = gl.convert_layout(visible, WORDS, assert_trivial=True)[:, :, None, None, None] >> 2 * q
-    parts = _select(parts, words, gl.set_auto_layout(1 << (8 * i + e), PARTS), 0.0)
+    parts = select(parts, words, gl.set_auto_layout(1 << (8 * i + e), PARTS), 0.0)
     return gl.convert_layout(parts.reshape(x.shape), x.type.layout, assert_trivial=True)

@@ -1,14 +1,13 @@
 """The `triton` back end: chooses the launches for the portable kernels."""
 
 import functools
-from typing import NamedTuple
 
 from torch import Tensor
 
 from spanwise._kernels.blocks import padded_dim, strided
 from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
-from spanwise.paged._launch import Blocks, launches, pdl_options, scale_stride, schedule, with_batch
+from spanwise.paged._launch import Blocks, Tiling, launches, pdl_options, scale_stride, schedule, with_batch
 from spanwise.paged._problem import Problem, Written
 from spanwise.paged._triton import _append, _tiles
 from spanwise.paged._triton._attend import attend_kernel
@@ -17,20 +16,11 @@ from spanwise.platform._target import Target
 _attend, _combine, _write = map(Launcher, (attend_kernel, combine_kernel, _append.append_kernel))
 
 
-class Tiling(NamedTuple):
-    rows: int
-    keys: int
-    warps: int
-    stages: int
-    ctas: int
-    """How many run at once on an SM."""
-
-
 @functools.cache
 def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: int) -> tuple[Tiling, Tiling]:
     """For requests with few queries, and for the others. The dims are padded ones."""
     if target.kind == "interpreter":
-        return Tiling(16, 64, 1, 1, 12), Tiling(64, 64, 4, 1, 12)
+        return Tiling(16, 64, 1, 1, 12), Tiling(64, 64, 4, 1, 6)
     if q_bytes == 4:
         return Tiling(16, 16, 4, 1, 2), Tiling(32, 16, 8, 1, 1)
     return Tiling(16, 32, 1, 3, 4), Tiling(128, 64, 8, 3, 1)
@@ -54,12 +44,10 @@ def tilings_for(problem: Problem) -> tuple[Tiling, Tiling]:
     return choose_tilings(problem.target, problem.q.itemsize, problem.k_cache.itemsize == 1, *dims)
 
 
-def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, tiling: Tiling) -> None:
+def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> None:
     assert problem.target is not None
     dim, v_dim, pdl = problem.q.shape[-1], out.shape[-1], pdl_options(problem.target)
-    # An Intel GPU's target does not know its count of SMs.
-    sms = 64 if problem.target.kind == "xpu" else problem.target.sm_count
-    launch, combine = launches(problem, out, lse, blocks, tiling.rows, tiling.ctas * sms)
+    (launch, combine), tiling = launches(problem, out, lse, blocks), blocks.tiling
     _attend(
         launch.grid,
         *(with_batch(problem.q), strided(problem.k_cache), strided(problem.v_cache), *launch.arguments),
@@ -73,10 +61,9 @@ def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, ti
 
 
 def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
-    tilings = tilings_for(problem)
-    for blocks, tiling in zip(schedule(problem, out, lse, *(each.rows for each in tilings)), tilings, strict=True):
+    for blocks in schedule(problem, out, lse, *tilings_for(problem)):
         if blocks.capacity:
-            attend_blocks(problem, out, lse, blocks, tiling)
+            attend_blocks(problem, out, lse, blocks)
 
 
 def append(keys: Written, values: Written, slots: Tensor, target: Target | None) -> None:

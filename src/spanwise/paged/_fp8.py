@@ -1,0 +1,28 @@
+"""Products with an FP8 cache, in every attention kernel.
+
+`ldmatrix` can transpose only 16-bit words, so a tile is read as those. Its even and its odd channels are then made
+float16 apart, which is exact and takes half the instructions of bfloat16. So q and the weights must be float16 too.
+"""
+
+import triton
+import triton.language as tl
+
+from spanwise._kernels.fp8 import as_bits, as_float
+
+HEADROOM = tl.constexpr(14)
+"""q and the weights are scaled up to this power of two, so that float16 keeps their small values."""
+
+
+@triton.jit
+def to_halves(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Some rows of q in float16, and the power of two that each was divided by."""
+    AXIS: tl.constexpr = len(even.shape) - 1
+    even, odd = even.to(tl.float32), odd.to(tl.float32)
+    exponent = tl.maximum((as_bits(tl.max(tl.maximum(tl.abs(even), tl.abs(odd)), AXIS)) >> 23 & 0xFF) - HEADROOM, 1)
+    inverse = tl.expand_dims(as_float(254 - exponent << 23), AXIS)
+    return (even * inverse).to(tl.float16), (odd * inverse).to(tl.float16), as_float(exponent << 23)
+
+
+@triton.jit
+def factor_of(scale: tl.tensor, stride: tl.tensor, kv_head: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    return otherwise if scale is None else tl.load(scale + kv_head * stride)

@@ -1,0 +1,193 @@
+"""The worker for blocks of at most 16 rows, whose time is that of reading their keys.
+
+Each warp takes its own run of a tile's keys, and keeps its own softmax with `mma.sync`. So the warps trade nothing
+until a task ends. Tensors are [warps, rows, keys or channels]. With an FP8 cache they are pairs: see `paged/_fp8.py`.
+"""
+
+from spanwise._kernels.blocks import Strided
+from spanwise._kernels.fp8 import unpack_e4m3
+from spanwise._kernels.hopper.bits import select
+from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify
+from spanwise._kernels.softmax import INF, finite_or_zero
+from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, locate_rows
+from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
+from spanwise._runtime.triton_private import gl, gluon, mma_sync
+from spanwise.paged._fp8 import HEADROOM, to_halves
+from spanwise.paged._hopper._loader import Shared, end_of
+from spanwise.paged._hopper._visibility import visible_bits
+from spanwise.paged._job import Cursor, Job, Task, block_rows, close_task, has_task, next_task, queries_of
+
+FEW_ROWS = gl.constexpr(16)
+
+
+@gluon.constexpr_function
+def _by_warp(warps: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+
+
+@gluon.constexpr_function
+def _operand(index: int, warps: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(index, _by_warp(warps), 2)
+
+
+@gluon.constexpr_function
+def _joined(warps: int) -> gl.BlockedLayout:
+    """In which a thread holds what all the warps found for its elements."""
+    return gl.BlockedLayout([warps, 1, 2], [1, 2, 16], [1, warps, 1], [2, 1, 0])
+
+
+@gluon.jit
+def _count(COUNT: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """Along one of three axes."""
+    if AXIS == 0:
+        each = gl.arange(0, COUNT, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+    elif AXIS == 1:
+        each = gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    else:
+        each = gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    return each
+
+
+@gluon.jit
+def _load_queries(
+    job: Job, task: Task, q: Strided, WIDTH: gl.constexpr, DIM: gl.constexpr, IS_FP8: gl.constexpr
+) -> tuple[gl.tuple, gl.tensor]:
+    """(the tile, what each row's products must be multiplied by)."""
+    WARPS: gl.constexpr = gl.num_warps()
+    LAYOUT: gl.constexpr = _operand(0, WARPS)
+    rows = task.origin + block_rows(job, _count(FEW_ROWS, 1, LAYOUT))
+    at, words = locate_rows(q, task.extent, task.origin * 0, rows), _count(WIDTH, 2, LAYOUT)
+    factors = gl.full([WARPS, FEW_ROWS], 1.0, gl.float32, gl.SliceLayout(2, _by_warp(WARPS)))
+    at += _count(WARPS, 0, LAYOUT) * 0
+    if IS_FP8:
+        pairs = gl.load(at.to(gl.pointer_type(gl.uint32)) + words, (rows < task.extent.count) & (words < DIM // 2), 0)
+        even = pairs.to(gl.uint16).to(q.data.dtype.element_ty, bitcast=True)
+        even, odd, powers = to_halves(even, (pairs >> 16).to(gl.uint16).to(even.dtype, bitcast=True))
+        tile: gl.tuple = (even, odd)
+        factors = gl.convert_layout(powers, factors.type.layout, assert_trivial=True)
+    else:
+        tile = (gl.load(at + words, (rows < task.extent.count) & (words < DIM), 0.0),)
+    return tile, factors
+
+
+@gluon.jit
+def _read(tile: gl.shared_memory_descriptor, TRANSPOSED: gl.constexpr) -> gl.tuple:
+    WARPS: gl.constexpr = gl.num_warps()
+    SHAPE: gl.constexpr = [WARPS, tile.shape[0] // WARPS, tile.shape[1]]
+    runs = tile.reshape(SHAPE)
+    words = (runs.permute((0, 2, 1)) if TRANSPOSED else runs).load(_operand(1, WARPS))
+    return (unpack_e4m3(words, 0, True), unpack_e4m3(words, 1, True)) if tile.dtype == gl.uint16 else (words,)
+
+
+@gluon.jit
+def _hide(scores: gl.tensor, bits: gl.tensor) -> gl.tensor:
+    # One shift brings a lane's own columns to fixed places.
+    LAYOUT: gl.constexpr = scores.type.layout
+    columns = _count(scores.shape[2], 2, LAYOUT)
+    return select(scores, bits >> (columns & 6), 1 << (columns & 25), -INF)
+
+
+@gluon.jit
+def _close(
+    job: Job,
+    task: Task,
+    outputs: Outputs,
+    partials: Partials,
+    stats: Stats,
+    acc: gl.tensor,
+    factor: gl.tensor,
+    V_DIM: gl.constexpr,
+) -> None:
+    """Joins the warps' results."""
+    JOINED: gl.constexpr = _joined(gl.num_warps())
+    maxima = gl.convert_layout(stats.row_max, gl.SliceLayout(2, JOINED))
+    sums = gl.convert_layout(stats.row_sum, gl.SliceLayout(2, JOINED))
+    row_max = gl.max(maxima, 0)
+    weights = gl.exp2(maxima - finite_or_zero(row_max)[None, :])
+    # A warp that saw no key may have met a hidden NaN.
+    total = gl.sum(gl.where(sums[:, :, None] == 0, 0.0, gl.convert_layout(acc, JOINED) * weights[:, :, None]), 0)
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, total.type.layout)
+    row_max, row_sum = (
+        gl.convert_layout(row_max, BY_ROW, True),
+        gl.convert_layout(gl.sum(sums * weights, 0), BY_ROW, True),
+    )
+    rows, dims = (
+        block_rows(job, gl.arange(0, FEW_ROWS, BY_ROW)),
+        gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout)),
+    )
+    close_task(job, task, outputs, partials, rows, dims, Stats(row_max, row_max, row_sum), total * factor, V_DIM)
+
+
+@gluon.jit
+def attend_few(
+    shared: Shared,
+    job: Job,
+    cursor: Cursor,
+    q: Strided,
+    draft_mask: gl.tensor,
+    scoring: Scoring,
+    k_factor: gl.tensor,
+    v_factor: gl.tensor,
+    out: gl.tensor,
+    lse: gl.tensor,
+    sinks: gl.tensor,
+    partials: Partials,
+    DIM: gl.constexpr,
+    V_DIM: gl.constexpr,
+) -> None:
+    IS_FP8: gl.constexpr = shared.k.dtype == gl.uint16
+    WARPS: gl.constexpr = gl.num_warps()
+    KEYS: gl.constexpr = shared.k.shape[1]
+    LAYOUT: gl.constexpr = _by_warp(WARPS)
+    WIDTH: gl.constexpr = shared.v.shape[2]
+    BOOST: gl.constexpr = HEADROOM if IS_FP8 else 0
+    runs, step = _count(WARPS, 0, LAYOUT) * (KEYS // WARPS), 0
+    clear_metadata(partials, job.cta, job.metadata_offset, job.is_writer)
+    while has_task(cursor):
+        task, cursor = next_task(job, cursor, KEYS)
+        write_metadata(partials, task.split, cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
+        queries, factors = _load_queries(job, task, q, shared.k.shape[2], DIM, IS_FP8)
+        own_queries = queries_of(job, task, _count(FEW_ROWS, 1, LAYOUT))
+        row_max = gl.full([WARPS, FEW_ROWS], -INF, gl.float32, gl.SliceLayout(2, LAYOUT))
+        row_sum = gl.zeros([WARPS, FEW_ROWS], gl.float32, gl.SliceLayout(2, LAYOUT))
+        zeros = gl.zeros([WARPS, FEW_ROWS, WIDTH], gl.float32, LAYOUT)
+        acc: gl.tuple = (zeros, zeros) if IS_FP8 else (zeros,)
+        for first in range(task.start, end_of(task), KEYS):
+            slot = shared.keys.take(step)
+            present = shared.present.index(slot).load(gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+            keys = _read(shared.k.index(slot), True)
+            dots = mma_sync(queries[0], keys[0], gl.zeros([WARPS, FEW_ROWS, KEYS // WARPS], gl.float32, LAYOUT))
+            if IS_FP8:
+                dots = mma_sync(queries[1], keys[1], dots) * (factors * k_factor)[:, :, None]
+            shared.keys.release(slot)
+            bits = visible_bits(job, task.block, draft_mask, own_queries, present, runs, first, KEYS)
+            scores = _hide(modify(dots, scoring, approximate_reciprocal), bits)
+
+            last_max, row_max = row_max, gl.maximum(row_max, gl.max(scores, 2) * scoring.factor)
+            shift = finite_or_zero(row_max)
+            weights, rescale = gl.exp2(scores * scoring.factor - shift[:, :, None]), gl.exp2(last_max - shift)
+            row_sum = row_sum * rescale + gl.sum(weights, 2)
+            weights = gl.convert_layout((weights * 2.0**BOOST).to(queries[0].dtype), _operand(0, WARPS), True)
+
+            slot = shared.vals.take(step)
+            values = _read(shared.v.index(slot), False)
+            if IS_FP8:
+                acc = (
+                    mma_sync(weights, values[0], acc[0] * rescale[:, :, None]),
+                    mma_sync(weights, values[1], acc[1] * rescale[:, :, None]),
+                )
+            else:
+                acc = (mma_sync(weights, values[0], acc[0] * rescale[:, :, None]),)
+            shared.vals.release(slot)
+            step += 1
+        whole = gl.join(acc[0], acc[1]).reshape(WARPS, FEW_ROWS, 2 * WIDTH) * 2.0**-BOOST if IS_FP8 else acc[0]
+        _close(
+            job,
+            task,
+            Outputs(out, lse, None, sinks),
+            partials,
+            Stats(row_max, row_max, row_sum),
+            whole,
+            v_factor,
+            V_DIM,
+        )
