@@ -58,6 +58,7 @@ def test_prefill_chunks_of_several_blocks(setup, kind, rule):
     check(make_step(setup, [(270, 333), (1, 70), (129, 129)], kind, heads=2, kv_heads=1, **rule))
 
 
+@pytest.mark.slow_except("torch-", "3-")
 @every_backend
 @pytest.mark.parametrize("queries", [1, 3, 35])
 def test_queries_that_are_not_ragged(setup, queries):
@@ -70,7 +71,7 @@ def test_page_sizes(setup, page_size):
     check(make_step(setup, [(1, 193), (20, 64)], heads=2, kv_heads=1, page_size=page_size))
 
 
-@pytest.mark.slow_except("torch-", "6-2-", "136-1-")
+@pytest.mark.slow_except("torch-", "40-2-")
 @every_backend
 @pytest.mark.parametrize(("heads", "kv_heads"), [(3, 3), (6, 2), (16, 2), (40, 2), (136, 1)])
 def test_any_gqa_ratio(setup, heads, kv_heads):

@@ -31,6 +31,7 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch_ragged_or_not(setup, k
         assert_same_bits([x[0] for x in got], expected)
 
 
+@pytest.mark.slow_except("torch-")
 @every_backend
 def test_a_decode_has_the_same_bits_beside_many_others(setup):
     step = make_step(setup, [(1, 600)] + [(1, 2)] * 14, heads=2, kv_heads=1, ragged=False, batch_invariant=True)

@@ -22,6 +22,7 @@ REQUESTS = [(1, 140), (10, 20)]
 at_length = over(TORCH._replace(dtype=torch.bfloat16, dim=32, v_dim=16), *(x._replace(on="cuda") for x in SETUPS[1:]))
 
 
+@pytest.mark.slow_except("torch-", "strided")
 @every_backend
 @pytest.mark.parametrize("form", ["scalar", "one value", "strided"])
 def test_scales_in_tensors(setup, form):
@@ -35,6 +36,7 @@ def test_a_number_for_one_scale_and_a_tensor_for_the_other(setup):
     check(make_step(setup, REQUESTS, "fp8", v_scale=torch.tensor([0.5, 0.01], device=setup.device)))
 
 
+@pytest.mark.slow_except("torch-")
 @every_backend
 def test_scales_default_to_one_and_the_cache_may_be_labelled_uint8(setup):
     step = make_step(setup, REQUESTS, "fp8")._replace(options={"scale": 0.003})

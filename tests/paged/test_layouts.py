@@ -47,6 +47,7 @@ def unaligned(x):
     return padded[..., 1:]
 
 
+@pytest.mark.slow_except("torch-", "heads_first")
 @every_backend
 @none_and_all
 @pytest.mark.parametrize("lay", [side_by_side, heads_first, in_a_pool_of_layers])
@@ -93,6 +94,7 @@ def test_requests_may_share_pages(setup):
     check(step)
 
 
+@pytest.mark.slow_except("torch-", "plain")
 @over(TORCH._replace(dtype=torch.float16), *SETUPS[1:])
 @pytest.mark.parametrize("kind", ["plain", "fp8"])
 def test_a_page_past_two_to_the_31_elements(setup, kind):
@@ -105,6 +107,7 @@ def test_a_page_past_two_to_the_31_elements(setup, kind):
     check(step._replace(k_cache=k_cache, v_cache=v_cache, table=step.table + first))
 
 
+@pytest.mark.slow_except("torch-", "contiguous")
 @every_backend
 @pytest.mark.parametrize("place", ["contiguous", "heads first", "inside a larger tensor"])
 def test_out_is_filled_and_returned_and_nothing_beside_it(setup, place):

@@ -94,6 +94,7 @@ def test_autocast_casts_the_inputs_and_not_the_cache(setup, kind):
     assert_same_bits(got, served(serve, tensors, options))
 
 
+@pytest.mark.slow_except("torch-")
 @every_backend
 @none_and_all
 def test_inference_mode(setup, kind):

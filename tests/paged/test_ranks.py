@@ -105,8 +105,8 @@ def check_compiled(rank, size):
     assert_attends(compiled(*step.tensors, cu_seqlens_q=step.boundaries, backend="torch", **step.options), judged)
 
 
-@pytest.mark.slow_except("gloo-2")
-@pytest.mark.parametrize("size", [2, 4], ids="gloo-{}".format)
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [2, 4])
 def test_ranks_equal_one_device(rank_pool, size):
     rank_pool.run(check_results, size, size, timeout=120)
 

@@ -38,6 +38,7 @@ def test_int64_values_do_not_wrap_to_valid_ones(setup):
     assert_attends(raw_attend(step._replace(table=table, lengths=lengths)), step, visible)
 
 
+@pytest.mark.slow_except("torch-", "(0, 30")
 @every_backend
 @pytest.mark.parametrize(
     "boundaries",
