@@ -15,9 +15,10 @@ from tests.helpers import Setup, assert_accurate, over, poisoned_allocations
 TORCH = Setup("torch", torch.float32, 64, 64)
 TRITON = Setup("triton", torch.float16, 64, 64)
 TRITON_BF16 = Setup("triton", torch.bfloat16, 128, 128)
-SETUPS = (TORCH, TRITON, TRITON_BF16)
+HOPPER = TRITON_BF16._replace(backend="hopper")
+SETUPS = (TORCH, TRITON, TRITON_BF16, HOPPER)
 every_backend = over(*SETUPS)
-on_a_gpu = over(*(setup for setup in SETUPS if setup.backend != "torch" and setup != TRITON))
+on_a_gpu = over(TRITON_BF16, HOPPER)
 portable = over(TORCH, TRITON)
 """These take any dims and strides."""
 

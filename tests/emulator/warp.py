@@ -250,6 +250,8 @@ class Warp:
     _barrier = _bar
 
     def _fence(self, opcode):
+        if opcode[1:] == ["acq_rel", "gpu"]:
+            return lambda lanes: None
         assert opcode[1:3] == ["proxy", "async"]
 
         def step(lanes):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from tests.helpers import over
 from tests.paging import (
     DRAFT_SIZE,
+    HOPPER,
     SETUPS,
     TORCH,
     TRITON,
@@ -87,6 +88,36 @@ def test_any_gqa_ratio(setup, heads, kv_heads):
 )
 def test_other_dims(base, dim, v_dim, kind):
     check(make_step(base._replace(dim=dim, v_dim=v_dim), [(1, 200), (20, 33)], kind, padding=2))
+
+
+@pytest.mark.slow
+@over(HOPPER._replace(dtype=torch.float16))
+@pytest.mark.parametrize(
+    ("dim", "v_dim", "kind", "page_size"),
+    [
+        (64, 64, "options", 32),
+        (64, 48, "fp8", 16),
+        (8, 72, "plain", 16),
+        (192, 128, "plain", 5),
+        (256, 256, "plain", 16),
+        (256, 256, "fp8+options", 16),
+    ],
+)
+def test_hoppers_other_dims(setup, dim, v_dim, kind, page_size):
+    requests = [(1, 700), (150, 333), (2, 3), (9, 9)]
+    step = make_step(setup._replace(dim=dim, v_dim=v_dim), requests, kind, page_size=page_size, padding=2, window=500)
+    check(step)
+
+
+@pytest.mark.slow_except("torch-")
+@every_backend
+@none_and_all
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_prefill_of_whole_waves_beside_long_decodes(setup, kind, window):
+    """On a GPU there are blocks enough for waves, and the two lists are so even that they share the SMs."""
+    size = 1 if setup.device == "cpu" else 6
+    requests = [(1, 900 * size)] * size + [(50 * size + 7, 90 * size), (2, 1500), (40 * size, 40 * size)]
+    check(make_step(setup, requests, kind, heads=16 * size, kv_heads=size, window=window))
 
 
 @pytest.mark.slow_except("torch-")

@@ -97,6 +97,7 @@ def test_many_tiny_weights_are_not_flushed_to_zero(setup):
 
 
 @pytest.mark.slow
+@pytest.mark.hardware
 @at_length
 def test_accuracy_at_128k_keys(setup):
     """The values have a mean, so that the sums grow with the length."""
@@ -105,6 +106,7 @@ def test_accuracy_at_128k_keys(setup):
 
 
 @pytest.mark.slow
+@pytest.mark.hardware
 @at_length
 def test_needles_are_retrieved_from_128k_keys(setup):
     step, places = make_step(setup, [(1, 2**17)], "fp8", kv_heads=1), [0, 40_001, 99_999, 2**17 - 1]

@@ -111,6 +111,7 @@ def test_a_weight_that_needs_a_gradient_is_fine_without_grad_mode():
         assert not any(x.requires_grad for x in check(step))
 
 
+@pytest.mark.hardware
 @on_a_gpu
 @none_and_all
 def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
@@ -132,6 +133,7 @@ def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
         assert_attends(captured, step._replace(requests=requests))
 
 
+@pytest.mark.hardware
 @on_a_gpu
 @none_and_all
 def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup, kind, monkeypatch):

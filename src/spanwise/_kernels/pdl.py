@@ -23,6 +23,12 @@ def pdl_launch_dependents() -> None:
     tl.inline_asm_elementwise(ALLOW, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
+@triton.jit
+def pdl_acquire() -> None:
+    """In place of `pdl_wait`, to run beside the kernel ahead. That one must wait before it lets this one start."""
+    tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
 @functools.cache
 def leave_shared_memory(compiled: Any) -> None:
     """Lets a small kernel's later launches share an SM with one that needs nearly all its shared memory.

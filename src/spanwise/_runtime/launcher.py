@@ -59,7 +59,7 @@ def _as_example(value: Any) -> Any:
         return Tiled(_as_example(value.base), (), (), tuple(map(int, value.block)), value.swizzle)
     if isinstance(value, tuple):
         return tuple(map(_as_example, value))
-    if not isinstance(value, (int, float, Symbol, Tensor, type(None))):
+    if not isinstance(value, (int, float, str, Symbol, Tensor, type(None))):
         raise TypeError(f"a launch that takes {value!r} cannot be traced")
     return example(value)
 

@@ -75,7 +75,7 @@ def paged_attention(
         The output, in q's shape with `v_dim`, and the LSE: float32 [batch, heads, queries], or [heads, tokens].
     """
     (k_scale, k_number), (v_scale, v_number) = _by_kind(k_scale), _by_kind(v_scale)
-    caches = _ops.as_bytes(k_cache), _ops.as_bytes(v_cache)
+    caches = _ops.as_bytes(k_cache, v_cache)
     tensors = (q, *caches, block_table, lengths, cu_seqlens_q, draft_mask, sinks, k_scale, v_scale, out)
     options = (causal, window, scale, softcap, k_number, v_number, out_dtype, batch_invariant, interleave, backend)
     if group is None and is_plain(*tensors):
@@ -143,7 +143,13 @@ def _attend(
     keys = (k_cache, v_cache, block_table, lengths, cu_seqlens_q, draft_mask)
     if ranks.size > 1:
         # A rank attends for all the heads, so its options shape the others' results. Its cache's scales are its own.
-        shared = {"causal": options.causal, "window": options.window, "scale": scale, "softcap": options.softcap}
+        shared = {
+            "q": q,
+            "causal": options.causal,
+            "window": options.window,
+            "scale": scale,
+            "softcap": options.softcap,
+        }
         shared |= {"interleave": options.interleave, "kv_heads": k_cache.shape[2], "v_dim": v_cache.shape[3]}
         compare_calls(ranks, "paged_attention", "q", q, lambda: shared | _digests(lengths, cu_seqlens_q, draft_mask))
         return _attend_across(q, keys, sinks, (k_scale, v_scale), options, ranks)
@@ -195,7 +201,7 @@ def paged_append(
     (k_scale, k_number), (v_scale, v_number) = _by_kind(k_scale), _by_kind(v_scale)
     others = (k, v, slots, k_scale, v_scale)
     if is_plain(k_cache, v_cache, *others):
-        _traced_append(_ops.as_bytes(k_cache), _ops.as_bytes(v_cache), *others, k_number, v_number, backend)
+        _traced_append(*_ops.as_bytes(k_cache, v_cache), *others, k_number, v_number, backend)
         torch.autograd.graph.increment_version((k_cache, v_cache))
     else:
         _append(k_cache, v_cache, *others, k_number, v_number, backend)

@@ -11,16 +11,15 @@ from torch import Tensor
 from spanwise._core.checks import MAX_DIM, check_dtype, check_layout, check_number, is_readable, refuse
 from spanwise._core.dtypes import FLOATS
 from spanwise._kernels.page_checks import INTEGERS, check_lengths
-from spanwise.paged._problem import E4M3, Options
+from spanwise.paged._problem import E4M3, FP8_LABELS, Options
 
-_FP8_LABELS = (E4M3, torch.uint8)
 _FLOAT32 = torch.finfo(torch.float32)
 
 
 def check_caches(k_cache: Tensor, v_cache: Tensor) -> None:
-    check_layout("k_cache", k_cache, (*FLOATS, *_FP8_LABELS), pages=None, page_size=None, kv_heads=None, dim=None)
+    check_layout("k_cache", k_cache, (*FLOATS, *FP8_LABELS), pages=None, page_size=None, kv_heads=None, dim=None)
     pages, page_size, kv_heads, _ = k_cache.shape
-    dtypes = _FP8_LABELS if k_cache.dtype in _FP8_LABELS else (k_cache.dtype,)
+    dtypes = FP8_LABELS if k_cache.dtype in FP8_LABELS else (k_cache.dtype,)
     check_layout("v_cache", v_cache, dtypes, pages=pages, page_size=page_size, kv_heads=kv_heads, v_dim=None)
     if page_size == 0 or kv_heads == 0:
         raise ValueError(f"k_cache has shape {list(k_cache.shape)}, and needs a page size and a KV head of at least 1")
@@ -32,7 +31,7 @@ def check_caches(k_cache: Tensor, v_cache: Tensor) -> None:
 def check_fits(name: str, x: Tensor, cache_name: str, cache: Tensor, **leading: int | None) -> None:
     """Of q, k or v. `leading` names its axes up to the heads."""
     check_layout(name, x, FLOATS, **leading, dim=cache.shape[3])
-    if cache.dtype not in (x.dtype, *_FP8_LABELS):
+    if cache.dtype not in (x.dtype, *FP8_LABELS):
         raise TypeError(f"{cache_name} is {cache.dtype}, and must match {name}'s {x.dtype}, or be {E4M3}")
 
 
@@ -93,7 +92,7 @@ def check_cache_scale(name: str, scale: Tensor | None, number: Any, cache: Tenso
     """A scale is given as one of the two. Returns the number, or 1."""
     if scale is None and number is None:
         return 1.0
-    if cache.dtype not in _FP8_LABELS:
+    if cache.dtype not in FP8_LABELS:
         raise ValueError(f"{name} is for an FP8 cache, and this one is {cache.dtype}; leave it out")
     if scale is None:
         if not _FLOAT32.tiny <= check_number(name, number) <= _FLOAT32.max:

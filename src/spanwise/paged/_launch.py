@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import Strided, strided
@@ -11,7 +12,8 @@ from spanwise._kernels.split_kv.launch import Launch, split_launches
 from spanwise._kernels.split_kv.partials import Outputs, Rows
 from spanwise._runtime.launcher import Launcher
 from spanwise.paged._problem import Problem
-from spanwise.paged._schedule import FAR, Schedule, new_schedule, schedule_kernel
+from spanwise.paged._schedule import FAR, Schedule, new_schedule
+from spanwise.paged._scheduler import schedule_kernel
 from spanwise.platform._target import Target
 
 _schedule = Launcher(schedule_kernel)
@@ -26,6 +28,8 @@ class Tiling(NamedTuple):
     stages: int
     ctas: int
     """How many run at once on an SM."""
+    alignment: int = 1
+    """A tile starts at a multiple of this many keys."""
 
 
 class Blocks(NamedTuple):
@@ -38,6 +42,11 @@ class Blocks(NamedTuple):
     """The most queries in one."""
     tiling: Tiling
     invariant_splits: int
+    is_listed: bool = True
+
+    @property
+    def extents(self) -> Tensor | None:
+        return self.schedule.extents if self.is_listed else None
 
 
 def pdl_options(target: Target) -> dict[str, bool]:
@@ -71,14 +80,22 @@ def _resident_ctas(target: Target, tiling: Tiling) -> int:
     return tiling.ctas * (64 if target.kind == "xpu" else target.sm_count)
 
 
-def schedule(problem: Problem, out: Tensor, lse: Tensor, for_few: Tiling, for_many: Tiling) -> tuple[Blocks, Blocks]:
-    """Launches the kernel that lists the blocks, and clears the padding.
+def _listing(problem: Problem, blocks: Blocks) -> tuple[int, ...]:
+    assert problem.target is not None
+    ctas = _resident_ctas(problem.target, blocks.tiling) // _row_tiles(problem, blocks.tokens, blocks.tiling)
+    return blocks.tokens, blocks.capacity, max(ctas, 1), blocks.tiling.alignment
+
+
+def schedule(
+    problem: Problem, out: Tensor, lse: Tensor, for_few: Tiling, for_many: Tiling, few_cost: float = 0.0
+) -> tuple[Blocks, Blocks]:
+    """Launches the kernel that lists the blocks, if they need it. Give a `few_cost` if the lists will run at once.
 
     Which list a request goes on depends on nothing but its own count of queries, so neither do its bits.
     """
     assert problem.target is not None
-    q, boundaries, batch, target = problem.q, problem.cu_seqlens_q, problem.lengths.shape[0], problem.target
-    tokens, heads = q.shape[-3:-1]
+    q, boundaries, lengths, target = problem.q, problem.cu_seqlens_q, problem.lengths.contiguous(), problem.target
+    batch, (tokens, heads), is_invariant = lengths.shape[0], q.shape[-3:-1], problem.options.batch_invariant
     group = heads // problem.k_cache.shape[2]
     few_tokens, many_tokens = (min(max(tiling.rows // group, 1), tokens) for tiling in (for_few, for_many))
     if boundaries is None:
@@ -89,16 +106,17 @@ def schedule(problem: Problem, out: Tensor, lse: Tensor, for_few: Tiling, for_ma
     few = Blocks(new_schedule(q, few_capacity), few_capacity, few_tokens, for_few, _INVARIANT_SPLITS)
     # A prefill has a block for every few tokens, and partials of them all would dwarf the output.
     many = Blocks(new_schedule(q, many_capacity), many_capacity, many_tokens, for_many, 1)
-    wave = max(_resident_ctas(target, for_many) // _row_tiles(problem, many_tokens, for_many), 1)
-    ctas, pdl = (
-        1 if boundaries is None and few_capacity else min(target.sm_count + 1, _SCHEDULE_CTAS),
-        pdl_options(target),
+    is_decode = boundaries is None and not many_capacity
+    if is_decode and problem.options.window is None and lengths.dtype == torch.int32 and lengths.data_ptr() % 16 == 0:
+        return few._replace(schedule=few.schedule._replace(key_counts=lengths), is_listed=False), many
+    few_cost *= (
+        int(-(-group // for_few.rows)) / int(-(-group // for_many.rows)) if few_capacity and many_capacity else 0
     )
+    pdl = pdl_options(target)
     _schedule(
-        (ctas,),
-        *(problem.lengths.contiguous(), None if boundaries is None else boundaries.contiguous(), out, lse),
-        *(few.schedule, many.schedule, batch, tokens, heads, few_tokens, few_capacity, many_tokens, many_capacity),
-        FAR.value if problem.options.batch_invariant else wave,
+        (1 if is_decode else min(target.sm_count + 1, _SCHEDULE_CTAS),),
+        *(lengths, None if boundaries is None else boundaries.contiguous(), out, lse, few.schedule, many.schedule),
+        *(batch, tokens, heads, *_listing(problem, few), *_listing(problem, many), int(not is_invariant), few_cost),
         *(*_rule_and_pages(problem), out.shape[-1], bool(pdl)),
         **pdl,
     )
@@ -123,6 +141,6 @@ def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tupl
     scales = (problem.k_scale, problem.v_scale, scale_stride(problem.k_scale), scale_stride(problem.v_scale))
     arguments = (
         *(problem.block_table.contiguous(), mask, *scales, options.v_factor, scoring_of(options), blocks.schedule),
-        *(*attend.arguments, problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
+        *(*attend.arguments, int(blocks.is_listed), problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
     )
     return Launch(attend.grid, arguments), combine

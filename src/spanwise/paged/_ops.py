@@ -15,7 +15,7 @@ from spanwise._runtime.ops import Op
 from spanwise._runtime.warn import warn_once
 from spanwise.paged import _hopper
 from spanwise.paged._checks import is_aligned
-from spanwise.paged._problem import E4M3, Backend, Options, Problem, Written
+from spanwise.paged._problem import FP8_LABELS, Backend, Options, Problem, Written
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 
 _MOST_ROWS = 2**30
@@ -34,9 +34,11 @@ def _load(backend: BackendName) -> Backend:
     return cast(Backend, importlib.import_module(f"spanwise.paged.{name}"))
 
 
-def as_bytes(cache: Any) -> Any:
-    """The back ends take an FP8 cache as uint8, since not every GPU's Triton has e4m3."""
-    return cache.view(torch.uint8) if isinstance(cache, Tensor) and cache.dtype == E4M3 else cache
+def as_bytes(*caches: Any) -> tuple[Any, ...]:
+    """The back ends take FP8 caches as uint8, since not every GPU's Triton has e4m3. A bad pair is left as it is."""
+    if not all(isinstance(x, Tensor) and x.dtype in FP8_LABELS for x in caches):
+        return caches
+    return tuple(x if x.dtype == torch.uint8 else x.view(torch.uint8) for x in caches)
 
 
 def _needs(dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor) -> Needs:
@@ -88,7 +90,7 @@ def attend(
     lse = _new_lse(q)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
-        keys = (as_bytes(k_cache), as_bytes(v_cache), block_table, lengths, cu_seqlens_q, draft_mask)
+        keys = (*as_bytes(k_cache, v_cache), block_table, lengths, cu_seqlens_q, draft_mask)
         q, scale = with_positive_scale(q, options.scale)
         problem = Problem(q, *keys, sinks, k_scale, v_scale, options._replace(scale=scale), target)
         with made_current(q.device):
@@ -132,8 +134,8 @@ def append(
     needs = _needs(torch.float64 if v.dtype == torch.float64 else k.dtype, k_cache, v_cache)
     target = target_for(choose(needs, backend), k.device)
     if k.numel():
-        keys = Written(as_bytes(k_cache), k, k_scale, k_factor)
-        values = Written(as_bytes(v_cache), v, v_scale, v_factor)
+        k_cache, v_cache = as_bytes(k_cache, v_cache)
+        keys, values = Written(k_cache, k, k_scale, k_factor), Written(v_cache, v, v_scale, v_factor)
         with made_current(k.device):
             serve(needs, backend, lambda name: _load(name).append(keys, values, slots, target))
 

@@ -25,15 +25,22 @@ def start_softmax(KEYS: gl.constexpr) -> Softmax:
 
 
 @gluon.jit
-def exponentiate(softmax: Softmax, scores: gl.tensor, scale: gl.tensor) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """(the new state, the tile's weights, the factor that brings earlier sums up to date)."""
+def exponentiate(
+    softmax: Softmax, scores: gl.tensor, scale: gl.tensor, BOOST: gl.constexpr = 0
+) -> tuple[Softmax, gl.tensor, gl.tensor]:
+    """(the new state, the tile's weights, the factor that brings earlier sums up to date).
+
+    `scale` is one number, or one for each row. The weights, and so the sums, are 2**BOOST times the true ones.
+    """
     # A row's maximum is taken in four strands, as one would be a chain of 32 waits.
     strands = gl.max(scores.reshape(PART, 2, scores.shape[1] // 16, 8), 2)
     row_max = by_row(gl.max(gl.max(gl.max(strands.reshape(PART, 2, 4, 2), 3), 1), 1), scores) * scale
     row_max = gl.where(row_max > softmax.row_max + _HEADROOM, row_max, softmax.row_max)
     shift = finite_or_zero(row_max)
     rescale = gl.where(softmax.row_max == -INF, 1.0, gl.exp2(softmax.row_max - shift))
-    weights = gl.exp2(scores * scale - shift[:, None])
+    if BOOST:
+        shift -= BOOST
+    weights = gl.exp2(scores * (scale[:, None] if len(scale.shape) else scale) - shift[:, None])
     sums = gl.convert_layout(
         gl.sum(gl.sum(weights.reshape(PART, scores.shape[1] // 8, 4, 2), 3), 1), BY_LANE, assert_trivial=True
     )

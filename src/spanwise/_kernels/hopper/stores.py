@@ -29,7 +29,7 @@ def locate(
 
 
 @gluon.constexpr_function
-def _wide_rows(width: int) -> gl.DistributedLinearLayout:
+def wide_rows(width: int) -> gl.DistributedLinearLayout:
     """An accumulator after one trade between lanes. With four columns in a row, stores fill whole sectors."""
     registers = [[0, 1], [0, 2], [8, 0]] + [[0, columns] for columns in (16, 32, 64, 128) if columns < width]
     lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
@@ -48,6 +48,6 @@ def store_rounded(
     DIM: gl.constexpr,
 ) -> None:
     """Stores an accumulator in a contiguous 16-bit tensor, with no shared memory."""
-    wide = gl.convert_layout(x.to(target.dtype.element_ty), _wide_rows(x.shape[1]))
+    wide = gl.convert_layout(x.to(target.dtype.element_ty), wide_rows(x.shape[1]))
     at, exists = locate(wide, batch, head, first, length, heads, DIM, DIM)
     gl.store(target + at, wide, exists)

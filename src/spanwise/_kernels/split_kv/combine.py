@@ -45,7 +45,9 @@ def part_dims(splits: int, v_dim: int) -> int:
 
 @triton.constexpr_function
 def part_rows(splits: int, v_dim: int) -> int:
-    return min(_AT_ONCE // splits // part_dims(splits, v_dim), COMBINE_ROWS.value)
+    """A row's statistics cost as much as its dims, so a part of narrow rows is smaller."""
+    elements = _AT_ONCE if padded_dim(v_dim) >= 512 else _AT_ONCE // 2
+    return min(max(elements // splits // part_dims(splits, v_dim), 1), 8)
 
 
 class Metadata(NamedTuple):

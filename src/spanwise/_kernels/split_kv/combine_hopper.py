@@ -12,16 +12,17 @@ _DEPTHS = gl.constexpr(MAX_SPLITS.value.bit_length())
 
 
 @gluon.constexpr_function
-def _layout(dims: int) -> gl.BlockedLayout:
-    """Of [rows, splits, dims]. Lanes and warps go to the dims first, and what is left of them to the splits."""
-    lanes, warps = min(dims // 4, 32), max(dims // 128, 1)
-    return gl.BlockedLayout([1, 1, 4], [1, 32 // lanes, lanes], [1, 4 // warps, warps], [2, 1, 0])
+def _layout(rows: int, dims: int) -> gl.BlockedLayout:
+    """Of [rows, splits, dims]. Warps go to the dims first, then to the rows, and what is left of them to the splits."""
+    lanes, across = min(dims // 4, 32), max(dims // 128, 1)
+    down = min(rows, 4 // across)
+    return gl.BlockedLayout([1, 1, 4], [1, 32 // lanes, lanes], [down, 4 // across // down, across], [2, 1, 0])
 
 
 @gluon.jit
 def _axes(SPLITS: gl.constexpr, V_DIM: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     DIMS: gl.constexpr = part_dims(SPLITS, V_DIM)
-    LAYOUT: gl.constexpr = _layout(DIMS)
+    LAYOUT: gl.constexpr = _layout(part_rows(SPLITS, V_DIM), DIMS)
     rows = gl.arange(0, part_rows(SPLITS, V_DIM), gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))
     each = gl.arange(0, SPLITS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :]
     return rows, each, gl.arange(0, DIMS, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]

@@ -1,42 +1,59 @@
-"""The Hopper attention kernel. It is warp-specialised: one loader feeds the workers for few queries, or for many."""
+"""The Hopper attention kernel. It is warp-specialised: a loader runs ahead of the workers, across their tasks."""
 
-from spanwise._kernels.blocks import padded_dim
-from spanwise._kernels.hopper.pipeline import WORKERS, open_pipeline
-from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.hopper.pipeline import WORKERS, barriers, open_pipeline
+from spanwise._kernels.pdl import pdl_acquire, pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._kernels.split_kv.partials import Outputs, Partials
 from spanwise._kernels.split_kv.ranges import SCAN
-from spanwise._runtime.triton_private import gl, gluon
+from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.paged._fp8 import factor_of
 from spanwise.paged._hopper._few_queries import FEW_ROWS, attend_few
-from spanwise.paged._hopper._loader import Queries, Shared, in_elements, load
+from spanwise.paged._hopper._load_fp8 import load_fp8
+from spanwise.paged._hopper._load_gather import load_gather
+from spanwise.paged._hopper._load_tma import load_tma
 from spanwise.paged._hopper._many_queries import attend_many
+from spanwise.paged._hopper._shared import (
+    RUN,
+    Queries,
+    Shared,
+    Work,
+    allocate_shared,
+    allocate_tiles,
+    in_elements,
+    tile_words,
+)
 from spanwise.paged._job import open_cursor, open_job, unspecialized
 from spanwise.paged._schedule import Schedule
 
 _STRIDES = [f"{name}_{axis}" for name in "qkv" for axis in ("outer", "token", "head")]
-_WORKER_REGISTERS, _LOADER_REGISTERS = gl.constexpr(232), gl.constexpr(40)
-
-
-@gluon.constexpr_function
-def tile_words(dim: int, element_bytes: int) -> int:
-    """The 16-bit words of a token in shared memory. Those past its own are zeros."""
-    return max(padded_dim(dim), 64) * element_bytes // 2
-
-
-@gluon.constexpr_function
-def _swizzled(words: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(min(2 * words, 128), 16, 2)
 
 
 @gluon.jit
-def _tiles(
-    SLOTS: gl.constexpr, KEYS: gl.constexpr, WORDS: gl.constexpr, like: gl.tensor
-) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(like.dtype.element_ty, [SLOTS, KEYS, WORDS], _swizzled(WORDS))
+def _load(
+    shared: Shared,
+    queries: Queries,
+    work: Work,
+    k_cache: gl.tensor,
+    v_cache: gl.tensor,
+    strides: gl.tuple,
+    own: gl.tuple,
+    DIM: gl.constexpr,
+    V_DIM: gl.constexpr,
+    LOADER: gl.constexpr,
+) -> None:
+    """`own` is the shared memory that only the loader uses."""
+    if LOADER == "tma":
+        load_tma(shared, queries, work, k_cache, v_cache, own[0], DIM)
+    else:
+        keys, values = in_elements(k_cache, strides[:3]), in_elements(v_cache, strides[3:])
+        if LOADER == "fp8":
+            load_fp8(shared, queries, work, keys, values, own[0], own[1], DIM, V_DIM)
+        else:
+            BYTES: gl.constexpr = k_cache.dtype.element_ty.primitive_bitwidth // 8
+            load_gather(shared, queries, work, keys, values, DIM * BYTES // 2, V_DIM * BYTES // 2)
 
 
-@gluon.jit(**unspecialized(*_STRIDES))
+@gluon.jit(**unspecialized(*_STRIDES, "is_beside"))
 def attend_kernel(
     q: gl.tensor,
     k_cache: gl.tensor,
@@ -68,6 +85,7 @@ def attend_kernel(
     metadata_offset: gl.int32,
     sequences: gl.int32,
     ctas: gl.int32,
+    is_listed: gl.int32,
     kv_heads: gl.int32,
     draft_stride: gl.int64,
     causal: gl.int32,
@@ -79,109 +97,68 @@ def attend_kernel(
     rank: gl.int32,
     world_size: gl.int32,
     interleave: gl.int32,
+    is_beside: gl.int32,
     ROWS: gl.constexpr,
     KEYS: gl.constexpr,
     SLOTS: gl.constexpr,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
+    LOADER: gl.constexpr,
 ) -> None:
-    """Strides are in units of 16 bytes. The other arguments are as in the portable kernel."""
-    IS_FEW: gl.constexpr = ROWS == FEW_ROWS
-    BYTES: gl.constexpr = k_cache.dtype.element_ty.primitive_bitwidth // 8
-    WORDS: gl.constexpr = DIM * BYTES // 2
-    V_WORDS: gl.constexpr = V_DIM * BYTES // 2
-    READERS: gl.constexpr = 1 if IS_FEW else WORKERS
-    RUNS: gl.constexpr = gl.num_warps() if IS_FEW else KEYS // 32
-    splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas, kv_heads, draft_stride)
+    """For "tma" the caches are descriptors. Strides are in units of 16 bytes. The rest is as in the portable kernel.
+
+    A kernel for few queries that `is_beside` the one for many starts with it, on the SMs that that one leaves idle.
+    """
+    splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas)
     seeing = (causal, window, draft_size, pages, page_size, table_width, rank, world_size, interleave)
-    job = open_job(schedule, splitting, seeing, ROWS)
-    queries, keys = in_elements(q, (q_outer, q_token, q_head)), in_elements(k_cache, (k_outer, k_token, k_head))
-    values = in_elements(v_cache, (v_outer, v_token, v_head))
-    shared = Shared(
-        open_pipeline(SLOTS, READERS),
-        open_pipeline(SLOTS, READERS),
-        _tiles(SLOTS, KEYS, tile_words(DIM, BYTES), keys.data),
-        _tiles(SLOTS, KEYS, tile_words(V_DIM, BYTES), values.data),
-        gl.allocate_shared_memory(gl.int32, [SLOTS, RUNS], gl.SwizzledSharedLayout(1, 1, 1, [0])),
-    )
-    if not IS_FEW:
-        held = Queries(open_pipeline(1), _tiles(1, ROWS, tile_words(DIM, 2), q).index(0))
-    pdl_wait()
+    job = open_job(schedule, splitting, is_listed, kv_heads, draft_stride, seeing, ROWS)
+    strides, queries = (k_outer, k_token, k_head, v_outer, v_token, v_head), in_elements(q, (q_outer, q_token, q_head))
+    if ROWS == FEW_ROWS:
+        DTYPE: gl.constexpr = gl.uint16 if k_cache.dtype.element_ty == gl.uint8 else q.dtype.element_ty
+        shared = allocate_shared(SLOTS, KEYS, gl.num_warps(), DIM, V_DIM, DTYPE, 1)
+    else:
+        shared = allocate_shared(
+            SLOTS, KEYS, KEYS // RUN, DIM, V_DIM, gl.float16 if LOADER == "fp8" else q.dtype.element_ty, WORKERS
+        )
+        held = Queries(open_pipeline(1), allocate_tiles(1, ROWS, tile_words(DIM, 2), q.dtype.element_ty).index(0))
+    if LOADER == "tma":
+        own: gl.tuple = (barriers(1, 1).index(0),)
+        fence_async_shared()
+    elif LOADER == "fp8":
+        raw_k = allocate_tiles(1, KEYS, tile_words(DIM, 1), gl.uint16).index(0)
+        own = (raw_k, allocate_tiles(1, KEYS, tile_words(V_DIM, 1), gl.uint16).index(0))
+    else:
+        own = ()
+    if is_beside == 0:
+        pdl_wait()
+    else:
+        pdl_acquire()
+    pdl_launch_dependents()
     cursor = open_cursor(job, gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [gl.num_warps()], [0])), KEYS)
-    out, lse = outputs.out, outputs.lse
+    k_factor = factor_of(k_scale, k_scale_stride, job.kv_head, gl.to_tensor(1.0))
+    v_factor = factor_of(v_scale, v_scale_stride, job.kv_head, v_factor)
+    work = Work(job, cursor, table, queries, k_factor, v_factor, outputs.out, outputs.lse, partials)
 
     # A tuple that holds None or a constant cannot be named, or nested in these, under Triton 3.6.
-    if IS_FEW:
-        k_factor = factor_of(k_scale, k_scale_stride, job.kv_head, gl.to_tensor(1.0))
-        v_factor = factor_of(v_scale, v_scale_stride, job.kv_head, v_factor)
+    if ROWS == FEW_ROWS:
         gl.warp_specialize(
             [
-                (
-                    attend_few,
-                    (
-                        shared,
-                        job,
-                        cursor,
-                        queries,
-                        draft_mask,
-                        scoring,
-                        k_factor,
-                        v_factor,
-                        out,
-                        lse,
-                        outputs.sinks,
-                        partials,
-                        DIM,
-                        V_DIM,
-                    ),
-                ),
-                (load, (shared, None, job, cursor, table, queries, keys, values, WORDS, V_WORDS)),
+                (attend_few, (shared, work, draft_mask, outputs.sinks, scoring, DIM, V_DIM)),
+                (_load, (shared, None, work, k_cache, v_cache, strides, own, DIM, V_DIM, LOADER)),
             ],
             [4],
             [56],
         )
+        # So that whatever waits for this kernel has waited for the other too.
+        if gl.program_id(0) == gl.num_programs(0) - 1:
+            pdl_wait()
     else:
-        HOLDS_Q: gl.constexpr = DIM <= 128 and V_DIM <= 128
         gl.warp_specialize(
             [
-                (
-                    attend_many,
-                    (
-                        shared,
-                        held,
-                        job,
-                        cursor,
-                        draft_mask,
-                        scoring,
-                        out,
-                        lse,
-                        outputs.sinks,
-                        partials,
-                        V_DIM,
-                        0,
-                        HOLDS_Q,
-                    ),
-                ),
-                (
-                    attend_many,
-                    (
-                        shared,
-                        held,
-                        job,
-                        cursor,
-                        draft_mask,
-                        scoring,
-                        out,
-                        lse,
-                        outputs.sinks,
-                        partials,
-                        V_DIM,
-                        1,
-                        HOLDS_Q,
-                    ),
-                ),
-                (load, (shared, held, job, cursor, table, queries, keys, values, WORDS, V_WORDS)),
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 0)),
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 1)),
+                (_load, (shared, held, work, k_cache, v_cache, strides, own, DIM, V_DIM, LOADER)),
             ],
-            [4, 4],
-            [_WORKER_REGISTERS, _LOADER_REGISTERS],
+            [4, 1 if LOADER == "tma" else 4],
+            [232, 40],
         )

@@ -13,9 +13,9 @@ from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, locate
 from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
 from spanwise._runtime.triton_private import gl, gluon, mma_sync
 from spanwise.paged._fp8 import HEADROOM, to_halves
-from spanwise.paged._hopper._loader import Shared, end_of
+from spanwise.paged._hopper._shared import Shared, Work, end_of
 from spanwise.paged._hopper._visibility import visible_bits
-from spanwise.paged._job import Cursor, Job, Task, block_rows, close_task, has_task, next_task, queries_of
+from spanwise.paged._job import Job, Task, block_rows, close_task, has_task, next_task, queries_of
 
 FEW_ROWS = gl.constexpr(16)
 
@@ -121,17 +121,10 @@ def _close(
 @gluon.jit
 def attend_few(
     shared: Shared,
-    job: Job,
-    cursor: Cursor,
-    q: Strided,
+    work: Work,
     draft_mask: gl.tensor,
-    scoring: Scoring,
-    k_factor: gl.tensor,
-    v_factor: gl.tensor,
-    out: gl.tensor,
-    lse: gl.tensor,
     sinks: gl.tensor,
-    partials: Partials,
+    scoring: Scoring,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
 ) -> None:
@@ -141,6 +134,7 @@ def attend_few(
     LAYOUT: gl.constexpr = _by_warp(WARPS)
     WIDTH: gl.constexpr = shared.v.shape[2]
     BOOST: gl.constexpr = HEADROOM if IS_FP8 else 0
+    job, cursor, _, q, k_factor, v_factor, out, lse, partials = work
     runs, step = _count(WARPS, 0, LAYOUT) * (KEYS // WARPS), 0
     clear_metadata(partials, job.cta, job.metadata_offset, job.is_writer)
     while has_task(cursor):

@@ -3,18 +3,31 @@
 from typing import NamedTuple
 
 from spanwise._kernels.hopper.bits import select
+from spanwise._kernels.hopper.pipeline import Pipeline
 from spanwise._kernels.hopper.softmax import Softmax, exponentiate, finish_values, start_softmax, start_values
-from spanwise._kernels.hopper.wgmma import PART, accumulator, by_row, narrow, rescale_rows, start_product
+from spanwise._kernels.hopper.stores import wide_rows
+from spanwise._kernels.hopper.wgmma import PART, accumulator, by_row, narrow, rescale_rows, scale_rows, start_product
 from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify
 from spanwise._kernels.softmax import INF
-from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats
+from spanwise._kernels.split_kv.partials import Outputs, Stats, close_result, normalize, store_acc
 from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
-from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, warpgroup_mma_wait
-from spanwise.paged._hopper._loader import Queries, Shared, end_of
-from spanwise.paged._hopper._visibility import seen_by_all, visible_bits
-from spanwise.paged._job import Cursor, Job, Task, block_rows, close_task, has_task, next_task, queries_of
+from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, reinterpret, warpgroup_mma_wait
+from spanwise.paged._fp8 import powers_for
+from spanwise.paged._hopper._shared import RUN, Queries, Shared, Work, end_of
+from spanwise.paged._hopper._visibility import visible_bits
+from spanwise.paged._job import (
+    Job,
+    Task,
+    block_rows,
+    has_task,
+    leave_partial,
+    next_task,
+    queries_of,
+    seen_by_all,
+)
 
-_RUN = gl.constexpr(32)
+_BOOST = gl.constexpr(7)
+"""Beside an FP8 cache. With the softmax's own headroom, a weight is then at most 2**15."""
 
 
 class Visibility(NamedTuple):
@@ -40,25 +53,38 @@ def _read_present(shared: Shared, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _take(pipeline: Pipeline, step: gl.tensor, BY_TMA: gl.constexpr) -> gl.tensor:
+    """What TMA did not write needs a fence before a product, and a loader's would stall its reads."""
+    slot = pipeline.take(step)
+    if not BY_TMA:
+        fence_async_shared()
+    return slot
+
+
+@gluon.jit
 def _start_scores(
-    shared: Shared, q: gl.tensor, step: gl.tensor, first: gl.tensor, visibility: Visibility
+    shared: Shared, q: gl.tensor, step: gl.tensor, first: gl.tensor, visibility: Visibility, BY_TMA: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Starts `q @ k.T` for the next tile. Returns it, and whether any of it is hidden."""
-    slot = shared.keys.take(step)
-    # What `cp.async` wrote needs a fence, and the loader's would stall its reads.
-    fence_async_shared()
-    scores = start_product(q, shared.k.index(slot).permute((1, 0)))
+    scores = start_product(q, shared.k.index(_take(shared.keys, step, BY_TMA)).permute((1, 0)))
     is_at_edge = (first < visibility.common_start) | (first + shared.k.shape[1] > visibility.common_end)
     return scores, is_at_edge | (gl.reduce_or(~_read_present(shared, step), 0) != 0)
 
 
 @gluon.jit
 def _finish_scores(
-    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, BEHIND: gl.constexpr
-) -> gl.tensor:
-    scores = warpgroup_mma_wait(BEHIND, deps=[pending])
+    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, factors: gl.tensor, BEHIND: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """(the scores, the factor that they still lack). `factors` is None, or has one for each row's products."""
+    dots = warpgroup_mma_wait(BEHIND, deps=[pending])
     shared.keys.release(shared.keys.slot(step))
-    return modify(scores, scoring, approximate_reciprocal)
+    factor = scoring.factor
+    if factors is not None:
+        if scoring.squash is None:
+            factor = factors * scoring.factor
+        else:
+            dots = scale_rows(dots, factors)
+    return modify(dots, scoring, approximate_reciprocal), factor
 
 
 @gluon.jit
@@ -68,17 +94,17 @@ def _visible(
     RUNS: gl.constexpr = shared.present.shape[1]
     job, task = visibility.job, visibility.task
     queries = queries_of(job, task, visibility.first_row + gl.arange(0, PART, gl.SliceLayout(1, _by_run(RUNS))))
-    runs, present = gl.arange(0, RUNS, gl.SliceLayout(0, _by_run(RUNS))) * _RUN, _read_present(shared, step)
+    runs, present = gl.arange(0, RUNS, gl.SliceLayout(0, _by_run(RUNS))) * RUN, _read_present(shared, step)
     return visible_bits(
-        job, task.block, draft_mask, queries[:, None], present[None, :], runs[None, :], first, RUNS * _RUN
+        job, task.block, draft_mask, queries[:, None], present[None, :], runs[None, :], first, RUNS * RUN
     )
 
 
 @gluon.jit
 def _hide(scores: gl.tensor, bits: gl.tensor) -> gl.tensor:
-    parts = scores.reshape(PART, scores.shape[1] // _RUN, _RUN)
+    parts = scores.reshape(PART, scores.shape[1] // RUN, RUN)
     PARTS: gl.constexpr = parts.type.layout
-    columns = gl.arange(0, _RUN, gl.SliceLayout(0, gl.SliceLayout(1, PARTS)))[None, :][:, None, :]
+    columns = gl.arange(0, RUN, gl.SliceLayout(0, gl.SliceLayout(1, PARTS)))[None, :][:, None, :]
     # One shift brings a lane's own columns to fixed places.
     words = gl.convert_layout(bits, gl.SliceLayout(2, PARTS), assert_trivial=True)[:, :, None] >> (columns & 6)
     parts = select(parts, words, 1 << (columns & 25), -INF)
@@ -95,89 +121,133 @@ def _update(
     visibility: Visibility,
     draft_mask: gl.tensor,
     scoring: Scoring,
+    factors: gl.tensor,
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
+    BOOST: gl.constexpr = 0 if factors is None else _BOOST
     dots, is_masked = pending
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked:
         bits = _visible(shared, step, first, visibility, draft_mask)
-        scores = _hide(_finish_scores(shared, step, dots, scoring, BEHIND), bits)
-        softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
+        scores, factor = _finish_scores(shared, step, dots, scoring, factors, BEHIND)
+        softmax, weights, rescale = exponentiate(softmax, _hide(scores, bits), factor, BOOST)
     else:
-        scores = _finish_scores(shared, step, dots, scoring, BEHIND)
-        softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
+        scores, factor = _finish_scores(shared, step, dots, scoring, factors, BEHIND)
+        softmax, weights, rescale = exponentiate(softmax, scores, factor, BOOST)
     return softmax, weights, rescale
 
 
 @gluon.jit
-def _start_values(shared: Shared, step: gl.tensor, words: gl.tensor, acc: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    v = shared.v.index(shared.vals.take(step))
-    fence_async_shared()
-    return start_values(v, words, acc)
-
-
-@gluon.jit
 def _attend(
-    shared: Shared, q: gl.tensor, step: gl.tensor, visibility: Visibility, draft_mask: gl.tensor, scoring: Scoring
+    shared: Shared,
+    q: gl.tensor,
+    step: gl.tensor,
+    visibility: Visibility,
+    draft_mask: gl.tensor,
+    scoring: Scoring,
+    factors: gl.tensor,
+    BY_TMA: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One task: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
     KEYS: gl.constexpr = shared.k.shape[1]
     WIDTH: gl.constexpr = shared.v.shape[2]
     start, acc = visibility.task.start, gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
-    scores = _start_scores(shared, q, step, start, visibility)
-    softmax, weights, _ = _update(start_softmax(KEYS), shared, step, start, scores, visibility, draft_mask, scoring, 0)
+    softmax, scores = start_softmax(KEYS), _start_scores(shared, q, step, start, visibility, BY_TMA)
+    softmax, weights, _ = _update(softmax, shared, step, start, scores, visibility, draft_mask, scoring, factors, 0)
     words = narrow(weights, q.dtype)
     for first in range(start + KEYS, end_of(visibility.task), KEYS):
-        scores = _start_scores(shared, q, step + 1, first, visibility)
-        pending = _start_values(shared, step, words, acc)
+        scores = _start_scores(shared, q, step + 1, first, visibility, BY_TMA)
+        pending = start_values(shared.v.index(_take(shared.vals, step, BY_TMA)), words, acc)
         softmax, weights, rescale = _update(
-            softmax, shared, step + 1, first, scores, visibility, draft_mask, scoring, 1
+            softmax, shared, step + 1, first, scores, visibility, draft_mask, scoring, factors, 1
         )
         acc = finish_values(shared.vals, step, pending)
         words = narrow(weights, q.dtype)
         acc = rescale_rows(acc, rescale)
         step += 1
-    return softmax, finish_values(shared.vals, step, _start_values(shared, step, words, acc)), step + 1
+    pending = start_values(shared.v.index(_take(shared.vals, step, BY_TMA)), words, acc)
+    return softmax, finish_values(shared.vals, step, pending), step + 1
+
+
+@gluon.jit
+def _to_half(q: gl.tensor, KEYS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """(q in float16, the power of two that each row was divided by)."""
+    powers, inverse = powers_for(gl.max(gl.abs(q.to(gl.float32)), 1))
+    half = (q.to(gl.float32) * inverse[:, None]).to(gl.float16)
+    return half, gl.convert_layout(powers, gl.SliceLayout(1, accumulator(KEYS)), assert_trivial=True)
+
+
+@gluon.jit
+def _close(
+    work: Work, task: Task, sinks: gl.tensor, first_row: gl.tensor, stats: Stats, acc: gl.tensor, V_DIM: gl.constexpr
+) -> None:
+    ACC: gl.constexpr = acc.type.layout
+    rows = block_rows(work.job, first_row + gl.arange(0, PART, gl.SliceLayout(1, ACC)))
+    if task.split.is_whole:
+        own = task.origin + rows
+        factors = close_result(Outputs(work.out, work.lse, None, sinks), task.extent, task.origin * 0, own, stats)
+        out = normalize(acc, factors[:, None]).to(work.out.dtype.element_ty)
+        if out.dtype != gl.float32:
+            out = gl.convert_layout(out, wide_rows(acc.shape[1]))
+        at, dims = by_row(own, out)[:, None], gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
+        store_acc(work.out, at.to(gl.int64), at < task.extent.count, dims, out, V_DIM)
+    else:
+        leave_partial(
+            work.job, task, work.partials, rows, gl.arange(0, acc.shape[1], gl.SliceLayout(0, ACC)), stats, acc, V_DIM
+        )
 
 
 @gluon.jit
 def attend_many(
     shared: Shared,
     queries: Queries,
-    job: Job,
-    cursor: Cursor,
+    work: Work,
     draft_mask: gl.tensor,
-    scoring: Scoring,
-    out: gl.tensor,
-    lse: gl.tensor,
     sinks: gl.tensor,
-    partials: Partials,
+    scoring: Scoring,
     V_DIM: gl.constexpr,
+    LOADER: gl.constexpr,
     WORKER: gl.constexpr,
-    HOLDS_Q: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
-    ACC: gl.constexpr = accumulator(shared.v.shape[2])
-    turn, step = 0, 0
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(KEYS), 2)
+    # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
+    HOLDS_Q: gl.constexpr = shared.k.shape[2] <= 128 and shared.v.shape[2] <= 128
+    job, cursor, turn, step = work.job, work.cursor, 0, 0
     if WORKER == 0:
-        clear_metadata(partials, job.cta, job.metadata_offset, job.is_writer)
+        clear_metadata(work.partials, job.cta, job.metadata_offset, job.is_writer)
     while has_task(cursor):
         task, cursor = next_task(job, cursor, KEYS)
         if WORKER == 0:
-            write_metadata(partials, task.split, cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
+            write_metadata(work.partials, task.split, cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
         visibility = Visibility(job, task, *seen_by_all(job, task), gl.to_tensor(WORKER * PART))
         queries.pipeline.take(turn)
         q = queries.tile.slice(WORKER * PART, PART)
         if HOLDS_Q:
-            # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
-            q = q.load(gl.DotOperandLayout(0, accumulator(KEYS), 2))
+            q = q.load(OPERAND)
             queries.pipeline.release(0)
-        softmax, acc, step = _attend(shared, q, step, visibility, draft_mask, scoring)
+            if LOADER == "fp8":
+                q, powers = _to_half(q, KEYS)
+        else:
+            if LOADER == "fp8":
+                half, powers = _to_half(q.load(OPERAND), KEYS)
+                q = reinterpret(queries.tile, gl.float16, queries.tile.shape, queries.tile.layout).slice(
+                    WORKER * PART, PART
+                )
+                q.store(half)
+            fence_async_shared()
+            barrier()
+        if LOADER == "fp8":
+            softmax, acc, step = _attend(
+                shared, q, step, visibility, draft_mask, scoring, powers * work.k_factor, False
+            )
+            acc, base = acc * work.v_factor, by_row(softmax.row_max - _BOOST, acc)
+        else:
+            softmax, acc, step = _attend(shared, q, step, visibility, draft_mask, scoring, None, LOADER == "tma")
+            base = by_row(softmax.row_max, acc)
         if not HOLDS_Q:
             queries.pipeline.release(0)
-        rows = block_rows(job, WORKER * PART + gl.arange(0, PART, gl.SliceLayout(1, ACC)))
-        base, dims = by_row(softmax.row_max, acc), gl.arange(0, acc.shape[1], gl.SliceLayout(0, ACC))
         stats = Stats(base, base, by_row(gl.sum(softmax.row_sums, 1), acc))
-        close_task(job, task, Outputs(out, lse, None, sinks), partials, rows, dims, stats, acc, V_DIM)
+        _close(work, task, sinks, visibility.first_row, stats, acc, V_DIM)
         turn += 1

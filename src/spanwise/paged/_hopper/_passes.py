@@ -5,15 +5,18 @@ import functools
 import torch
 from torch import Tensor
 
-from spanwise._kernels.blocks import padded_dim
+from spanwise._kernels.blocks import has_aligned_rows, padded_dim
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
+from spanwise._kernels.hopper.tma import describe
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
+from spanwise._kernels.split_kv.launch import Launch
 from spanwise._runtime.launcher import Launcher
 from spanwise.paged._checks import is_aligned
 from spanwise.paged._hopper._attend import attend_kernel
+from spanwise.paged._hopper._few_queries import FEW_ROWS
+from spanwise.paged._hopper._load_tma import BOX, COLUMNS
 from spanwise.paged._launch import Blocks, Tiling, launches, schedule, with_batch
 from spanwise.paged._problem import Problem
-from spanwise.paged._triton import _passes as portable
 from spanwise.paged._triton._passes import append
 
 __all__ = ["append", "attend"]
@@ -21,42 +24,60 @@ __all__ = ["append", "attend"]
 _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 
+FEW_COST = {2: 0.6, 1: 0.35}
+
+
 @functools.cache
-def choose_tilings(cache_bytes: int, dim: int, v_dim: int) -> tuple[Tiling, Tiling]:
+def choose_tilings(cache_bytes: int, dim: int, v_dim: int, has_boxes: bool) -> tuple[Tiling, Tiling]:
     """For requests with few queries, and for the others."""
-    widths = [max(padded_dim(each), 64) for each in (dim, v_dim)]
-    keys = min(2**15 // (max(widths) * cache_bytes), 256)
-    few = Tiling(16, keys, 8 if keys == 256 else 4, 3, 1)
-    return few, Tiling(128, 128 if max(widths) <= 128 else 64, 4, 2, 1)
+    width = max(padded_dim(max(dim, v_dim)), 64)
+    few = (
+        Tiling(16, 64, 4, 3 * 2 // cache_bytes, 1)
+        if width == 256
+        else Tiling(16, min(2**14 // (width * cache_bytes), 128), 4, 3, 2)
+    )
+    slots = 2 if cache_bytes == 1 or width == 256 else 3
+    return few, Tiling(128, 128 if width <= 128 else 64, 4, slots, 1, BOX.value if has_boxes else 1)
+
+
+def _has_boxes(problem: Problem) -> bool:
+    """Whether TMA can read the caches."""
+    k_cache, v_cache = problem.k_cache, problem.v_cache
+    pages, page_size = k_cache.shape[:2]
+    fits = k_cache.itemsize == 2 and pages > 0 and page_size % BOX.value == 0
+    return fits and has_aligned_rows(k_cache) and has_aligned_rows(v_cache)
 
 
 def _strides(x: Tensor) -> list[int]:
     return [stride // (16 // x.itemsize) for stride in with_batch(x)[1:4]]
 
 
-def _attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> None:
-    q, k_cache, v_cache, tiling = problem.q, problem.k_cache, problem.v_cache, blocks.tiling
+def _attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, is_beside: bool) -> Launch | None:
+    """Returns the launch that combines its partials."""
+    q, caches, tiling = problem.q, (problem.k_cache, problem.v_cache), blocks.tiling
     launch, combine = launches(problem, out, lse, blocks)
+    is_converted = tiling.rows > FEW_ROWS.value and problem.k_cache.itemsize == 1
+    loader = "tma" if tiling.alignment > 1 else "fp8" if is_converted else "gather"
+    sources = [describe(x, BOX.value, COLUMNS.value) for x in caches] if loader == "tma" else caches
     _attend(
         launch.grid,
-        *(q, k_cache, v_cache, *_strides(q), *_strides(k_cache), *_strides(v_cache), *launch.arguments),
-        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], out.shape[-1]),
+        *(q, *sources, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
+        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], out.shape[-1], loader),
         num_warps=tiling.warps,
         maxnreg=LAUNCH_REGISTERS if tiling.ctas == 1 else 128,
         launch_pdl=True,
     )
-    if combine:
-        arguments = (*combine.arguments, blocks.schedule.extents, out.shape[-1])
-        _combine(combine.grid, *arguments, launch_pdl=True, maxnreg=COMBINE_REGISTERS)
+    return combine and Launch(combine.grid, (*combine.arguments, blocks.extents, out.shape[-1]))
 
 
 def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if not is_aligned(problem.q):
         problem = problem._replace(q=problem.q.clone(memory_format=torch.contiguous_format))
-    is_fp8 = problem.k_cache.itemsize == 1
-    few, many = choose_tilings(problem.k_cache.itemsize, int(problem.q.shape[-1]), int(out.shape[-1]))
-    # wgmma reads K and V from shared memory, so an FP8 tile would have to pass through it twice.
-    lists = schedule(problem, out, lse, few, portable.tilings_for(problem)[1] if is_fp8 else many)
-    for blocks, run in zip(lists, (_attend_blocks, portable.attend_blocks if is_fp8 else _attend_blocks), strict=True):
-        if blocks.capacity:
-            run(problem, out, lse, blocks)
+    cache_bytes = problem.k_cache.itemsize
+    tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), int(out.shape[-1]), _has_boxes(problem))
+    few, many = schedule(problem, out, lse, *tilings, FEW_COST[cache_bytes])
+    # The kernel for many goes first. Its CTAs fill an SM, so those that it lets go leave whole ones to the other.
+    lists = [blocks for blocks in (many, few) if blocks.capacity]
+    combines = [_attend_blocks(problem, out, lse, blocks, index > 0) for index, blocks in enumerate(lists)]
+    for combine in filter(None, combines):
+        _combine(combine.grid, *combine.arguments, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

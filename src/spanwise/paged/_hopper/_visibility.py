@@ -3,17 +3,8 @@
 from spanwise._kernels.hopper.bits import bits_between
 from spanwise._kernels.pages import global_position, local_count
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.paged._job import Job, Task, last_query
+from spanwise.paged._job import Job
 from spanwise.paged._schedule import Block, end_key_of, first_key_of
-
-
-@gluon.jit
-def seen_by_all(job: Job, task: Task) -> tuple[gl.tensor, gl.tensor]:
-    """The range of keys that no rule hides from any row of the block."""
-    block = task.block
-    end = end_key_of(job.pages, job.rule, block.first_new, block.queries, block.first_query)
-    end = gl.where(block.queries <= job.rule.draft_size, local_count(job.pages, block.first_new), end)
-    return first_key_of(job.pages, job.rule, block.first_new, last_query(task)), end
 
 
 @gluon.jit

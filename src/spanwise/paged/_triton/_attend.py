@@ -1,5 +1,7 @@
 """The portable attention kernel, for either list of blocks."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -13,6 +15,7 @@ from spanwise._kernels.split_kv.ranges import SCAN, clear_metadata, write_metada
 from spanwise.paged._fp8 import HEADROOM, factor_of
 from spanwise.paged._job import (
     Job,
+    Task,
     block_rows,
     close_task,
     has_task,
@@ -20,18 +23,82 @@ from spanwise.paged._job import (
     open_cursor,
     open_job,
     queries_of,
+    seen_by_all,
     unspecialized,
 )
-from spanwise.paged._schedule import Block, Schedule, end_key_of, first_key_of
+from spanwise.paged._schedule import Schedule, end_key_of, first_key_of
 from spanwise.paged._triton._tiles import PLAIN, dots_of, load_queries, load_tile, slice_width
+
+_CHECKED = tl.constexpr(512)
+
+
+class Scan(NamedTuple):
+    """What a task's loops over keys share."""
+
+    job: Job
+    task: Task
+    table_row: tl.tensor
+    queries: tl.tuple
+    factors: tl.tensor
 
 
 @triton.jit
-def _by_draft_mask(draft_mask: tl.tensor, job: Job, block: Block, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    among_new = (global_position(job.pages, keys) - block.first_new)[None, :]
-    applies = (among_new >= 0) & (among_new < block.queries) & (block.queries <= job.rule.draft_size)
-    at = draft_mask + block.request * job.draft_stride + queries.to(tl.int64)[:, None] * job.rule.draft_size + among_new
-    return tl.load(at, applies, 1) != 0
+def _has_all_pages(job: Job, task: Task, table_row: tl.tensor) -> tl.tensor:
+    end, missing = tl.cdiv(task.stop, job.pages.size), tl.zeros([_CHECKED], tl.int32)
+    for first in range(task.start // job.pages.size, tl.where(task.start < task.stop, end, 0), _CHECKED):
+        entries = tl.load(table_row + first + tl.arange(0, _CHECKED), first + tl.arange(0, _CHECKED) < end, 0)
+        missing |= ((entries < 0) | (entries >= job.pages.count)).to(tl.int32)
+    return tl.max(missing, 0) == 0
+
+
+@triton.jit
+def _is_visible(job: Job, task: Task, draft_mask: tl.tensor, keys: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """[rows, keys]. A key of -1 is hidden."""
+    block, queries = task.block, queries_of(job, task, tl.arange(0, ROWS))[:, None]
+    first = first_key_of(job.pages, job.rule, block.first_new, queries)
+    seen = end_key_of(job.pages, job.rule, block.first_new, block.queries, queries) - first
+    # One unsigned comparison checks both ends.
+    visible = (keys[None, :] - first).to(tl.uint32) < seen.to(tl.uint32)
+    if draft_mask is not None:
+        among_new = (global_position(job.pages, keys) - block.first_new)[None, :]
+        applies = visible & (among_new >= 0) & (block.queries <= job.rule.draft_size)
+        row = draft_mask + block.request * job.draft_stride + queries.to(tl.int64) * job.rule.draft_size
+        visible &= tl.load(row + among_new, applies, 1) != 0
+    return visible
+
+
+@triton.jit
+def _attend_tile(
+    softmax: Softmax,
+    odd_acc: tl.tensor,
+    scan: Scan,
+    k_cache: Strided,
+    v_cache: Strided,
+    draft_mask: tl.tensor,
+    scoring: Scoring,
+    keys: tl.tensor,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    FORM: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[Softmax, tl.tensor]:
+    """`odd_acc` has the second slice of an FP8 cache's channels."""
+    job, task, table_row, queries, factors = scan
+    entries, kv_head = look_up(job.pages, table_row, keys, task.stop, False), job.kv_head.to(tl.int64)
+    k_tokens, exists = locate_keys(k_cache, job.pages, entries, keys, False)
+    v_tokens = locate_keys(v_cache, job.pages, entries, keys, False)[0] + kv_head * v_cache.head_stride
+    k_tile = load_tile(k_cache, k_tokens + kv_head * k_cache.head_stride, exists, queries[0], DIM, FORM, True)
+    dots = dots_of(queries, k_tile)
+    scores = modify(dots if FORM == PLAIN else dots * factors[:, None], scoring)
+    if MASKED:
+        scores = tl.where(_is_visible(job, task, draft_mask, tl.where(exists, keys, -1), dots.shape[0]), scores, -INF)
+    v_tile = load_tile(v_cache, v_tokens, exists, queries[0], V_DIM, FORM, False)
+    if FORM != PLAIN:
+        # The compiler finds that the two slices share their weights.
+        odd, weights = add_scores(Softmax(softmax.row_max, softmax.row_sum, odd_acc), scores, scoring.factor)
+        odd_acc = add_values(odd, weights * 2.0**HEADROOM, v_tile[1]).acc
+    softmax, weights = add_scores(softmax, scores, scoring.factor)
+    return add_values(softmax, weights if FORM == PLAIN else weights * 2.0**HEADROOM, v_tile[0]), odd_acc
 
 
 @triton.jit(**unspecialized())
@@ -57,6 +124,7 @@ def attend_kernel(
     metadata_offset: tl.int32,
     sequences: tl.int32,
     ctas: tl.int32,
+    is_listed: tl.int32,
     kv_heads: tl.int32,
     draft_stride: tl.int64,
     causal: tl.int32,
@@ -76,9 +144,9 @@ def attend_kernel(
     PDL: tl.constexpr,
 ) -> None:
     """`sequences` is the schedule's capacity."""
-    splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas, kv_heads, draft_stride)
+    splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas)
     seeing = (causal, window, draft_size, pages, page_size, table_width, rank, world_size, interleave)
-    job = open_job(schedule, splitting, seeing, ROWS)
+    job = open_job(schedule, splitting, is_listed, kv_heads, draft_stride, seeing, ROWS)
     if PDL:
         pdl_wait()
     rows, kv_head = block_rows(job, tl.arange(0, ROWS)), job.kv_head.to(tl.int64)
@@ -90,37 +158,26 @@ def attend_kernel(
     while has_task(cursor):
         task, cursor = next_task(job, cursor, KEYS)
         write_metadata(partials, task.split, cursor.kv_range, job.cta, metadata_offset, job.is_writer)
-        block, own_queries = task.block, queries_of(job, task, tl.arange(0, ROWS))
-        first_seen = first_key_of(job.pages, job.rule, block.first_new, own_queries)
-        seen = end_key_of(job.pages, job.rule, block.first_new, block.queries, own_queries) - first_seen
         at = locate_rows(q, task.extent, task.origin * 0, task.origin + rows)
         queries, factors = load_queries(q, at, task.origin + rows < task.extent.count, DIM, FORM)
-        factors *= k_factor
-        table_row = table + block.request.to(tl.int64) * table_width
+        scan = Scan(job, task, table + task.block.request.to(tl.int64) * table_width, queries, factors * k_factor)
+        # The inner tiles need no mask, which would cost every lane a look-up for each of its keys.
+        common_start, common_end = seen_by_all(job, task)
+        tiles, before = tl.cdiv(task.stop - task.start, KEYS), tl.cdiv(tl.maximum(common_start - task.start, 0), KEYS)
+        inner = tl.maximum((tl.minimum(common_end, task.stop) - task.start) // KEYS - before, 0)
+        inner = tl.where(_has_all_pages(job, task, scan.table_row), inner, 0)
 
         softmax = start_softmax(ROWS, slice_width(V_DIM, FORM))
-        odd_acc = softmax.acc
-        for first in range(task.start, task.stop, KEYS):
-            keys = first + tl.arange(0, KEYS)
-            entries = look_up(job.pages, table_row, keys, task.stop, False)
-            k_tokens, exists = locate_keys(k_cache, job.pages, entries, keys, False)
-            v_tokens = locate_keys(v_cache, job.pages, entries, keys, False)[0] + kv_head * v_cache.head_stride
-            k_tile = load_tile(k_cache, k_tokens + kv_head * k_cache.head_stride, exists, queries[0], DIM, FORM, True)
-            dots = dots_of(queries, k_tile)
-            scores = modify(dots if FORM == PLAIN else dots * factors[:, None], scoring)
-            # One unsigned comparison checks both ends.
-            places = tl.where(exists, keys, -1)[None, :] - first_seen[:, None]
-            visible = places.to(tl.uint32) < seen.to(tl.uint32)[:, None]
-            if draft_mask is not None:
-                visible &= _by_draft_mask(draft_mask, job, block, own_queries, keys)
-            scores = tl.where(visible, scores, -INF)
-            v_tile = load_tile(v_cache, v_tokens, exists, queries[0], V_DIM, FORM, False)
-            if FORM != PLAIN:
-                # The compiler finds that the two slices share their weights.
-                odd, weights = add_scores(Softmax(softmax.row_max, softmax.row_sum, odd_acc), scores, scoring.factor)
-                odd_acc = add_values(odd, weights * 2.0**HEADROOM, v_tile[1]).acc
-            softmax, weights = add_scores(softmax, scores, scoring.factor)
-            softmax = add_values(softmax, weights if FORM == PLAIN else weights * 2.0**HEADROOM, v_tile[0])
+        odd_acc, keys = softmax.acc, task.start + tl.arange(0, KEYS)
+        for tile in range(before, before + inner):
+            softmax, odd_acc = _attend_tile(
+                softmax, odd_acc, scan, k_cache, v_cache, None, scoring, keys + tile * KEYS, DIM, V_DIM, FORM, False
+            )
+        for tile in tl.range(0, tiles - inner, num_stages=1):
+            own = keys + tl.where(tile < before, tile, tile + inner) * KEYS
+            softmax, odd_acc = _attend_tile(
+                softmax, odd_acc, scan, k_cache, v_cache, draft_mask, scoring, own, DIM, V_DIM, FORM, True
+            )
 
         acc = softmax.acc
         if FORM != PLAIN:

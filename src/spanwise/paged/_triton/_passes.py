@@ -57,7 +57,7 @@ def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) ->
         **pdl,
     )
     if combine:
-        _combine(combine.grid, *combine.arguments, blocks.schedule.extents, v_dim, bool(pdl), **pdl)
+        _combine(combine.grid, *combine.arguments, blocks.extents, v_dim, bool(pdl), **pdl)
 
 
 def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:

@@ -1,0 +1,116 @@
+"""The loader for pages that are whole multiples of 16 tokens: one warp that asks TMA for *boxes* of 16.
+
+A request's first and last box may hold slots that are not its own, and NaN in those. In K a mask hides them. In V that
+would not do, since 0 * NaN is NaN, so the loader waits for such a tile, and clears them.
+"""
+
+from spanwise._kernels.pages import look_up
+from spanwise._runtime.triton_private import (
+    barrier,
+    fence_async_shared,
+    gl,
+    gluon,
+    mbarrier,
+    reinterpret,
+    tensor_descriptor,
+    tma_load,
+)
+from spanwise.paged._hopper._load_gather import by_thread, send_queries
+from spanwise.paged._hopper._shared import RUN, Queries, Shared, Work, end_of, table_row_of
+from spanwise.paged._job import Job, has_task, next_task
+from spanwise.paged._schedule import end_key_of, first_key_of
+
+BOX, COLUMNS = gl.constexpr(16), gl.constexpr(64)
+_BY_LINE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))
+
+
+@gluon.jit
+def _find_boxes(job: Job, entries: gl.tensor, keys: gl.tensor, BOXES: gl.constexpr) -> tuple[gl.tuple, gl.tensor]:
+    """From a lane for each box: (each box's page and row in it, a bit for each that exists)."""
+    lanes, exists = by_thread(32), (entries >= 0) & (entries < job.pages.count)
+    # TMA gives zeros for a page past the last.
+    pages = gl.where(exists, entries, job.pages.count).to(gl.int32)
+    rows = (keys.to(gl.uint32) % job.pages.size.to(gl.uint32)).to(gl.int32)
+    corners: gl.tuple = ()
+    for box in gl.static_range(BOXES):
+        corners += ((gl.max(gl.where(lanes == box, pages, 0), 0), gl.max(gl.where(lanes == box, rows, 0), 0)),)
+    return corners, gl.sum(exists.to(gl.int32) << lanes, 0)
+
+
+@gluon.jit
+def _load_tile(
+    to: gl.shared_memory_descriptor,
+    slot: gl.tensor,
+    source: tensor_descriptor,
+    job: Job,
+    corners: gl.tuple,
+    landed: gl.shared_memory_descriptor,
+) -> None:
+    DOWN: gl.constexpr = to.shape[1] // BOX
+    ACROSS: gl.constexpr = to.shape[2] // COLUMNS
+    boxes = reinterpret(to, to.dtype, [to.shape[0] * ACROSS * DOWN, 1, 1, BOX, COLUMNS], source.layout)
+    mbarrier.expect(landed, 2 * to.shape[1] * to.shape[2])
+    for box in gl.static_range(DOWN):
+        for column in gl.static_range(ACROSS):
+            corner = [corners[box][0], job.kv_head, corners[box][1], column * COLUMNS]
+            tma_load(source, corner, landed, boxes.index((slot * ACROSS + column) * DOWN + box))
+
+
+@gluon.jit
+def _clear_others(
+    to: gl.shared_memory_descriptor, slot: gl.tensor, edge: gl.tensor, start: gl.tensor, end: gl.tensor
+) -> None:
+    """In the box that has `edge`, keeps the keys from `start` to `end`. All count from the tile's first."""
+    DOWN: gl.constexpr = to.shape[1] // BOX
+    ACROSS: gl.constexpr = to.shape[2] // COLUMNS
+    boxes = reinterpret(to, to.dtype, [to.shape[0] * ACROSS * DOWN, BOX, COLUMNS], to.layout)
+    if (edge > 0) & (edge < to.shape[1]):
+        keys = (edge // BOX * BOX + gl.arange(0, BOX, gl.SliceLayout(1, _BY_LINE)))[:, None]
+        for column in range(ACROSS):
+            box = boxes.index((slot * ACROSS + column) * DOWN + edge // BOX)
+            box.store(gl.where((keys >= start) & (keys < end), box.load(_BY_LINE), 0.0).to(to.dtype))
+
+
+@gluon.jit
+def load_tma(
+    shared: Shared,
+    queries: Queries,
+    work: Work,
+    k_cache: tensor_descriptor,
+    v_cache: tensor_descriptor,
+    landed: gl.shared_memory_descriptor,
+    DIM: gl.constexpr,
+) -> None:
+    """`landed` is a barrier of the loader's own."""
+    KEYS: gl.constexpr = shared.k.shape[1]
+    RUNS: gl.constexpr = shared.present.shape[1]
+    job, cursor, turn, step, phase = work.job, work.cursor, 0, 0, 0
+    offset = by_thread(32) % (KEYS // BOX) * BOX
+    while has_task(cursor):
+        task, cursor = next_task(job, cursor, KEYS)
+        table_row, block = table_row_of(work, task), task.block
+        start = first_key_of(job.pages, job.rule, block.first_new, 0)
+        end = end_key_of(job.pages, job.rule, block.first_new, block.queries, block.queries - 1)
+        upcoming = look_up(job.pages, table_row, task.start + offset, task.stop, False)
+        send_queries(queries, turn, work, task, DIM)
+        for first in range(task.start, end_of(task), KEYS):
+            entries, upcoming = upcoming, look_up(job.pages, table_row, first + KEYS + offset, task.stop, False)
+            corners, exists = _find_boxes(job, entries, first + offset, KEYS // BOX)
+            pairs = exists >> by_thread(RUNS) * (RUN // BOX)
+            slot = shared.keys.reserve(step)
+            shared.present.index(slot).store((pairs & 1) * 0xFFFF | (pairs & 2) * -0x8000)
+            barrier()
+            _load_tile(shared.k, slot, k_cache, job, corners, shared.keys.full.index(slot))
+            slot = shared.vals.reserve(step)
+            if ((first < start) & (start % BOX != 0)) | ((first + KEYS > end) & (end % BOX != 0)):
+                _load_tile(shared.v, slot, v_cache, job, corners, landed)
+                mbarrier.wait(landed, phase)
+                _clear_others(shared.v, slot, start - first, start - first, end - first)
+                _clear_others(shared.v, slot, end - first, start - first, end - first)
+                fence_async_shared()
+                shared.vals.post(slot)
+                phase ^= 1
+            else:
+                _load_tile(shared.v, slot, v_cache, job, corners, shared.vals.full.index(slot))
+            step += 1
+        turn += 1
