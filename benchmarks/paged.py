@@ -1,4 +1,4 @@
-"""Paged attention beside FlashAttention-3 on an unpaged cache, its best case: `pip install --no-deps fa3-fwd==0.0.3`."""
+"""Paged attention beside FlashAttention-3 on an unpaged cache: `pip install --no-deps fa3-fwd==0.0.3`."""
 
 import functools
 import importlib.util
@@ -120,12 +120,13 @@ def _prefill(queries: Sequence[int], lengths: Sequence[int], cache_dtype: torch.
 
 
 def _beside_a_copy(heads: Heads, has_sinks: bool, cache_dtype: torch.dtype | None, rounds: int) -> Row:
-    """A copy of K alone moves as many bytes as attention reads."""
+    """A copy of K alone moves as many bytes as attention reads. In a graph `copy_` is far slower than a kernel."""
     batch, best = draw([1] * 128, [8192] * 128, heads, cache_dtype), backends()[0]
     options = {"sinks": torch.randn(heads.count, device=GPU)} if has_sinks else {}
     calls = {best: on_pages(batch, 16, best, **options)}
     _check_last(calls[best](), batch, **options)
-    return _row(microseconds(calls | {"copy": lambda: batch.v.copy_(batch.k)}, rounds), "copy")
+    calls["copy"] = functools.partial(torch.bitwise_not, batch.k.view(torch.int32), out=batch.v.view(torch.int32))
+    return _row(microseconds(calls, rounds), "copy")
 
 
 def _on_a_cpu(dtype: torch.dtype, rounds: int) -> Row:

@@ -5,6 +5,9 @@ import spanwise as sw
 from tests.helpers import over
 from tests.paging import E4M3, SETUPS, TORCH, TRITON, assert_same_bits, every_backend, portable
 
+# The emulator cannot run the append kernel's 64-bit divisions.
+pytestmark = pytest.mark.hardware
+
 PAGES, KV_HEADS = 5, 3
 
 

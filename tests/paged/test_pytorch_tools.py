@@ -20,6 +20,9 @@ from tests.paging import (
     op_arguments,
 )
 
+# The emulator cannot run the append kernel's 64-bit divisions.
+pytestmark = pytest.mark.hardware
+
 compilable = over(TORCH, *(setup for setup in SETUPS[1:] if setup.dtype == torch.bfloat16))
 
 
@@ -111,7 +114,6 @@ def test_a_weight_that_needs_a_gradient_is_fine_without_grad_mode():
         assert not any(x.requires_grad for x in check(step))
 
 
-@pytest.mark.hardware
 @on_a_gpu
 @none_and_all
 def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
@@ -133,7 +135,6 @@ def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
         assert_attends(captured, step._replace(requests=requests))
 
 
-@pytest.mark.hardware
 @on_a_gpu
 @none_and_all
 def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup, kind, monkeypatch):

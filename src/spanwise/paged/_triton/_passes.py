@@ -16,6 +16,16 @@ from spanwise.platform._target import Target
 _attend, _combine, _write = map(Launcher, (attend_kernel, combine_kernel, _append.append_kernel))
 
 
+_MANY = [
+    Tiling(128, 64, 8, 3, 1),
+    Tiling(64, 32, 4, 3, 2),
+    Tiling(64, 32, 8, 3, 1),
+    Tiling(32, 32, 4, 2, 1),
+    Tiling(32, 16, 4, 2, 1),
+]
+"""Fastest first."""
+
+
 @functools.cache
 def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: int) -> tuple[Tiling, Tiling]:
     """For requests with few queries, and for the others. The dims are padded ones."""
@@ -23,7 +33,15 @@ def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: 
         return Tiling(16, 64, 1, 1, 12), Tiling(64, 64, 4, 1, 6)
     if q_bytes == 4:
         return Tiling(16, 16, 4, 1, 2), Tiling(32, 16, 8, 1, 1)
-    return Tiling(16, 32, 1, 3, 4), Tiling(128, 64, 8, 3, 1)
+    token_bytes, budget = (dim + v_dim) * (1 if is_fp8 else 2), target.shared_bytes - 4096
+    few = Tiling(16, 32, 1 if dim + v_dim <= 256 else 4, 3, min(max(budget // (32 * token_bytes + 4096), 1), 8))
+    # Under two swizzles a wgmma can be miscompiled: see `attention/_triton/_blocks.py`. Under 64 rows there is none.
+    is_safe = not target.is_hopper or dim == v_dim or min(dim, v_dim) >= (128 if is_fp8 else 64)
+    for many in _MANY:
+        held = 2 * (many.rows * (dim + many.keys) + many.stages * many.keys * (dim + v_dim))
+        if held <= budget and many.rows * v_dim <= 2048 * many.warps and (is_safe or many.rows < 64):
+            break
+    return few, many
 
 
 def _form(problem: Problem) -> int:
