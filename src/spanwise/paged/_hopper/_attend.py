@@ -10,7 +10,7 @@ from spanwise.paged._fp8 import factor_of
 from spanwise.paged._hopper._few_queries import FEW_ROWS, attend_few
 from spanwise.paged._hopper._load_fp8 import load_fp8
 from spanwise.paged._hopper._load_gather import load_gather
-from spanwise.paged._hopper._load_tma import load_tma
+from spanwise.paged._hopper._load_tma import load_keys, load_queries, load_values
 from spanwise.paged._hopper._many_queries import attend_many
 from spanwise.paged._hopper._shared import (
     RUN,
@@ -29,28 +29,24 @@ _STRIDES = [f"{name}_{axis}" for name in "qkv" for axis in ("outer", "token", "h
 
 
 @gluon.jit
-def _load(
+def _gather(
     shared: Shared,
     queries: Queries,
     work: Work,
     k_cache: gl.tensor,
     v_cache: gl.tensor,
     strides: gl.tuple,
-    own: gl.tuple,
+    raw: gl.tuple,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
-    LOADER: gl.constexpr,
 ) -> None:
-    """`own` is the shared memory that only the loader uses."""
-    if LOADER == "tma":
-        load_tma(shared, queries, work, k_cache, v_cache, own[0], DIM)
+    """`raw` has the tiles from which FP8 is converted, or is empty."""
+    keys, values = in_elements(k_cache, strides[:3]), in_elements(v_cache, strides[3:])
+    if len(raw):
+        load_fp8(shared, queries, work, keys, values, raw[0], raw[1], DIM, V_DIM)
     else:
-        keys, values = in_elements(k_cache, strides[:3]), in_elements(v_cache, strides[3:])
-        if LOADER == "fp8":
-            load_fp8(shared, queries, work, keys, values, own[0], own[1], DIM, V_DIM)
-        else:
-            BYTES: gl.constexpr = k_cache.dtype.element_ty.primitive_bitwidth // 8
-            load_gather(shared, queries, work, keys, values, DIM * BYTES // 2, V_DIM * BYTES // 2)
+        BYTES: gl.constexpr = k_cache.dtype.element_ty.primitive_bitwidth // 8
+        load_gather(shared, queries, work, keys, values, DIM * BYTES // 2, V_DIM * BYTES // 2)
 
 
 @gluon.jit(**unspecialized(*_STRIDES, "is_beside"))
@@ -107,7 +103,7 @@ def attend_kernel(
 ) -> None:
     """For "tma" the caches are descriptors. Strides are in units of 16 bytes. The rest is as in the portable kernel.
 
-    A kernel for few queries that `is_beside` the one for many starts with it, on the SMs that that one leaves idle.
+    A launch that `is_beside` the one before it does not wait for it, and so runs on the SMs that it leaves idle.
     """
     splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas)
     seeing = (causal, window, draft_size, pages, page_size, table_width, rank, world_size, interleave)
@@ -122,13 +118,13 @@ def attend_kernel(
         )
         held = Queries(open_pipeline(1), allocate_tiles(1, ROWS, tile_words(DIM, 2), q.dtype.element_ty).index(0))
     if LOADER == "tma":
-        own: gl.tuple = (barriers(1, 1).index(0),)
+        landed = barriers(1, 1).index(0)
         fence_async_shared()
     elif LOADER == "fp8":
         raw_k = allocate_tiles(1, KEYS, tile_words(DIM, 1), gl.uint16).index(0)
-        own = (raw_k, allocate_tiles(1, KEYS, tile_words(V_DIM, 1), gl.uint16).index(0))
+        raw: gl.tuple = (raw_k, allocate_tiles(1, KEYS, tile_words(V_DIM, 1), gl.uint16).index(0))
     else:
-        own = ()
+        raw = ()
     if is_beside == 0:
         pdl_wait()
     else:
@@ -144,21 +140,33 @@ def attend_kernel(
         gl.warp_specialize(
             [
                 (attend_few, (shared, work, draft_mask, outputs.sinks, scoring, DIM, V_DIM)),
-                (_load, (shared, None, work, k_cache, v_cache, strides, own, DIM, V_DIM, LOADER)),
+                (_gather, (shared, None, work, k_cache, v_cache, strides, raw, DIM, V_DIM)),
             ],
             [4],
             [56],
         )
-        # So that whatever waits for this kernel has waited for the other too.
-        if gl.program_id(0) == gl.num_programs(0) - 1:
-            pdl_wait()
+    elif LOADER == "tma":
+        gl.warp_specialize(
+            [
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 0)),
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 1)),
+                (load_queries, (held, work, KEYS, DIM)),
+                (load_keys, (shared, work, k_cache)),
+                (load_values, (shared, work, v_cache, landed)),
+            ],
+            [4, 2, 1, 1],
+            [232, 40, 40, 40],
+        )
     else:
         gl.warp_specialize(
             [
                 (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 0)),
                 (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 1)),
-                (_load, (shared, held, work, k_cache, v_cache, strides, own, DIM, V_DIM, LOADER)),
+                (_gather, (shared, held, work, k_cache, v_cache, strides, raw, DIM, V_DIM)),
             ],
-            [4, 1 if LOADER == "tma" else 4],
+            [4, 4],
             [232, 40],
         )
+    # So that whatever waits for this launch has waited for the one beside it too.
+    if gl.program_id(0) == gl.num_programs(0) - 1:
+        pdl_wait()

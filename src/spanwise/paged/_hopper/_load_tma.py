@@ -1,4 +1,6 @@
-"""The loader for pages that are whole multiples of 16 tokens: one warp that asks TMA for *boxes* of 16.
+"""The loaders for pages that are whole multiples of 16 tokens. They ask TMA for *boxes* of 16.
+
+One warp cannot ask for a tile's 32 boxes as fast as the workers use them, so K, V and q each have their own.
 
 A request's first and last box may hold slots that are not its own, and NaN in those. In K a mask hides them. In V that
 would not do, since 0 * NaN is NaN, so the loader waits for such a tile, and clears them.
@@ -17,7 +19,7 @@ from spanwise._runtime.triton_private import (
 )
 from spanwise.paged._hopper._load_gather import by_thread, send_queries
 from spanwise.paged._hopper._shared import RUN, Queries, Shared, Work, end_of, table_row_of
-from spanwise.paged._job import Job, has_task, next_task
+from spanwise.paged._job import Job, Task, has_task, next_task
 from spanwise.paged._schedule import end_key_of, first_key_of
 
 BOX, COLUMNS = gl.constexpr(16), gl.constexpr(64)
@@ -72,38 +74,55 @@ def _clear_others(
 
 
 @gluon.jit
-def load_tma(
-    shared: Shared,
-    queries: Queries,
-    work: Work,
-    k_cache: tensor_descriptor,
-    v_cache: tensor_descriptor,
-    landed: gl.shared_memory_descriptor,
-    DIM: gl.constexpr,
-) -> None:
-    """`landed` is a barrier of the loader's own."""
+def _look_up(work: Work, task: Task, first: gl.tensor, KEYS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The table's entries for a tile's boxes, and their first keys."""
+    keys = first + by_thread(32) % (KEYS // BOX) * BOX
+    return look_up(work.job.pages, table_row_of(work, task), keys, task.stop, False), keys
+
+
+@gluon.jit
+def load_queries(queries: Queries, work: Work, KEYS: gl.constexpr, DIM: gl.constexpr) -> None:
+    cursor, turn = work.cursor, 0
+    while has_task(cursor):
+        task, cursor = next_task(work.job, cursor, KEYS)
+        send_queries(queries, turn, work, task, DIM)
+        turn += 1
+
+
+@gluon.jit
+def load_keys(shared: Shared, work: Work, cache: tensor_descriptor) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
     RUNS: gl.constexpr = shared.present.shape[1]
-    job, cursor, turn, step, phase = work.job, work.cursor, 0, 0, 0
-    offset = by_thread(32) % (KEYS // BOX) * BOX
+    job, cursor, step = work.job, work.cursor, 0
     while has_task(cursor):
         task, cursor = next_task(job, cursor, KEYS)
-        table_row, block = table_row_of(work, task), task.block
-        start = first_key_of(job.pages, job.rule, block.first_new, 0)
-        end = end_key_of(job.pages, job.rule, block.first_new, block.queries, block.queries - 1)
-        upcoming = look_up(job.pages, table_row, task.start + offset, task.stop, False)
-        send_queries(queries, turn, work, task, DIM)
+        entries, keys = _look_up(work, task, task.start, KEYS)
         for first in range(task.start, end_of(task), KEYS):
-            entries, upcoming = upcoming, look_up(job.pages, table_row, first + KEYS + offset, task.stop, False)
-            corners, exists = _find_boxes(job, entries, first + offset, KEYS // BOX)
-            pairs = exists >> by_thread(RUNS) * (RUN // BOX)
-            slot = shared.keys.reserve(step)
+            corners, exists = _find_boxes(job, entries, keys, KEYS // BOX)
+            entries, keys = _look_up(work, task, first + KEYS, KEYS)
+            pairs, slot = exists >> by_thread(RUNS) * (RUN // BOX), shared.keys.reserve(step)
             shared.present.index(slot).store((pairs & 1) * 0xFFFF | (pairs & 2) * -0x8000)
             barrier()
-            _load_tile(shared.k, slot, k_cache, job, corners, shared.keys.full.index(slot))
+            _load_tile(shared.k, slot, cache, job, corners, shared.keys.full.index(slot))
+            step += 1
+
+
+@gluon.jit
+def load_values(shared: Shared, work: Work, cache: tensor_descriptor, landed: gl.shared_memory_descriptor) -> None:
+    """`landed` is a barrier of the loader's own."""
+    KEYS: gl.constexpr = shared.k.shape[1]
+    job, cursor, step, phase = work.job, work.cursor, 0, 0
+    while has_task(cursor):
+        task, cursor = next_task(job, cursor, KEYS)
+        start = first_key_of(job.pages, job.rule, task.block.first_new, 0)
+        end = end_key_of(job.pages, job.rule, task.block.first_new, task.block.queries, task.block.queries - 1)
+        entries, keys = _look_up(work, task, task.start, KEYS)
+        for first in range(task.start, end_of(task), KEYS):
+            corners, _ = _find_boxes(job, entries, keys, KEYS // BOX)
+            entries, keys = _look_up(work, task, first + KEYS, KEYS)
             slot = shared.vals.reserve(step)
             if ((first < start) & (start % BOX != 0)) | ((first + KEYS > end) & (end % BOX != 0)):
-                _load_tile(shared.v, slot, v_cache, job, corners, landed)
+                _load_tile(shared.v, slot, cache, job, corners, landed)
                 mbarrier.wait(landed, phase)
                 _clear_others(shared.v, slot, start - first, start - first, end - first)
                 _clear_others(shared.v, slot, end - first, start - first, end - first)
@@ -111,6 +130,5 @@ def load_tma(
                 shared.vals.post(slot)
                 phase ^= 1
             else:
-                _load_tile(shared.v, slot, v_cache, job, corners, shared.vals.full.index(slot))
+                _load_tile(shared.v, slot, cache, job, corners, shared.vals.full.index(slot))
             step += 1
-        turn += 1

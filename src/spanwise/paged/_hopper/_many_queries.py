@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from spanwise._kernels.hopper.bits import select
-from spanwise._kernels.hopper.pipeline import Pipeline
 from spanwise._kernels.hopper.softmax import Softmax, exponentiate, finish_values, start_softmax, start_values
 from spanwise._kernels.hopper.stores import wide_rows
 from spanwise._kernels.hopper.wgmma import PART, accumulator, by_row, narrow, rescale_rows, scale_rows, start_product
@@ -53,20 +52,15 @@ def _read_present(shared: Shared, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _take(pipeline: Pipeline, step: gl.tensor, BY_TMA: gl.constexpr) -> gl.tensor:
-    """What TMA did not write needs a fence before a product, and a loader's would stall its reads."""
-    slot = pipeline.take(step)
-    if not BY_TMA:
-        fence_async_shared()
-    return slot
-
-
-@gluon.jit
 def _start_scores(
     shared: Shared, q: gl.tensor, step: gl.tensor, first: gl.tensor, visibility: Visibility, BY_TMA: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     """Starts `q @ k.T` for the next tile. Returns it, and whether any of it is hidden."""
-    scores = start_product(q, shared.k.index(_take(shared.keys, step, BY_TMA)).permute((1, 0)))
+    slot = shared.keys.take(step)
+    if not BY_TMA:
+        # What TMA did not write needs a fence before a product, and a loader's would stall its reads.
+        fence_async_shared()
+    scores = start_product(q, shared.k.index(slot).permute((1, 0)))
     is_at_edge = (first < visibility.common_start) | (first + shared.k.shape[1] > visibility.common_end)
     return scores, is_at_edge | (gl.reduce_or(~_read_present(shared, step), 0) != 0)
 
@@ -157,8 +151,11 @@ def _attend(
     softmax, weights, _ = _update(softmax, shared, step, start, scores, visibility, draft_mask, scoring, factors, 0)
     words = narrow(weights, q.dtype)
     for first in range(start + KEYS, end_of(visibility.task), KEYS):
+        if not BY_TMA:
+            # They came before the next keys, and share those keys' fence.
+            shared.vals.take(step)
         scores = _start_scores(shared, q, step + 1, first, visibility, BY_TMA)
-        pending = start_values(shared.v.index(_take(shared.vals, step, BY_TMA)), words, acc)
+        pending = start_values(shared.v.index(shared.vals.take(step) if BY_TMA else shared.vals.slot(step)), words, acc)
         softmax, weights, rescale = _update(
             softmax, shared, step + 1, first, scores, visibility, draft_mask, scoring, factors, 1
         )
@@ -166,8 +163,10 @@ def _attend(
         words = narrow(weights, q.dtype)
         acc = rescale_rows(acc, rescale)
         step += 1
-    pending = start_values(shared.v.index(_take(shared.vals, step, BY_TMA)), words, acc)
-    return softmax, finish_values(shared.vals, step, pending), step + 1
+    v = shared.v.index(shared.vals.take(step))
+    if not BY_TMA:
+        fence_async_shared()
+    return softmax, finish_values(shared.vals, step, start_values(v, words, acc)), step + 1
 
 
 @gluon.jit

@@ -24,20 +24,18 @@ __all__ = ["append", "attend"]
 _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 
-FEW_COST = {2: 0.6, 1: 0.35}
+_FEW_COST = 0.5
+"""See `_share_sms`. It is for a 16-bit cache: converting FP8 takes every SM to keep the memory busy."""
+_TILE_BYTES = 2**15
 
 
 @functools.cache
 def choose_tilings(cache_bytes: int, dim: int, v_dim: int, has_boxes: bool) -> tuple[Tiling, Tiling]:
-    """For requests with few queries, and for the others."""
+    """For requests with few queries, and for the others. They were timed on an H200."""
     width = max(padded_dim(max(dim, v_dim)), 64)
-    few = (
-        Tiling(16, 64, 4, 3 * 2 // cache_bytes, 1)
-        if width == 256
-        else Tiling(16, min(2**14 // (width * cache_bytes), 128), 4, 3, 2)
-    )
-    slots = 2 if cache_bytes == 1 or width == 256 else 3
-    return few, Tiling(128, 128 if width <= 128 else 64, 4, slots, 1, BOX.value if has_boxes else 1)
+    keys = 64 if width == 256 else min(_TILE_BYTES // (width * cache_bytes), 256)
+    few = Tiling(FEW_ROWS.value, keys, 8 if keys == 256 else 4, 6 // cache_bytes if width == 256 else 3, 1)
+    return few, Tiling(128, 128 if width <= 128 else 64, 4, 2, 1, BOX.value if has_boxes else 1)
 
 
 def _has_boxes(problem: Problem) -> bool:
@@ -64,7 +62,7 @@ def _attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, i
         *(q, *sources, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
         *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], out.shape[-1], loader),
         num_warps=tiling.warps,
-        maxnreg=LAUNCH_REGISTERS if tiling.ctas == 1 else 128,
+        maxnreg=LAUNCH_REGISTERS,
         launch_pdl=True,
     )
     return combine and Launch(combine.grid, (*combine.arguments, blocks.extents, out.shape[-1]))
@@ -75,9 +73,9 @@ def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
         problem = problem._replace(q=problem.q.clone(memory_format=torch.contiguous_format))
     cache_bytes = problem.k_cache.itemsize
     tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), int(out.shape[-1]), _has_boxes(problem))
-    few, many = schedule(problem, out, lse, *tilings, FEW_COST[cache_bytes])
-    # The kernel for many goes first. Its CTAs fill an SM, so those that it lets go leave whole ones to the other.
-    lists = [blocks for blocks in (many, few) if blocks.capacity]
+    few, many = schedule(problem, out, lse, *tilings, _FEW_COST if cache_bytes == 2 else 0.0)
+    # A CTA of either fills an SM, so those of the first that have no work leave whole ones to the second.
+    lists = [blocks for blocks in (few, many) if blocks.capacity]
     combines = [_attend_blocks(problem, out, lse, blocks, index > 0) for index, blocks in enumerate(lists)]
     for combine in filter(None, combines):
         _combine(combine.grid, *combine.arguments, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

@@ -17,13 +17,13 @@ _attend, _combine, _write = map(Launcher, (attend_kernel, combine_kernel, _appen
 
 
 _MANY = [
-    Tiling(128, 64, 8, 3, 1),
+    Tiling(128, 64, 8, 5, 1),
     Tiling(64, 32, 4, 3, 2),
     Tiling(64, 32, 8, 3, 1),
     Tiling(32, 32, 4, 2, 1),
     Tiling(32, 16, 4, 2, 1),
 ]
-"""Fastest first."""
+"""Fastest first. Half of the stages go to the look-ups in the block table."""
 
 
 @functools.cache
@@ -38,7 +38,7 @@ def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: 
     # Under two swizzles a wgmma can be miscompiled: see `attention/_triton/_blocks.py`. Under 64 rows there is none.
     is_safe = not target.is_hopper or dim == v_dim or min(dim, v_dim) >= (128 if is_fp8 else 64)
     for many in _MANY:
-        held = 2 * (many.rows * (dim + many.keys) + many.stages * many.keys * (dim + v_dim))
+        held = 2 * (many.rows * (dim + many.keys) + (many.stages + 1) // 2 * many.keys * (dim + v_dim))
         if held <= budget and many.rows * v_dim <= 2048 * many.warps and (is_safe or many.rows < 64):
             break
     return few, many
