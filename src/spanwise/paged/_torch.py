@@ -1,5 +1,8 @@
 """The `torch` back end: one request at a time, so no row's bits depend on its batch."""
 
+import math
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,8 +15,6 @@ from spanwise.paged._problem import E4M3, E4M3_MAX, Problem, Written
 from spanwise.platform._target import Target
 
 _QUERIES, _KEYS = 128, 2048
-_GATHERED = 2**18
-"""The elements of a cache that a CPU gathers at once, so that their product finds them in its L2."""
 
 
 class _Request(NamedTuple):
@@ -22,28 +23,46 @@ class _Request(NamedTuple):
     queries: int
 
 
-class _Reader:
-    """Gathers one cache's tokens, in the dtype of sums."""
+Reader = Callable[[Tensor, Tensor], Tensor]
+"""From tokens' pages and offsets to [kv_heads, tokens, dim], in the dtype of sums. The next read may overwrite it."""
 
-    def __init__(self, cache: Tensor, dtype: torch.dtype) -> None:
-        pages, page_size, *token = cache.shape
-        is_host = cache.device.type == "cpu"
-        self.step = min(max(_GATHERED // (token[0] * token[1]), 16), _KEYS) if is_host else _KEYS
-        self._cache, self._wide = cache, cache.new_empty(self.step, *token, dtype=dtype)
-        self._stored = self._wide if cache.dtype == dtype else cache.new_empty(self.step, *token)
-        is_flat = pages == 1 or page_size == 1 or cache.stride(0) == page_size * cache.stride(1)
-        self._slots = cache.flatten(0, 1) if is_flat else None
 
-    def __call__(self, slots: Tensor) -> Tensor:
-        """[kv_heads, slots, dim]. The next call overwrites it."""
-        stored, wide, page_size = self._stored[: len(slots)], self._wide[: len(slots)], self._cache.shape[1]
-        if self._slots is None:
-            stored = self._cache[slots // page_size, slots % page_size]
-        else:
-            torch.index_select(self._slots, 0, slots, out=stored)
-        if stored.dtype != wide.dtype:
-            stored = wide.copy_(stored.view(E4M3) if stored.dtype == torch.uint8 else stored)
-        return stored.transpose(0, 1)
+def _labelled(stored: Tensor) -> Tensor:
+    return stored.view(E4M3) if stored.dtype == torch.uint8 else stored
+
+
+def _read_on_device(cache: Tensor, dtype: torch.dtype, pages: Tensor, offsets: Tensor) -> Tensor:
+    return _labelled(cache[pages, offsets]).to(dtype).transpose(0, 1)
+
+
+def _host_reader(cache: Tensor, raw: Tensor, wide: Tensor) -> Reader:
+    """It copies rows head by head, so that a thread finds in its own L2 the heads that it then multiplies."""
+    (*sizes, dim), (*strides, dim_stride) = cache.shape, cache.stride()
+    unit = math.gcd(*strides) or 1
+    page_step, token_step, head_step = steps = [stride // unit for stride in strides]
+    last = sum((size - 1) * step for size, step in zip(sizes, steps, strict=True))
+    all_rows = cache.as_strided((last + 1 if cache.numel() else 0, dim), (unit, dim_stride))
+    heads = torch.arange(sizes[2], device="cpu")[:, None] * head_step
+
+    def read(pages: Tensor, offsets: Tensor) -> Tensor:
+        rows = (heads + (pages * page_step).add_(offsets, alpha=token_step)).flatten()
+        tokens = torch.index_select(all_rows, 0, rows, out=raw[: rows.numel() * dim].view(-1, dim))
+        if wide is not raw:
+            tokens = wide[: tokens.numel()].view(-1, dim).copy_(_labelled(tokens))
+        return tokens.view(sizes[2], -1, dim)
+
+    return read
+
+
+def _readers(problem: Problem) -> list[Reader]:
+    """Of K and of V."""
+    caches, dtype = (problem.k_cache, problem.v_cache), wide_dtype(problem.q.dtype)
+    if problem.q.device.type != "cpu":
+        return [partial(_read_on_device, cache, dtype) for cache in caches]
+    # A fresh buffer for each read would cost more in page faults than the copy does.
+    raw = caches[0].new_empty(_KEYS * max(math.prod(x.shape[2:]) for x in caches))
+    wide = raw if raw.dtype == dtype else raw.new_empty(raw.shape, dtype=dtype)
+    return [_host_reader(cache, raw, wide) for cache in caches]
 
 
 def _key_range(problem: Problem, request: _Request, rows: range, is_causal: bool) -> list[int]:
@@ -70,7 +89,7 @@ def _hidden(problem: Problem, request: _Request, rows: range, local: Tensor, dra
 
 
 def _attend(
-    problem: Problem, readers: list[_Reader], request: _Request, rows: range, q: Tensor
+    problem: Problem, readers: list[Reader], request: _Request, rows: range, q: Tensor
 ) -> tuple[Tensor, Tensor]:
     """An online softmax for some rows of a request. Returns [tokens, heads, v_dim] and [tokens, heads]."""
     (pages, page_size, kv_heads, v_dim), options, mask = problem.v_cache.shape, problem.options, problem.draft_mask
@@ -84,22 +103,20 @@ def _attend(
     start, stop = _key_range(problem, request, rows, options.causal and drafts is None)
     for first in range(start, stop, _KEYS):
         local = torch.arange(first, min(first + _KEYS, stop), device=q.device)
-        page = problem.block_table[request.index, local // page_size].long()
-        exists = (page >= 0) & (page < pages)
-        local, slots = local[exists], (page * page_size + local % page_size)[exists]
-        if not len(slots):
+        page = problem.block_table[request.index].index_select(0, local // page_size).long()
+        if not (exists := (page >= 0) & (page < pages)).all():
+            local, page = local[exists], page[exists]
+        if not len(local):
             continue
-        scores = torch.cat([torch.bmm(q, read_keys(some).mT) for some in slots.split(read_keys.step)], 2)
-        scores = modify(scores.mul_(scale), options.softcap)
+        offset = local % page_size
+        scores = modify(torch.bmm(q, read_keys(page, offset).mT).mul_(scale), options.softcap)
         if (hidden := _hidden(problem, request, rows, local, drafts)) is not None:
             scores.unflatten(1, (len(rows), -1)).masked_fill_(hidden[:, None], -torch.inf)
         last_max, row_max = row_max, torch.maximum(row_max, scores.amax(2, keepdim=True))
         shift = finite_or_zero(row_max)
         weights, rescale = exponentiate(scores.sub_(shift)), (last_max - shift).exp_()
         row_sum = row_sum * rescale + weights.sum(2, keepdim=True)
-        acc *= rescale
-        for some, their_weights in zip(slots.split(read_values.step), weights.split(read_values.step, 2), strict=True):
-            acc.baddbmm_(their_weights, read_values(some))
+        acc.mul_(rescale).baddbmm_(weights, read_values(page, offset))
     acc *= options.v_factor if problem.v_scale is None else problem.v_scale.view(-1, 1, 1)
     acc, shift, row_sum = (x.unflatten(1, (len(rows), -1)).transpose(0, 1).flatten(1, 2) for x in (acc, shift, row_sum))
     denominator = row_sum if problem.sinks is None else row_sum + (problem.sinks[:, None] - shift).exp()
@@ -115,7 +132,7 @@ def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
         parts = [(q[start:stop], out[start:stop], lse[start:stop]) for start, stop in pairwise(cuts)]
         for padding in (slice(cuts[0]), slice(cuts[-1], None)):
             out[padding], lse[padding] = 0, -torch.inf
-    readers = [_Reader(cache, wide_dtype(q.dtype)) for cache in (problem.k_cache, problem.v_cache)]
+    readers = _readers(problem)
     with without_autocast(q.device):
         for index, (length, (queries, outs, lses)) in enumerate(zip(problem.lengths.tolist(), parts, strict=True)):
             request = _Request(index, max(length, 0), len(queries))
