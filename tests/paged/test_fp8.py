@@ -77,6 +77,13 @@ def test_q_of_any_magnitude(setup, sign):
 
 
 @every_backend
+def test_a_row_of_zeros_beside_a_tiny_k_scale(setup):
+    step = make_step(setup, [(1, 40), (12, 40)], "fp8", k_scale=1e-12)
+    step.q[0] = step.q[3] = 0
+    check(step)
+
+
+@every_backend
 def test_small_channels_of_q_count_beside_a_huge_one(setup):
     """The huge channel meets only zeros, so the others make the whole score."""
     step = make_step(setup, REQUESTS, "fp8")

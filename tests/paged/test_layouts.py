@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import spanwise as sw
+from spanwise._runtime.launcher import Launcher
 from tests import strategies
 from tests.helpers import over
 from tests.paging import (
@@ -68,6 +69,30 @@ def test_unaligned_caches_unlike_each_other_and_strided_int64_indices(setup, kin
     if "sinks" in step.options:
         step = step.using(sinks=setup.randn(8)[::2])
     check(step._replace(q=unaligned(step.q), table=table, lengths=lengths, boundaries=boundaries))
+
+
+@over(*SETUPS[1:])
+def test_a_sliced_table_and_an_expanded_mask_are_copied_before_the_first_launch(setup, monkeypatch, untraced):
+    """Kernels that run side by side do not wait for a copy between them."""
+    step, events = make_step(setup, REQUESTS, "options"), []
+    step = step._replace(table=step.table.repeat(1, 2)[:, : step.table.shape[1]])
+    step = step.using(draft_mask=step.options["draft_mask"][:1].expand(2, -1, -1))
+    contiguous, launch = torch.Tensor.contiguous, Launcher.__call__
+
+    def noted_copy(x):
+        events.extend(["copy"] * (not x.is_contiguous()))
+        return contiguous(x)
+
+    def noted_launch(*arguments, **options):
+        events.append("launch")
+        launch(*arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.Tensor, "contiguous", noted_copy)
+        patch.setattr(Launcher, "__call__", noted_launch)
+        got = attend(step)
+    assert events[:3] == ["copy", "copy", "launch"] and "copy" not in events[3:]
+    assert_attends(got, step)
 
 
 @portable

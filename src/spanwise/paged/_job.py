@@ -136,10 +136,10 @@ def next_task(job: Job, cursor: Cursor, KEYS: tl.constexpr) -> tuple[Task, Curso
     zero, shape = waves * 0, job.shape
     if waves > 0:
         waves -= 1
-        # Back and forth, since a causal request's blocks grow.
+        # The waves are the list's second half. They are dealt back and forth, since a causal request's blocks grow.
         index = job.capacity + waves * ctas + tl.where(waves % 2 == 0, job.cta, ctas - 1 - job.cta)
         count = tl.load(job.schedule.key_counts + index)
-        split = Split(index, count, zero, count, zero, zero, zero == 0)
+        split = Split(index, count, start=zero, stop=count, splits_before=zero, tiles_after=zero, is_whole=zero == 0)
     else:
         split, kv_range = next_split(_counting(job), job.schedule.key_counts, kv_range, KEYS)
     if job.is_listed != 0:

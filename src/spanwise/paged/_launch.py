@@ -94,7 +94,7 @@ def schedule(
     Which list a request goes on depends on nothing but its own count of queries, so neither do its bits.
     """
     assert problem.target is not None
-    q, boundaries, lengths, target = problem.q, problem.cu_seqlens_q, problem.lengths.contiguous(), problem.target
+    q, boundaries, lengths, target = problem.q, problem.cu_seqlens_q, problem.lengths, problem.target
     batch, (tokens, heads), is_invariant = lengths.shape[0], q.shape[-3:-1], problem.options.batch_invariant
     group = heads // problem.k_cache.shape[2]
     few_tokens, many_tokens = (min(max(tiling.rows // group, 1), tokens) for tiling in (for_few, for_many))
@@ -109,13 +109,15 @@ def schedule(
     is_decode = boundaries is None and not many_capacity
     if is_decode and problem.options.window is None and lengths.dtype == torch.int32 and lengths.data_ptr() % 16 == 0:
         return few._replace(schedule=few.schedule._replace(key_counts=lengths), is_listed=False), many
-    few_cost *= (
-        int(-(-group // for_few.rows)) / int(-(-group // for_many.rows)) if few_capacity and many_capacity else 0
-    )
+    if few_capacity and many_capacity:
+        # A group that is wider than a tile reads its keys once for each of its tiles.
+        few_cost *= int(-(-group // for_few.rows)) / int(-(-group // for_many.rows))
+    else:
+        few_cost = 0.0
     pdl = pdl_options(target)
     _schedule(
         (1 if is_decode else min(target.sm_count + 1, _SCHEDULE_CTAS),),
-        *(lengths, None if boundaries is None else boundaries.contiguous(), out, lse, few.schedule, many.schedule),
+        *(lengths, boundaries, out, lse, few.schedule, many.schedule),
         *(batch, tokens, heads, *_listing(problem, few), *_listing(problem, many), int(not is_invariant), few_cost),
         *(*_rule_and_pages(problem), out.shape[-1], bool(pdl)),
         **pdl,
@@ -136,11 +138,11 @@ def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tupl
         resident_ctas=_resident_ctas(problem.target, blocks.tiling),
         fixed_splits=blocks.invariant_splits if options.batch_invariant else None,
     )
-    mask = None if problem.draft_mask is None else problem.draft_mask.contiguous()
+    mask = problem.draft_mask
     draft_stride = 0 if mask is None or mask.shape[0] == 1 else mask.shape[1] * mask.shape[2]
     scales = (problem.k_scale, problem.v_scale, scale_stride(problem.k_scale), scale_stride(problem.v_scale))
     arguments = (
-        *(problem.block_table.contiguous(), mask, *scales, options.v_factor, scoring_of(options), blocks.schedule),
+        *(problem.block_table, mask, *scales, options.v_factor, scoring_of(options), blocks.schedule),
         *(*attend.arguments, int(blocks.is_listed), problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
     )
     return Launch(attend.grid, arguments), combine

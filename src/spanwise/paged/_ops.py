@@ -34,11 +34,12 @@ def _load(backend: BackendName) -> Backend:
     return cast(Backend, importlib.import_module(f"spanwise.paged.{name}"))
 
 
-def as_bytes(*caches: Any) -> tuple[Any, ...]:
+def as_bytes(k_cache: Any, v_cache: Any) -> tuple[Any, Any]:
     """The back ends take FP8 caches as uint8, since not every GPU's Triton has e4m3. A bad pair is left as it is."""
-    if not all(isinstance(x, Tensor) and x.dtype in FP8_LABELS for x in caches):
-        return caches
-    return tuple(x if x.dtype == torch.uint8 else x.view(torch.uint8) for x in caches)
+    if not all(isinstance(x, Tensor) and x.dtype in FP8_LABELS for x in (k_cache, v_cache)):
+        return k_cache, v_cache
+    k_cache, v_cache = (x if x.dtype == torch.uint8 else x.view(torch.uint8) for x in (k_cache, v_cache))
+    return k_cache, v_cache
 
 
 def _needs(dtype: torch.dtype, k_cache: Tensor, v_cache: Tensor) -> Needs:
@@ -90,7 +91,9 @@ def attend(
     lse = _new_lse(q)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
-        keys = (*as_bytes(k_cache, v_cache), block_table, lengths, cu_seqlens_q, draft_mask)
+        # A copy between two launches that run side by side would order neither, so all are made here.
+        cu_seqlens_q, draft_mask = (None if x is None else x.contiguous() for x in (cu_seqlens_q, draft_mask))
+        keys = (*as_bytes(k_cache, v_cache), block_table.contiguous(), lengths.contiguous(), cu_seqlens_q, draft_mask)
         q, scale = with_positive_scale(q, options.scale)
         problem = Problem(q, *keys, sinks, k_scale, v_scale, options._replace(scale=scale), target)
         with made_current(q.device):

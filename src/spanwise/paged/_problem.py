@@ -35,7 +35,7 @@ class Options(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """Checked inputs, with any strides. q is not empty. Any value in an integer tensor may be out of range."""
+    """Checked inputs. q is not empty. The integer tensors, and the mask, are contiguous, and may hold any values."""
 
     q: Tensor
     """[B, Sq, H, D], or with `cu_seqlens_q` [T, H, D]."""

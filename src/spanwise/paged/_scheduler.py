@@ -106,6 +106,7 @@ def _list_blocks(
     indices, starts, queries, first_new = requests
     counts = tl.where(is_own, (queries + listing.tokens - 1) // listing.tokens, 0)
     split, dealt = (counts % wave).to(tl.int64), (counts - counts % wave).to(tl.int64)
+    # A request's `index` runs through its split blocks and on into the dealt ones, so their places start `split` early.
     split_places, dealt_places = listed[0] + tl.cumsum(split, 0) - split, listed[1] + tl.cumsum(dealt, 0) - counts
     for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
         first, at = index * listing.tokens, tl.where(index < split, split_places, dealt_places) + index

@@ -18,7 +18,7 @@ _QUERIES, _KEYS = 128, 2048
 
 
 class _Request(NamedTuple):
-    index: int
+    entry: int
     length: int
     queries: int
 
@@ -93,7 +93,7 @@ def _attend(
 ) -> tuple[Tensor, Tensor]:
     """An online softmax for some rows of a request. Returns [tokens, heads, v_dim] and [tokens, heads]."""
     (pages, page_size, kv_heads, v_dim), options, mask = problem.v_cache.shape, problem.options, problem.draft_mask
-    drafts = None if mask is None or request.queries > mask.shape[1] else mask[request.index % len(mask)]
+    drafts = None if mask is None or request.queries > mask.shape[1] else mask[request.entry % len(mask)]
     read_keys, read_values = readers
     q = q.unflatten(1, (kv_heads, -1)).transpose(0, 1)
     q = q.to(wide_dtype(q.dtype), memory_format=torch.contiguous_format, copy=True).flatten(1, 2)
@@ -103,7 +103,7 @@ def _attend(
     start, stop = _key_range(problem, request, rows, options.causal and drafts is None)
     for first in range(start, stop, _KEYS):
         local = torch.arange(first, min(first + _KEYS, stop), device=q.device)
-        page = problem.block_table[request.index].index_select(0, local // page_size).long()
+        page = problem.block_table[request.entry].index_select(0, local // page_size).long()
         if not (exists := (page >= 0) & (page < pages)).all():
             local, page = local[exists], page[exists]
         if not len(local):

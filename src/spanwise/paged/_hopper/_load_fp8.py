@@ -64,6 +64,7 @@ def load_fp8(
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
     job, cursor, offsets, turn, step = work.job, work.cursor, by_thread(KEYS), 0, 0
+    # The loops carry it from tile to tile. This first value only gives its type.
     present = present_bits(shared, job, offsets)
     while has_task(cursor):
         task, cursor = next_task(job, cursor, KEYS)
@@ -87,5 +88,6 @@ def load_fp8(
         turn += 1
     if step > 0:
         _send_keys(shared, raw_k, step - 1, present)
+        # An empty group, so that the last V is not the latest.
         async_copy.commit_group()
         _send_values(shared, raw_v, step - 1)

@@ -101,6 +101,7 @@ def load_keys(shared: Shared, work: Work, cache: tensor_descriptor) -> None:
             corners, exists = _find_boxes(job, entries, keys, KEYS // BOX)
             entries, keys = _look_up(work, task, first + KEYS, KEYS)
             pairs, slot = exists >> by_thread(RUNS) * (RUN // BOX), shared.keys.reserve(step)
+            # Two boxes make a word, and each fills its own half.
             shared.present.index(slot).store((pairs & 1) * 0xFFFF | (pairs & 2) * -0x8000)
             barrier()
             _load_tile(shared.k, slot, cache, job, corners, shared.keys.full.index(slot))

@@ -27,6 +27,7 @@ from spanwise.paged._job import (
 
 _BOOST = gl.constexpr(7)
 """Beside an FP8 cache. With the softmax's own headroom, a weight is then at most 2**15."""
+_LEAST_NORMAL = gl.constexpr(2.0**-126)
 
 
 class Visibility(NamedTuple):
@@ -75,7 +76,8 @@ def _finish_scores(
     factor = scoring.factor
     if factors is not None:
         if scoring.squash is None:
-            factor = factors * scoring.factor
+            # It must not underflow to 0, by which a hidden score would become NaN.
+            factor = factors * scoring.factor + _LEAST_NORMAL
         else:
             dots = scale_rows(dots, factors)
     return modify(dots, scoring, approximate_reciprocal), factor

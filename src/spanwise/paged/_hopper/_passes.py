@@ -15,7 +15,7 @@ from spanwise.paged._checks import is_aligned
 from spanwise.paged._hopper._attend import attend_kernel
 from spanwise.paged._hopper._few_queries import FEW_ROWS
 from spanwise.paged._hopper._load_tma import BOX, COLUMNS
-from spanwise.paged._launch import Blocks, Tiling, launches, schedule, with_batch
+from spanwise.paged._launch import Tiling, launches, schedule, with_batch
 from spanwise.paged._problem import Problem
 from spanwise.paged._triton._passes import append
 
@@ -50,32 +50,37 @@ def _strides(x: Tensor) -> list[int]:
     return [stride // (16 // x.itemsize) for stride in with_batch(x)[1:4]]
 
 
-def _attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks, is_beside: bool) -> Launch | None:
-    """Returns the launch that combines its partials."""
-    q, caches, tiling = problem.q, (problem.k_cache, problem.v_cache), blocks.tiling
-    launch, combine = launches(problem, out, lse, blocks)
-    is_converted = tiling.rows > FEW_ROWS.value and problem.k_cache.itemsize == 1
-    loader = "tma" if tiling.alignment > 1 else "fp8" if is_converted else "gather"
+def _loader(problem: Problem, tiling: Tiling) -> str:
+    if tiling.rows == FEW_ROWS.value:
+        return "gather"
+    return "fp8" if problem.k_cache.itemsize == 1 else "tma" if _has_boxes(problem) else "gather"
+
+
+def _attend_blocks(problem: Problem, launch: Launch, tiling: Tiling, is_beside: bool) -> None:
+    q, caches, loader = problem.q, (problem.k_cache, problem.v_cache), _loader(problem, tiling)
     sources = [describe(x, BOX.value, COLUMNS.value) for x in caches] if loader == "tma" else caches
     _attend(
         launch.grid,
         *(q, *sources, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
-        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], out.shape[-1], loader),
+        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], caches[1].shape[-1], loader),
         num_warps=tiling.warps,
         maxnreg=LAUNCH_REGISTERS,
         launch_pdl=True,
     )
-    return combine and Launch(combine.grid, (*combine.arguments, blocks.extents, out.shape[-1]))
 
 
 def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if not is_aligned(problem.q):
         problem = problem._replace(q=problem.q.clone(memory_format=torch.contiguous_format))
-    cache_bytes = problem.k_cache.itemsize
-    tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), int(out.shape[-1]), _has_boxes(problem))
+    cache_bytes, v_dim = problem.k_cache.itemsize, int(out.shape[-1])
+    tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), v_dim, _has_boxes(problem))
     few, many = schedule(problem, out, lse, *tilings, _FEW_COST if cache_bytes == 2 else 0.0)
+    # The two lists run at once, so both get their scratch before either starts, and keep it to the end.
+    lists = [(blocks, *launches(problem, out, lse, blocks)) for blocks in (few, many) if blocks.capacity]
     # A CTA of either fills an SM, so those of the first that have no work leave whole ones to the second.
-    lists = [blocks for blocks in (few, many) if blocks.capacity]
-    combines = [_attend_blocks(problem, out, lse, blocks, index > 0) for index, blocks in enumerate(lists)]
-    for combine in filter(None, combines):
-        _combine(combine.grid, *combine.arguments, launch_pdl=True, maxnreg=COMBINE_REGISTERS)
+    for index, (blocks, launch, _) in enumerate(lists):
+        _attend_blocks(problem, launch, blocks.tiling, is_beside=index > 0)
+    for blocks, _, combine in lists:
+        if combine:
+            arguments = (*combine.arguments, blocks.extents, v_dim)
+            _combine(combine.grid, *arguments, launch_pdl=True, maxnreg=COMBINE_REGISTERS)
