@@ -1,6 +1,6 @@
 """The Hopper attention kernel. It is warp-specialised: a loader runs ahead of the workers, across their tasks."""
 
-from spanwise._kernels.hopper.pipeline import WORKERS, barriers, open_pipeline
+from spanwise._kernels.hopper.pipeline import WORKERS, barriers
 from spanwise._kernels.pdl import pdl_acquire, pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._kernels.split_kv.partials import Outputs, Partials
@@ -12,9 +12,9 @@ from spanwise.paged._hopper._load_fp8 import load_fp8
 from spanwise.paged._hopper._load_gather import load_gather
 from spanwise.paged._hopper._load_tma import load_keys, load_queries, load_values
 from spanwise.paged._hopper._many_queries import attend_many
+from spanwise.paged._hopper._queries import Queries, allocate_queries
 from spanwise.paged._hopper._shared import (
     RUN,
-    Queries,
     Shared,
     Work,
     allocate_shared,
@@ -116,7 +116,7 @@ def attend_kernel(
         shared = allocate_shared(
             SLOTS, KEYS, KEYS // RUN, DIM, V_DIM, gl.float16 if LOADER == "fp8" else q.dtype.element_ty, WORKERS
         )
-        held = Queries(open_pipeline(1), allocate_tiles(1, ROWS, tile_words(DIM, 2), q.dtype.element_ty).index(0))
+        held = allocate_queries(ROWS, DIM, q.dtype.element_ty)
     if LOADER == "tma":
         landed = barriers(1, 1).index(0)
         fence_async_shared()

@@ -6,8 +6,10 @@ It is a tile ahead of itself. While K's bytes are on their way, it converts the 
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.pages import look_up
 from spanwise._runtime.triton_private import async_copy, barrier, gl, gluon
-from spanwise.paged._hopper._load_gather import by_thread, copy_tokens, find_tokens, present_bits, send_queries
-from spanwise.paged._hopper._shared import Queries, Shared, Work, end_of, table_row_of
+from spanwise.paged._hopper._copies import by_thread, copy_tokens
+from spanwise.paged._hopper._load_gather import find_tokens, present_bits
+from spanwise.paged._hopper._queries import Queries, send_order
+from spanwise.paged._hopper._shared import Shared, Work, end_of, table_row_of
 from spanwise.paged._job import has_task, next_task
 
 _WORDS_AT_ONCE = gl.constexpr(2048)
@@ -83,7 +85,7 @@ def load_fp8(
             async_copy.commit_group()
             # The last q may be held until the workers have had the tile before this one.
             if first == task.start:
-                send_queries(queries, turn, work, task, DIM)
+                send_order(queries, turn, work, task, cursor, DIM)
             step += 1
         turn += 1
     if step > 0:

@@ -17,8 +17,9 @@ from spanwise._runtime.triton_private import (
     tensor_descriptor,
     tma_load,
 )
-from spanwise.paged._hopper._load_gather import by_thread, send_queries
-from spanwise.paged._hopper._shared import RUN, Queries, Shared, Work, end_of, table_row_of
+from spanwise.paged._hopper._copies import by_thread
+from spanwise.paged._hopper._queries import Queries, send_order
+from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of, table_row_of
 from spanwise.paged._job import Job, Task, has_task, next_task
 from spanwise.paged._schedule import end_key_of, first_key_of
 
@@ -85,7 +86,7 @@ def load_queries(queries: Queries, work: Work, KEYS: gl.constexpr, DIM: gl.const
     cursor, turn = work.cursor, 0
     while has_task(cursor):
         task, cursor = next_task(work.job, cursor, KEYS)
-        send_queries(queries, turn, work, task, DIM)
+        send_order(queries, turn, work, task, cursor, DIM)
         turn += 1
 
 

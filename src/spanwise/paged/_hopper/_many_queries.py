@@ -12,18 +12,10 @@ from spanwise._kernels.split_kv.partials import Outputs, Stats, close_result, no
 from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, reinterpret, warpgroup_mma_wait
 from spanwise.paged._fp8 import powers_for
-from spanwise.paged._hopper._shared import RUN, Queries, Shared, Work, end_of
+from spanwise.paged._hopper._queries import Queries, take_order
+from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of
 from spanwise.paged._hopper._visibility import visible_bits
-from spanwise.paged._job import (
-    Job,
-    Task,
-    block_rows,
-    has_task,
-    leave_partial,
-    next_task,
-    queries_of,
-    seen_by_all,
-)
+from spanwise.paged._job import Job, Task, block_rows, has_task, leave_partial, queries_of
 
 _BOOST = gl.constexpr(7)
 """Beside an FP8 cache. With the softmax's own headroom, a weight is then at most 2**15."""
@@ -144,8 +136,11 @@ def _attend(
     scoring: Scoring,
     factors: gl.tensor,
     BY_TMA: gl.constexpr,
-) -> tuple[Softmax, gl.tensor, gl.tensor]:
-    """One task: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
+) -> tuple[Softmax, gl.tuple, gl.tensor]:
+    """One task: (softmax, its last product of values, still running, and that tile's step).
+
+    A tile's softmax hides behind its forerunner's values.
+    """
     KEYS: gl.constexpr = shared.k.shape[1]
     WIDTH: gl.constexpr = shared.v.shape[2]
     start, acc = visibility.task.start, gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
@@ -168,7 +163,7 @@ def _attend(
     v = shared.v.index(shared.vals.take(step))
     if not BY_TMA:
         fence_async_shared()
-    return softmax, finish_values(shared.vals, step, start_values(v, words, acc)), step + 1
+    return softmax, start_values(v, words, acc), step
 
 
 @gluon.jit
@@ -180,23 +175,40 @@ def _to_half(q: gl.tensor, KEYS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
+def _store_result(out: gl.tensor, task: Task, rows: gl.tensor, values: gl.tensor, V_DIM: gl.constexpr) -> None:
+    values = values.to(out.dtype.element_ty)
+    if values.dtype != gl.float32:
+        values = gl.convert_layout(values, wide_rows(values.shape[1]))
+    at, dims = by_row(rows, values)[:, None], gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
+    store_acc(out, at.to(gl.int64), at < task.extent.count, dims[None, :], values, V_DIM)
+
+
+@gluon.jit
 def _close(
-    work: Work, task: Task, sinks: gl.tensor, first_row: gl.tensor, stats: Stats, acc: gl.tensor, V_DIM: gl.constexpr
+    shared: Shared,
+    step: gl.tensor,
+    pending: gl.tuple,
+    softmax: Softmax,
+    work: Work,
+    visibility: Visibility,
+    sinks: gl.tensor,
+    V_DIM: gl.constexpr,
+    IS_FP8: gl.constexpr,
 ) -> None:
-    ACC: gl.constexpr = acc.type.layout
-    rows = block_rows(work.job, first_row + gl.arange(0, PART, gl.SliceLayout(1, ACC)))
+    """A whole block's statistics are stored while its last product runs."""
+    WIDTH: gl.constexpr = shared.v.shape[2]
+    BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(WIDTH))
+    task, base = visibility.task, gl.convert_layout(softmax.row_max - (_BOOST if IS_FP8 else 0), BY_ROW, True)
+    stats = Stats(base, base, gl.convert_layout(gl.sum(softmax.row_sums, 1), BY_ROW, True))
+    rows = block_rows(work.job, visibility.first_row + gl.arange(0, PART, BY_ROW))
     if task.split.is_whole:
         own = task.origin + rows
         factors = close_result(Outputs(work.out, work.lse, None, sinks), task.extent, task.origin * 0, own, stats)
-        out = normalize(acc, factors[:, None]).to(work.out.dtype.element_ty)
-        if out.dtype != gl.float32:
-            out = gl.convert_layout(out, wide_rows(acc.shape[1]))
-        at, dims = by_row(own, out)[:, None], gl.arange(0, out.shape[1], gl.SliceLayout(0, out.type.layout))[None, :]
-        store_acc(work.out, at.to(gl.int64), at < task.extent.count, dims, out, V_DIM)
+        acc = finish_values(shared.vals, step, pending)
+        _store_result(work.out, task, own, normalize(acc * work.v_factor if IS_FP8 else acc, factors[:, None]), V_DIM)
     else:
-        leave_partial(
-            work.job, task, work.partials, rows, gl.arange(0, acc.shape[1], gl.SliceLayout(0, ACC)), stats, acc, V_DIM
-        )
+        acc, dims = finish_values(shared.vals, step, pending), gl.arange(0, WIDTH, gl.SliceLayout(0, BY_ROW.parent))
+        leave_partial(work.job, task, work.partials, rows, dims, stats, acc * work.v_factor if IS_FP8 else acc, V_DIM)
 
 
 @gluon.jit
@@ -215,15 +227,14 @@ def attend_many(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(KEYS), 2)
     # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
     HOLDS_Q: gl.constexpr = shared.k.shape[2] <= 128 and shared.v.shape[2] <= 128
-    job, cursor, turn, step = work.job, work.cursor, 0, 0
+    job, has_more, turn, step = work.job, has_task(work.cursor), 0, 0
     if WORKER == 0:
         clear_metadata(work.partials, job.cta, job.metadata_offset, job.is_writer)
-    while has_task(cursor):
-        task, cursor = next_task(job, cursor, KEYS)
+    while has_more:
+        task, common_start, common_end, has_more = take_order(queries, turn, job)
         if WORKER == 0:
-            write_metadata(work.partials, task.split, cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
-        visibility = Visibility(job, task, *seen_by_all(job, task), gl.to_tensor(WORKER * PART))
-        queries.pipeline.take(turn)
+            write_metadata(work.partials, task.split, work.cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
+        visibility = Visibility(job, task, common_start, common_end, gl.to_tensor(WORKER * PART))
         q = queries.tile.slice(WORKER * PART, PART)
         if HOLDS_Q:
             q = q.load(OPERAND)
@@ -240,15 +251,11 @@ def attend_many(
             fence_async_shared()
             barrier()
         if LOADER == "fp8":
-            softmax, acc, step = _attend(
-                shared, q, step, visibility, draft_mask, scoring, powers * work.k_factor, False
-            )
-            acc, base = acc * work.v_factor, by_row(softmax.row_max - _BOOST, acc)
+            factors = powers * work.k_factor
+            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, factors, False)
         else:
-            softmax, acc, step = _attend(shared, q, step, visibility, draft_mask, scoring, None, LOADER == "tma")
-            base = by_row(softmax.row_max, acc)
+            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, None, LOADER == "tma")
         if not HOLDS_Q:
             queries.pipeline.release(0)
-        stats = Stats(base, base, by_row(gl.sum(softmax.row_sums, 1), acc))
-        _close(work, task, sinks, visibility.first_row, stats, acc, V_DIM)
-        turn += 1
+        _close(shared, step, pending, softmax, work, visibility, sinks, V_DIM, LOADER == "fp8")
+        turn, step = turn + 1, step + 1

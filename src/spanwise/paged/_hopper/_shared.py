@@ -13,7 +13,7 @@ RUN = gl.constexpr(32)
 
 
 class Work(NamedTuple):
-    """Each producer and consumer walks the CTA's tasks by itself."""
+    """Each loader walks the CTA's tasks by itself, and so does the worker for few queries."""
 
     job: Job
     cursor: Cursor
@@ -35,11 +35,6 @@ class Shared(NamedTuple):
     """[slots, keys, words]."""
     present: gl.shared_memory_descriptor
     """int32 [slots, runs]: a bit for each key that exists. Each word has a run of the tile's keys."""
-
-
-class Queries(NamedTuple):
-    pipeline: Pipeline
-    tile: gl.shared_memory_descriptor
 
 
 @gluon.jit
