@@ -44,15 +44,15 @@ def mixes_swizzles(ptx):
 
 def serialises(sass):
     """Short of registers, ptxas waits after every product, and says so only in its log."""
-    return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA")
+    return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0
 
 
 def main_loop_spills(sass):
-    """The count of LDL and STL in each main loop: one that holds a wgmma, and no other loop that does."""
+    """The count of LDL and STL in each main loop: one that holds a product, and no other loop that does."""
     code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
     exits, products, spills = (
         [address for address, text in code.items() if re.search(rf"\b({name})\b", text)]
-        for name in ("EXIT", "HGMMA", "LDL|STL")
+        for name in ("EXIT", "HG?MMA", "LDL|STL")
     )
 
     def count(addresses, start, end):

@@ -72,6 +72,10 @@ MLA_VARIANTS = {
     "everything": (128, 64, True),
     "sparse": (16, 64, True),
     "FP8, few heads": (16, 64, True),
+    "plain FP8": (128, 64, True),
+    "plain FP8, few heads": (16, 64, True),
+    "ragged": (16, 64, False),
+    "ragged, plain FP8": (16, 64, True),
 }
 
 
@@ -81,12 +85,33 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
         MLA_VARIANTS[variant],
     )
     q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
-    cache = torch.zeros(2, page_size, 1, 656, dtype=torch.uint8) if is_fp8 else q.new_zeros(2, page_size, 1, dim)
+    width = dim if "plain" in variant or not is_fp8 else 656
+    cache, scale = (
+        torch.zeros(2, page_size, 1, width, dtype=torch.uint8 if is_fp8 else dtype),
+        mla.CacheScale(None, 1.0),
+    )
     drafts, sinks = (torch.ones(1, 1, 1, dtype=torch.bool), torch.zeros(heads)) if is_fp8 else (None, None)
-    keys = table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, Sharding())
-    result = mla.Result(q.new_zeros(2, 1, heads, v_dim), *torch.zeros(2, 2, heads, 1))
-    kernels.attend(mla.Problem(q, cache, keys, 0.1, sinks, False, target), result)
-    kernels.append(cache, q[:, :, :1], table, table, Sharding())
+    kernels.append(cache, scale, q[:, :, :1], table, table, Sharding())
+    result, boundaries = mla.Result(q.new_zeros(2, 1, heads, v_dim), *torch.zeros(2, 2, heads, 1)), None
+    if "ragged" in variant:
+        q, result, boundaries = q[:, 0], mla.Result(result.out[:, 0], result.lse, None), table.new_zeros(3)
+    keys = (
+        table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, Sharding(), boundaries)
+    )
+    kernels.attend(mla.Problem(q, cache, scale, keys, 0.1, sinks, False, target), result)
+
+
+def launch_paged(backend, dtype, dim, v_dim, variant, chosen):
+    """The variant is the list of blocks, "few" or "many"."""
+    tokens, scale = 1 if variant == "few" else 64, torch.ones(2) if "fp8" in chosen else None
+    stored, page_size = dtype if scale is None else torch.uint8, 3 if "gathered" in chosen else 16
+    caches = [torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim)]
+    q, table = torch.zeros(2, tokens, 8, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
+    shared, options = {"k_scale": scale, "v_scale": scale, "backend": backend}, {"window": 9}
+    if "options" in chosen:
+        options |= {"sinks": torch.zeros(8), "softcap": 5.0, "draft_mask": torch.ones(1, tokens, tokens).bool()}
+    sw.paged_append(*caches, *(x[:, 0].to(dtype) for x in caches), table[:, 0], **shared)
+    sw.paged_attention(q, *caches, table, table[:, 0], **shared, **options)
 
 
 def launch_collectives(target, dtype, rows, variant):
@@ -117,6 +142,10 @@ def main(target, backend, dtype, dim, v_dim, variant):
         return next(workloads(["hadamard"], [getattr(torch, dtype)], [], [], [int(dim)])).run()
     if backend == "collectives":
         return launch_collectives(target, getattr(torch, dtype), int(dim), variant)
+    if backend.startswith("paged "):
+        return launch_paged(
+            backend.removeprefix("paged "), getattr(torch, dtype), int(dim), int(v_dim), variant, chosen
+        )
     if backend.startswith("mla "):
         return launch_mla(target, backend.removeprefix("mla "), getattr(torch, dtype), int(dim), int(v_dim), variant)
     q, v = (torch.zeros(1, 256, 2, int(size), dtype=getattr(torch, dtype)) for size in (dim, v_dim))

@@ -14,7 +14,7 @@ TRITON_BF16 = TRITON._replace(dtype=torch.bfloat16)
 HOPPER = TRITON_BF16._replace(backend="hopper")
 HOPPER_FP16 = HOPPER._replace(dtype=torch.float16)
 every_backend = over(TORCH, TRITON, TRITON_BF16, HOPPER)
-SCALE = 0.06
+SCALE, KV_SCALE, E4M3 = 0.06, 0.037, torch.float8_e4m3fn
 
 
 def narrow(setup):
@@ -34,7 +34,10 @@ class Paged(NamedTuple):
 
 
 def paged(setup, lengths, page_size=16, *, fp8=False, keys=None):
-    """The pages are shuffled. Unused slots hold NaN, and unused table entries wild numbers."""
+    """The pages are shuffled. Unused slots hold NaN, and unused table entries wild numbers.
+
+    `fp8` is True for the grouped form, or "plain" for e4m3 under KV_SCALE.
+    """
     lengths, width = torch.tensor(lengths), -(-max(lengths) // page_size) + 1
     keys = setup.randn(len(lengths), int(lengths.max()), setup.dim) if keys is None else keys
     is_used = torch.arange(width) * page_size < lengths[:, None]
@@ -44,7 +47,9 @@ def paged(setup, lengths, page_size=16, *, fp8=False, keys=None):
     is_held = torch.arange(keys.shape[1]) < lengths[:, None]
     entry, token = is_held.nonzero().T
     cache[table[entry, token // page_size], token % page_size, 0] = keys[entry, token]
-    if fp8:
+    if fp8 == "plain":
+        cache, keys = (cache / KV_SCALE).to(E4M3), (keys / KV_SCALE).to(E4M3).double() * KV_SCALE
+    elif fp8:
         cache, keys = (
             sw.quantize_mla_cache(cache),
             sw.dequantize_mla_cache(sw.quantize_mla_cache(keys), dtype=torch.float32),
@@ -91,6 +96,8 @@ def assert_attends(got, q, keys, visible, scale=SCALE, sinks=None):
 
 
 def decode(setup, q, pages, scale=SCALE, **options):
+    if pages[0].dtype == E4M3 and pages[0].shape[3] == q.shape[-1]:
+        options = {"kv_scale": KV_SCALE} | options
     with poisoned_allocations():
         return sw.mla_decode(q, *pages[:3], scale=scale, v_dim=setup.v_dim, backend=setup.backend, **options)
 
@@ -103,9 +110,11 @@ def check_decode(setup, q, pages, scale=SCALE, causal=True, draft_mask=None, sin
     return got
 
 
-def raw_decode(setup, q, cache, table, lengths, *, draft_mask=None, dealing=(0, 1, 1)):
+def raw_decode(setup, q, cache, table, lengths, *, draft_mask=None, dealing=(0, 1, 1), boundaries=None):
     """The registered op, which checks no value even on the host, and can serve one rank of several."""
     options = (None, SCALE, False, setup.v_dim, torch.float32, setup.backend)
+    options += (boundaries, None, KV_SCALE if cache.dtype == E4M3 else 1.0)
+    cache = cache.view(torch.uint8) if cache.dtype == E4M3 else cache
     with poisoned_allocations():
         return torch.ops.spanwise.mla_decode(q, cache, table, lengths, draft_mask, True, list(dealing), *options)[:2]
 

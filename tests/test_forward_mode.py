@@ -33,6 +33,7 @@ DIFFERENTIABLE = {
     "npu_all_gather_base_mm": lambda x: torch_npu.npu_all_gather_base_mm(x[0, 0], W, None, 1)[0],
 }
 OTHERS = {
+    "paged_attention": lambda x: sw.paged_attention(X, X, x, TABLE, TABLE[0] + 3)[0],
     "mla_decode": lambda x: sw.mla_decode(x, X[:, :, :1], TABLE, TABLE[0] + 3, scale=1, v_dim=4)[0],
     "mla_sparse": lambda x: sw.mla_sparse(X, x[:, :, :1], TABLE.expand(1, 3, 1), scale=1, v_dim=4)[0],
     "hadamard_quantize": lambda x: sw.hadamard_quantize(x, block=8)[1],

@@ -15,6 +15,7 @@ from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
 FEW_QUERIES = {"few_queries_kernel", "combine_kernel"}
+SPLIT_KV = {"attend_kernel", "combine_kernel", "append_kernel"}
 ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
 
 # LDL and STL in all of a Hopper kernel's main loops, under Triton 3.6, 3.7, 3.8 and 3.9. Any other kernel has none.
@@ -124,29 +125,74 @@ def test_serialised_products_and_spills_are_found_in_a_kernel_that_lacks_registe
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
-    ("dtype", "variant"), [("bfloat16", "plain"), ("float16", "everything"), ("float32", "sparse")]
+    ("dtype", "variant"),
+    [("bfloat16", "plain"), ("float16", "everything"), ("float32", "sparse"), ("bfloat16", "ragged, plain FP8")],
 )
 def test_mla_kernels(compile_kernels, target, dtype, variant):
     kernels = compile_kernels(target, "mla triton", dtype, 576, 512, variant)
-    assert set(kernels) == {"attend_kernel", "combine_kernel", "append_kernel"}
+    assert set(kernels) == SPLIT_KV | ({"schedule_kernel"} if "ragged" in variant else set())
     assert all(kernel["shared"] <= shared_bytes(target) for kernel in kernels.values())
     assert dtype == "float32" or {"mma", "mfma"} & set(kernels["attend_kernel"]["uses"])
     assert "mixed swizzles" not in kernels["attend_kernel"]["uses"]
 
 
-@pytest.mark.slow_except("plain")
-@pytest.mark.parametrize("variant", MLA_VARIANTS)
+@pytest.mark.slow_except("16-bit")
+@pytest.mark.parametrize("variant", MLA_VARIANTS, ids=lambda name: "16-bit" if name == "plain" else name)
 def test_hopper_mla_kernels(compile_kernels, variant):
     kernels = compile_kernels(
         "sm_90", "mla hopper", "float16" if variant == "everything" else "bfloat16", 576, 512, variant
     )
-    assert set(kernels) == {"attend_kernel", "combine_kernel", "append_kernel"}
+    assert set(kernels) == SPLIT_KV | ({"schedule_kernel"} if "ragged" in variant else set())
     shared, uses = kernels["attend_kernel"]["shared"], set(kernels["attend_kernel"]["uses"])
     assert shared <= shared_bytes("sm_90")
     assert uses == {"mma", "wgmma", "setmaxnreg"} | (
-        {"cp.async.bulk.tensor"} if variant in ("plain", "many heads") else set()
+        {"cp.async.bulk.tensor"} if variant in ("plain", "many heads", "ragged") else set()
     )
     assert_no_new_spills(kernels["attend_kernel"], variant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["few", "many"])
+@pytest.mark.parametrize(
+    ("target", "dtype", "dim", "v_dim", "chosen"),
+    [
+        *((target, "bfloat16", 128, 128, "") for target in TARGETS),
+        *((target, "float16", 256, 256, "+fp8+options") for target in ("sm_86", "sm_90", "gfx942")),
+        ("sm_86", "bfloat16", 256, 256, ""),
+        ("sm_86", "float32", 256, 256, ""),
+        ("sm_90", "float16", 72, 24, ""),
+    ],
+)
+def test_paged_kernels(compile_kernels, target, dtype, dim, v_dim, variant, chosen):
+    kernels = compile_kernels(target, "paged triton", dtype, dim, v_dim, variant + chosen)
+    assert set(kernels) == SPLIT_KV | {"schedule_kernel"}
+    assert all(kernel["shared"] <= shared_bytes(target) for kernel in kernels.values())
+    assert dtype == "float32" or {"mma", "mfma"} & set(kernels["attend_kernel"]["uses"])
+    assert "mixed swizzles" not in kernels["attend_kernel"]["uses"]
+
+
+@pytest.mark.slow_except("128-many-")
+@pytest.mark.parametrize(
+    ("dim", "variant", "dtype"),
+    [
+        *(
+            (dim, f"{rows}{fp8}", "bfloat16")
+            for dim in (64, 128, 256)
+            for rows in ("few", "many")
+            for fp8 in ("", "+fp8")
+        ),
+        (128, "many+gathered", "bfloat16"),
+        (128, "many+options", "float16"),
+    ],
+)
+def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
+    kernels = compile_kernels("sm_90", "paged hopper", dtype, dim, dim, variant)
+    assert set(kernels) == SPLIT_KV | {"schedule_kernel"}
+    kernel, is_many = kernels["attend_kernel"], variant.startswith("many")
+    assert kernel["shared"] <= shared_bytes("sm_90")
+    tma = ["cp.async.bulk.tensor"] * (variant in ("many", "many+options"))
+    assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many, *tma}
+    assert_no_new_spills(kernel, "paged", dim, variant)
 
 
 @pytest.mark.slow

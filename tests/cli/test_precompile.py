@@ -129,7 +129,7 @@ def test_first_calls_compile_nothing(tmp_path, arch):
 
 @pytest.mark.slow
 def test_every_part_and_option_covers_the_variants_that_calls_need():
-    cases = ("options", "ranks", "mla", "exchange", "hadamard", "collectives")
+    cases = ("options", "ranks", "mla", "ragged-mla", "paged", "exchange", "hadamard", "collectives")
     done = run_python("-m", "tests.cli.variants", *cases, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)

@@ -61,6 +61,29 @@ def mla():
             sw.mla_decode(q, cache, table, table[:, 0] + 4, scale=0.1, sinks=sinks, draft_mask=drafts)
 
 
+def ragged_mla():
+    table, boundaries = zeros(5, 9, dtype=torch.int32), zeros(6, dtype=torch.int32)
+    for heads, scale in itertools.product((8, 64), (None, 0.5, torch.ones(()))):
+        cache = zeros(7, 32, 1, 576, dtype=DTYPE if scale is None else torch.float8_e4m3fn)
+        options = {"scale": 0.1, "kv_scale": scale}
+        sw.mla_decode(zeros(9, heads, 576), cache, table, table[:, 0] + 4, cu_seqlens_q=boundaries, **options)
+        sw.mla_decode(zeros(5, 1, heads, 576), cache, table, table[:, 0] + 4, **options)
+
+
+def paged():
+    table, boundaries = zeros(5, 9, dtype=torch.int32), zeros(6, dtype=torch.int32)
+    choices = {"sinks": (None, torch.zeros(12)), "softcap": (None, 50.0), "window": (None, 9)}
+    scales = (None, 0.5, torch.ones(3))
+    for dims, page_size, scale, *values in itertools.product(DIMS, (32, 5), scales, *choices.values()):
+        caches = zeros(7, page_size, 3, sum(dims), dtype=DTYPE if scale is None else torch.float8_e4m3fn).split(dims, 3)
+        shared = {"k_scale": scale, "v_scale": scale}
+        options = dict(zip(choices, values, strict=True)) | shared
+        sw.paged_append(*caches, *zeros(5, 3, sum(dims)).split(dims, 2), table[:, 0].long(), **shared)
+        sw.paged_attention(zeros(99, 12, dims[0]), *caches, table, table[:, 0] + 4, cu_seqlens_q=boundaries, **options)
+        for tokens in (1, 40):
+            sw.paged_attention(zeros(5, tokens, 12, dims[0]), *caches, table, table[:, 0] + 4, **options)
+
+
 def exchange():
     for size in (1, 2, 3, 4, 8, 16):
         workspace = torch.empty(size, flashinfer.decode_cp_a2a_workspace_size(size) // 8, dtype=torch.int64)
@@ -97,6 +120,8 @@ CASES = {
     "options": (options, "attention", ["sinks", "softcap", "dropout", "deterministic"]),
     "ranks": (ranks, "attention", ["ranks"]),
     "mla": (mla, "mla", ["sinks", "draft-mask"]),
+    "ragged-mla": (ragged_mla, "mla", ["ragged", "fp8"]),
+    "paged": (paged, "paged", ["sinks", "softcap", "fp8"]),
     "exchange": (exchange, "exchange", []),
     "hadamard": (hadamard, "hadamard", []),
     "collectives": (collectives, "collectives", ["sinks"]),

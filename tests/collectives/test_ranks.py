@@ -74,6 +74,11 @@ def check_decode(rank, size, group, device, setup, interleave):
     got = sw.mla_decode(q[:, :, own], cache, table, lengths, scale=SCALE, sinks=sinks[own], **options)
     assert got[0].dtype == setup.dtype
     assert_attends(got, q[:, :, own], keys, visibility(lengths, 4, 150), sinks=sinks[own])
+    out, boundaries = torch.empty_like(got[0]).flatten(0, 1), torch.arange(0, 17, 4, device=device)
+    options |= {"cu_seqlens_q": boundaries, "sinks": sinks[own], "out": out}
+    _, lse = sw.mla_decode(q[:, :, own].flatten(0, 1), cache, table, lengths, scale=SCALE, **options)
+    got = out.unflatten(0, (4, 4)), lse.unflatten(1, (4, 4)).transpose(0, 1)
+    assert_attends(got, q[:, :, own], keys, visibility(lengths, 4, 150), sinks=sinks[own])
 
 
 def check_mlp(rank, size, group, device, is_compiled):

@@ -68,6 +68,7 @@ _SIMPLE = {
 }
 _ORDERED = {name: getattr(operator, name) for name in ("eq", "lt", "le", "gt", "ge")}
 _ORDERED["ne"] = lambda a, b: (a < b) | (a > b)
+_ORDERED["num"] = lambda a, b: ~(np.isnan(a) | np.isnan(b))
 _OPPOSITE = {"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "geu": "lt"}
 
 

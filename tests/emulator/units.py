@@ -49,11 +49,14 @@ class TensorMap:
     def _places(self, address, coordinates):
         """(the box's addresses in shared memory, the part of the tensor in it, that part's place in the box)."""
         check_alignment(address, max(8 * self.swizzle, 128))
-        if min(coordinates) < 0:
-            raise NotImplementedError
-        part = self.array[tuple(slice(at, at + n) for at, n in zip(coordinates[::-1], self.box, strict=True))]
+        corner = coordinates[::-1]
+        part = self.array[tuple(slice(max(at, 0), max(at + n, 0)) for at, n in zip(corner, self.box, strict=True))]
         addresses = _swizzle(address + self.size * np.arange(np.prod(self.box)), self.swizzle)
-        return addresses, part, tuple(map(slice, part.shape))
+        return (
+            addresses,
+            part,
+            tuple(slice(max(-at, 0), max(-at, 0) + n) for at, n in zip(corner, part.shape, strict=True)),
+        )
 
     def load(self, warp, address, coordinates, barrier):
         addresses, part, inside = self._places(address, coordinates)

@@ -26,6 +26,7 @@ class Warp:
         self.files = {size: np.zeros((count, 32), f"u{size}") for size, count in kernel.registers.items()}
         self.special = {f"%{name}.{axis}": np.zeros(32, np.uint32) for name in ("ctaid", "nctaid") for axis in "xyz"}
         self.special["%tid.x"] = (32 * index + _LANES).astype(np.uint32)
+        self.special["%laneid"] = _LANES.astype(np.uint32)
 
     def start(self, block):
         self.block, self.at, self.clock, self.is_done = block, 0, new_clock(), False

@@ -12,6 +12,7 @@ TABLE, LENGTHS = torch.tensor([[0, 1], [2, -1]]), torch.tensor([7, 4])
 SLOT = torch.zeros(1, 1, 1).int()
 ASKEW = torch.frombuffer(bytearray(12 * 656 + 1), dtype=torch.uint8, offset=1).view(3, 4, 1, 656)
 GOOD = {"q": torch.zeros(2, 3, 4, 576), "cache": torch.zeros(3, 4, 1, 576), "block_table": TABLE, "lengths": LENGTHS}
+RAGGED = {"q": torch.zeros(6, 4, 576)}
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,20 @@ GOOD = {"q": torch.zeros(2, 3, 4, 576), "cache": torch.zeros(3, 4, 1, 576), "blo
         ({"q": GOOD["q"].half()}, TypeError, "cache is torch.float32, and must match q's torch.float16"),
         ({"cache": torch.zeros(3, 4, 2, 576)}, ValueError, "heads 1, dim 576"),
         ({"cache": torch.zeros(3, 0, 1, 576)}, ValueError, "page size of at least 1"),
-        ({"cache": torch.zeros(3, 4, 1, 576).byte()}, ValueError, "bytes 656"),
+        (
+            {"cache": torch.zeros(3, 4, 1, 584).byte()},
+            ValueError,
+            "584 bytes a token, and must have q's dim, 576, or 656",
+        ),
+        ({"kv_scale": 0.5}, ValueError, "kv_scale is for an FP8 cache"),
+        ({"kv_scale": 0.5, "cache": torch.zeros(3, 4, 1, 656).byte()}, ValueError, "holds its own scales"),
+        ({"kv_scale": 0, "cache": GOOD["cache"].byte()}, ValueError, "kv_scale is 0, and must be positive"),
+        ({"kv_scale": torch.ones(2), "cache": GOOD["cache"].byte()}, ValueError, r"kv_scale has shape \[2\]"),
+        ({"cu_seqlens_q": torch.tensor([0, 3, 6])}, ValueError, r"with cu_seqlens_q \[tokens, heads, dim\]"),
+        (RAGGED | {"cu_seqlens_q": torch.tensor([0, 3])}, ValueError, "boundaries 3"),
+        (RAGGED | {"cu_seqlens_q": torch.tensor([0, 3, 7])}, ValueError, r"cu_seqlens_q\[2\] is 7"),
+        ({"out": torch.zeros(2, 3, 4, 576)}, ValueError, r"must be \[2, 3, 4, 512\]"),
+        ({"out_dtype": torch.float16}, TypeError, "out_dtype is torch.float16"),
         ({"cache": torch.zeros(3, 4, 1, 657).byte()[..., 1:]}, ValueError, "multiple of 4 bytes"),
         ({"cache": GOOD["cache"].to("meta")}, ValueError, "cache is on meta"),
         ({"block_table": TABLE.float()}, TypeError, "block_table is torch.float32"),
@@ -80,6 +94,9 @@ def test_opcheck(setup):
     ops, options = torch.ops.spanwise, (None, SCALE, False, 512, q.dtype, setup.backend)
     cache, positions = cache.zero_(), torch.tensor([[0, 1]] * 2, device=setup.device)
     torch.library.opcheck(ops.mla_decode, (q, cache, table, lengths, None, True, [0, 1, 1], *options))
+    plain, scale = cache[..., :576], torch.tensor([0.5], device=setup.device)
+    ragged = (q[0], plain, table, lengths, None, True, [0, 1, 1], *options, lengths.new_tensor([0, 1, 1]), scale)
+    torch.library.opcheck(ops.mla_decode, ragged)
     torch.library.opcheck(ops.mla_sparse, (q, cache, positions[..., None], *options))
     torch.library.opcheck(ops.mla_append, (cache, q[:, :, :1], table, positions, [0, 1, 1], setup.backend))
     torch.library.opcheck(ops.mla_quantize, (q.transpose(0, 2),))

@@ -131,6 +131,41 @@ def test_a_sequence_in_any_count_of_pieces(setup):
 
 
 @at_small_dims
+@pytest.mark.parametrize("batch", [2, 3, 31])
+def test_sequences_so_alike_that_each_is_cut_into_equal_parts(setup, batch):
+    """Some CTAs are left over, and the one short sequence needs only the first of its own."""
+    lengths = [1000 - entry for entry in range(batch)]
+    lengths[-1] = lengths[-1] if batch < 31 else 9
+    check_decode(setup, setup.randn(batch, 2, 3, setup.dim), paged(setup, lengths))
+
+
+@over(narrow(TORCH._replace(dtype=torch.bfloat16)), narrow(TRITON), HOPPER)
+def test_float32_partials_merge_to_the_whole(setup):
+    keys, q = setup.randn(2, 300, setup.dim), setup.randn(2, 1, 3, setup.dim)
+    head, tail = paged(setup, [70, 70], keys=keys[:, :70]), paged(setup, [230, 230], keys=keys[:, 70:])
+    wide = q.new_empty(2, 1, 3, setup.v_dim, dtype=torch.float32)
+    outs, lses = zip(decode(setup, q, head, out_dtype=torch.float32), decode(setup, q, tail, out=wide), strict=True)
+    assert all(out.dtype == torch.float32 and not torch.equal(out, out.to(setup.dtype).float()) for out in outs)
+    assert_attends(sw.merge(outs, lses), q, keys, visibility(torch.tensor([300, 300]), 1, 300))
+
+
+@at_small_dims
+@pytest.mark.parametrize("is_contiguous", [True, False])
+def test_out_is_filled_and_returned_and_nothing_beside_it(setup, is_contiguous):
+    pages, q = paged(setup, [300, 9]), setup.randn(2, 2, 3, setup.dim)
+    expected, store = check_decode(setup, q, pages), q.new_full((4, 2, 3, setup.v_dim), 7)
+    out = store[1:3] if is_contiguous else store[::2]
+    # The last of these calls runs a trace.
+    for _ in range(3):
+        version = out.fill_(torch.nan)._version
+        got = decode(setup, q, pages, out=out)
+        assert got[0] is out and out._version > version
+        torch.testing.assert_close(got, expected, atol=0, rtol=0)
+    out.fill_(7)
+    assert (store == 7).all()
+
+
+@at_small_dims
 def test_more_sequences_than_one_scan(setup):
     lengths = [entry % 3 * (entry % 50 == 0) * 90 + entry % 2 for entry in range(300)]
     check_decode(setup, setup.randn(300, 1, 1, setup.dim), paged(setup, lengths))

@@ -30,7 +30,7 @@ class Way(NamedTuple):
     page_sizes: tuple
     shapes: tuple
     """(tokens, heads)."""
-    fp8: bool = False
+    fp8: bool | str = False
 
 
 FEW, MANY = ((4, 3), (1, 16), (2, 8), (1, 1)), ((5, 20), (1, 17), (1, 64), (2, 128), (70, 3))
@@ -43,6 +43,8 @@ WAYS = {
     "gathered": Way((3, 1, 100), MANY),
     "widened, few rows": Way((64, 1, 5), FEW, fp8=True),
     "widened": Way((64, 1, 5), MANY, fp8=True),
+    "plain FP8, few rows": Way((64, 1, 5), FEW, fp8="plain"),
+    "plain FP8": Way((64, 1, 5), MANY, fp8="plain"),
 }
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
@@ -82,9 +84,11 @@ def test_every_length_to_three_tiles_and_the_same_bits_again(way):
 def test_scores_that_keep_growing(way, growth):
     """By less than the softmax's headroom in a tile, by about as much, and by far more. No sequence is split."""
     keys = HOPPER.randn(132, 640, 576)
-    keys[..., -1] = torch.arange(640, device="cuda") * growth
+    # Beside a plain FP8 cache, q holds most of the growth.
+    share = 64 if way.fp8 == "plain" else 1
+    keys[..., -1] = torch.arange(640, device="cuda") * growth / share
     q, pages = inputs(HOPPER, way, [640] * 132, keys)
-    q[..., -1] = 1 / SCALE
+    q[..., -1] = share / SCALE
     q[:, :, ::2, -1] = 0
     check_decode(HOPPER, q, pages)
 
@@ -117,7 +121,8 @@ def test_ranks_see_by_global_position(way):
 @pytest.mark.parametrize("layout", ["heads first", "tokens first", "inside NaNs"])
 def test_aligned_strides(way, layout):
     q, pages = inputs(HOPPER, way, [150, 33])
-    layers = torch.stack([pages.cache] * 2, 1)[:, 1] if way.fp8 else strategies.LAYOUTS[layout](pages.cache)
+    in_layers = torch.stack([pages.cache.view(torch.uint8)] * 2, 1)[:, 1].view(pages.cache.dtype)
+    layers = in_layers if way.fp8 else strategies.LAYOUTS[layout](pages.cache)
     check_decode(HOPPER, strategies.LAYOUTS[layout](q), pages._replace(cache=layers))
 
 

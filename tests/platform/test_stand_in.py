@@ -20,7 +20,7 @@ import torch.distributed as dist
 import spanwise as sw
 from spanwise.cli._main import main
 from spanwise.testing._families import FAMILIES, sample
-from tests import decoding, stand_in
+from tests import decoding, paging, stand_in
 from tests.helpers import TORCH, check, run, with_gradients
 from tests.sharding import STRATEGIES, on_world
 
@@ -226,6 +226,16 @@ def mla_decodes(device):
         decoding.assert_attends(got, q[:, :, own], held, visible, sinks=sinks[own])
 
 
+def paged_attention_serves_a_mixed_batch(device):
+    for kind in ("options", "fp8+options"):
+        step = paging.make_step(paging.TORCH, [(1, 70), (0, 3), (9, 20)], kind, padding=2, window=40)
+        options = {name: x.to(device) if torch.is_tensor(x) else x for name, x in step.options.items()}
+        got = sw.paged_attention(
+            *(x.to(device) for x in step.tensors), cu_seqlens_q=step.boundaries.to(device), **options
+        )
+        paging.assert_attends([brought_back(x, device) for x in got], step)
+
+
 def sparse_mla_attends(device):
     q, values, indices = torch.randn(2, 1, 4, 576), torch.randn(6, 8, 1, 576), torch.randint(-9, 60, (2, 1, 30))
     cache = sw.quantize_mla_cache(values.to(device))
@@ -289,6 +299,7 @@ ALONE = _by_name(
     partial_results_merge,
     autocast_rounds_the_inputs_and_nothing_else,
     a_kernel_back_end_that_is_named_refuses,
+    paged_attention_serves_a_mixed_batch,
     mla_decodes,
     sparse_mla_attends,
 )

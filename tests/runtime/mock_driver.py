@@ -131,6 +131,8 @@ def changing(inputs, mask, seed):
         yield sw.attention(q[:batch, :tokens], k, k, causal=True, backend=draw.choice(("hopper", "triton")))
         pages = table[:batch, : 3 if batch == 2 else draw.randint(1, 3)]
         yield from sw.mla_decode(rows[:batch, : draw.randint(1, 3)], cache, pages, lengths[:batch], scale=1.0)
+        ragged = {"cu_seqlens_q": table[0, : batch + 1], "scale": 1.0}
+        yield from sw.mla_decode(rows[0, : draw.randint(1, 3)], cache, pages, lengths[:batch], **ragged)
         yield from sw.paged_attention(q[0, :tokens], k, k, pages, lengths[:batch], cu_seqlens_q=table[0, : batch + 1])
 
 

@@ -99,3 +99,10 @@ def map_shared(own: Tensor, group: Any, seconds: float) -> list[Tensor]:
     finally:
         store.set_timeout(usual)
     return [own if r == group.rank() else handle.get_buffer(r, own.shape, own.dtype) for r in range(group.size())]
+
+
+def request_digests(lengths: Tensor, cu_seqlens_q: Tensor | None, draft_mask: Tensor | None) -> dict[str, str]:
+    """Of what describes the requests of a call on a paged cache."""
+    drafts = {} if draft_mask is None else {"draft_mask": draft_mask}
+    boundaries = {} if cu_seqlens_q is None else digests(len(lengths) + 1, cu_seqlens_q=cu_seqlens_q)
+    return digests(len(lengths), lengths=lengths, **drafts) | boundaries

@@ -23,7 +23,7 @@ def strided(x: Tensor) -> Strided:
 
 def has_aligned_rows(x: Tensor) -> bool:
     """Of a 16-bit tensor: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
-    (batch, tokens, heads, dim), (batch_step, token_step, head_step, dim_step) = x.shape, x.stride()
+    (batch, tokens, heads, dim), (batch_step, token_step, head_step, dim_step) = (1, *x.shape)[-4:], with_batch(x)[1:]
     # The stride of an axis of size 1 is arbitrary.
     a, b, c = batch_step if batch > 1 else 8, token_step if tokens > 1 else 8, head_step if heads > 1 else 8
     return dim_step == 1 and a * b * c > 0 and (a | b | c | dim) % 8 == 0 and x.data_ptr() % 16 == 0
@@ -84,3 +84,8 @@ def padded_dim(dim: int) -> int:
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     """`a @ b + total` in b's dtype, summed in float32. float32 inputs are never rounded to tf32."""
     return tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
+
+
+def with_batch(x: Tensor) -> Strided:
+    """A ragged tensor is one batch entry."""
+    return strided(x) if x.ndim == 4 else Strided(x, 0, *x.stride())

@@ -3,6 +3,10 @@
 import triton
 import triton.language as tl
 
+from spanwise._kernels import torch_fp8
+from spanwise._kernels.softmax import INF
+
+_E4M3_MAX, _E4M3_NAN = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(torch_fp8.E4M3_NAN)
 _UNPACK_FIRST, _UNPACK_SECOND = (
     tl.constexpr(
         f"{{.reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, {chosen}; mov.b32 {{a, b}}, t; cvt.rn.f16x2.e4m3x2 $0, a;}}"
@@ -54,3 +58,16 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
     subnormal = as_bits(size + 16384.0) - 0x46800000
     code = tl.where(size < 2.0**-6, subnormal, rounded(as_bits(size), 20) - (120 << 3))
     return (code | as_bits(x) >> 24 & 0x80).to(tl.uint8)
+
+
+@triton.jit
+def quantize(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """As in `torch_fp8.py`."""
+    wide = x.to(tl.float32)
+    scaled = tl.minimum(tl.maximum(tl.div_rn(wide, scale), -_E4M3_MAX), _E4M3_MAX)
+    return tl.where(tl.abs(wide) < INF, to_e4m3(scaled), _E4M3_NAN).to(tl.uint8)
+
+
+@triton.jit
+def factor_of(scale: tl.tensor, stride: tl.tensor, kv_head: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    return otherwise if scale is None else tl.load(scale + kv_head * stride)

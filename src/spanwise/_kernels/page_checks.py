@@ -1,16 +1,29 @@
 """Checks that the calls on a paged cache share. Values are read only where they are on the host."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_TOKENS, check_layout, check_on_one_device, count, is_readable, refuse
+from spanwise._core.checks import (
+    MAX_TOKENS,
+    check_dtype,
+    check_layout,
+    check_number,
+    check_on_one_device,
+    count,
+    is_readable,
+    refuse,
+)
 from spanwise._kernels.sharding import Sharding
 
 INTEGERS = (torch.int32, torch.int64)
+_FLOAT32 = torch.finfo(torch.float32)
 _MOST_INTERLEAVED = 2**16
+_MOST_ROWS = 2**30
+"""Lists of blocks count them in 32 bits."""
 
 
 def check_tensors(**tensors: Any) -> None:
@@ -69,3 +82,81 @@ def check_lengths(
             first = sharding.local_count(first_seen().clamp(min=0))[:, None]
             is_used &= (starts + page_size > first) & (first < held[:, None])
         check_pages(block_table, is_used, cache)
+
+
+def check_batch(q: Tensor, lengths: Tensor, cu_seqlens_q: Tensor | None, draft_mask: Tensor | None) -> int:
+    """Returns the count of requests."""
+    batch = q.shape[0]
+    if cu_seqlens_q is not None:
+        check_layout("lengths", lengths, INTEGERS, batch=None)
+        batch = lengths.shape[0]
+        _check_boundaries(cu_seqlens_q, batch, q.shape[0])
+    if draft_mask is not None:
+        _check_draft_mask(draft_mask, batch, q.shape[1] if cu_seqlens_q is None else None)
+    return batch
+
+
+def _check_boundaries(cu_seqlens_q: Tensor, batch: int, tokens: int) -> None:
+    check_layout("cu_seqlens_q", cu_seqlens_q, INTEGERS, boundaries=batch + 1)
+    if is_readable(cu_seqlens_q):
+        refuse("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q[:1] != 0, "it must be 0")
+        falls = cu_seqlens_q < torch.cat((cu_seqlens_q[:1], cu_seqlens_q[:-1]))
+        rule = f"it must be from the boundary before it to q's {tokens} tokens"
+        refuse("cu_seqlens_q", cu_seqlens_q, falls | (cu_seqlens_q > tokens), rule)
+
+
+def _check_draft_mask(draft_mask: Tensor, batch: int, queries: int | None) -> None:
+    """With ragged queries it may have any size."""
+    entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
+    size = draft_mask.shape[1] if queries is None and draft_mask.ndim == 3 else queries
+    check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=size, keys=size)
+
+
+def check_cache_scale(name: str, scale: Tensor | None, number: Any, cache: Tensor) -> float:
+    """A scale is given as one of the two. Returns the number, or 1."""
+    if scale is None and number is None:
+        return 1.0
+    if cache.itemsize > 1:
+        raise ValueError(f"{name} is for an FP8 cache, and this one is {cache.dtype}; leave it out")
+    if scale is None:
+        if not _FLOAT32.tiny <= check_number(name, number) <= _FLOAT32.max:
+            raise ValueError(f"{name} is {number}, and must be positive and finite in float32")
+        return float(number)
+    check_dtype(name, scale, (torch.float32,))
+    if scale.ndim > 1 or (scale.numel() != 1 and scale.numel() != cache.shape[2]):
+        raise ValueError(
+            f"{name} has shape {list(scale.shape)}, and must be one value, or one for each KV head: [{cache.shape[2]}]"
+        )
+    if is_readable(scale):
+        refuse(name, scale, ~((scale > 0) & (scale < math.inf)), "it must be positive and finite")
+    return 1.0
+
+
+def check_out(out: Tensor | None, out_dtype: Any, q: Tensor, v_dim: int) -> torch.dtype:
+    """Returns the output's dtype."""
+    dtypes = (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
+    if out_dtype is not None and out_dtype not in dtypes:
+        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    if out is None:
+        return out_dtype or q.dtype
+    check_dtype("out", out, dtypes if out_dtype is None else (out_dtype,))
+    if tuple(out.shape) != (*q.shape[:-1], v_dim):
+        raise ValueError(f"out has shape {list(out.shape)}, and must be {[*q.shape[:-1], v_dim]}")
+    check_writable("out", out)
+    return out.dtype
+
+
+def check_writable(name: str, x: Tensor) -> None:
+    if x.numel() and any(stride == 0 and size > 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
+        raise ValueError(f"{name} has strides {list(x.stride())}, so its elements share memory; it cannot be written")
+
+
+def check_rows(q: Tensor) -> None:
+    if (rows := math.prod(q.shape[:-1])) > _MOST_ROWS:
+        raise ValueError(f"q has {rows:,} rows (tokens times heads), over the limit of {_MOST_ROWS:,}")
+
+
+def check_raggedness(q: Tensor, is_ragged: bool) -> None:
+    if q.ndim == (4 if is_ragged else 3):
+        shapes = "[batch, tokens, heads, dim], or with cu_seqlens_q [tokens, heads, dim]"
+        raise ValueError(f"q has shape {list(q.shape)}, and must be {shapes}")

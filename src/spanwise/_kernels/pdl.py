@@ -7,7 +7,13 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from spanwise.platform._target import Target
+
 _PREFERRED_CARVEOUT, _ALL_OF_IT = 9, 100
+
+
+def pdl_options(target: Target) -> dict[str, bool]:
+    return {"launch_pdl": True} if target.is_hopper else {}
 
 
 @triton.jit

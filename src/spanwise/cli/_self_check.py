@@ -35,6 +35,23 @@ def _attention(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
     return list(zip(got, (out, *torch.autograd.grad(out, (q, k, v), dout.double())), strict=True))
 
 
+def _paged(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
+    """A decode and a prefill chunk, on the same pages."""
+    q, k, v = _draw(dtype, (41, 4, 128), (150, 2, 128), (150, 2, 128))
+    table, lengths, boundaries = (
+        torch.tensor(x, dtype=torch.int32, device=device) for x in ([[2, 0, 1]] * 2, [150] * 2, [0, 1, 41])
+    )
+    caches = q.new_zeros(2, 3, 64, 2, 128, device=device).unbind()
+    slots = (table[0, :, None] * 64 + torch.arange(64, device=device)).flatten()[:150]
+    sw.paged_append(caches[0], caches[1], k.to(device), v.to(device), slots, backend=backend)
+    out, lse = sw.paged_attention(
+        q.to(device), caches[0], caches[1], table, lengths, cu_seqlens_q=boundaries, backend=backend
+    )
+    visible = torch.arange(150) <= torch.tensor([149, *range(110, 150)])[:, None]
+    expected = dense_attention(q[None].double(), k[None].double(), v[None].double(), visible[None, None])
+    return list(zip((out[None], lse[None]), expected, strict=True))
+
+
 def _mla(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
     q, keys = _draw(dtype, (1, 1, 16, 576), (1, 150, 1, 576))
     cache, positions = q.new_zeros(3, 64, 1, 576, device=device), torch.arange(150, device=device)[None]
@@ -67,6 +84,7 @@ def _hadamard(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
 CHECKS: dict[str, Callable[[torch.device, torch.dtype, Any], Pairs]] = {
     "masks": _masks,
     "attention": _attention,
+    "paged": _paged,
     "mla": _mla,
     "collectives": _collectives,
     "workspace_exchange": _workspace_exchange,

@@ -9,16 +9,14 @@ import torch
 
 import spanwise as sw
 from spanwise.attention._options import VARIANTS
+from spanwise.cli import _cache_workloads as caches
 from spanwise.cli import _collective_workloads as collectives
-from spanwise.mla import _ops as mla
-from spanwise.mla._format import BYTES, DIM, LATENT
 from spanwise.platform._choice import Needs, choose
 from spanwise.testing._replay import replay_links
 
-PARTS = ("attention", "mla", "exchange", "collectives", "hadamard")
-OPTIONS = ("sinks", *VARIANTS, "draft-mask", "ranks")
+PARTS = ("attention", "paged", "mla", "exchange", "collectives", "hadamard")
+OPTIONS = ("sinks", *VARIANTS, "draft-mask", "fp8", "ragged", "ranks")
 _HOST = torch.device("cpu")
-_CACHES = {"pages of 64": 64, "pages of 16": 16, "other pages": 1, "FP8": 64}
 
 
 class Workload(NamedTuple):
@@ -35,14 +33,20 @@ def workloads(
 ) -> Iterator[Workload]:
     if "attention" in parts:
         yield Workload("masks", _plan_masks)
-        for dtype, dim, chosen in itertools.product(dtypes, dims, _subsets(options, "draft-mask")):
+        for dtype, dim, chosen in itertools.product(dtypes, dims, _subsets(options, "draft-mask", "fp8", "ragged")):
             label = _label("attention", dtype, "head dim {}/{}".format(*dim), *chosen)
             yield Workload(label, partial(_attend, dtype, *dim, chosen))
+    if "paged" in parts:
+        subsets = _subsets(options, "dropout", "deterministic", "ragged")
+        for dtype, dim, chosen in itertools.product(dtypes, dims, subsets):
+            label = _label("paged", dtype, "head dim {}/{}".format(*dim), *chosen)
+            yield Workload(label, partial(caches.serve, dtype, *dim, chosen))
     if "mla" in parts:
         subsets = _subsets(options, *VARIANTS)
-        for dtype, cache, heads, chosen in itertools.product(dtypes, _CACHES, (16, 128), subsets):
+        for dtype, cache, heads, chosen in itertools.product(dtypes, caches.MLA_CACHES, (16, 128), subsets):
             yield Workload(
-                _label("mla", dtype, cache, f"{heads} heads", *chosen), partial(_decode, dtype, cache, heads, chosen)
+                _label("mla", dtype, cache, f"{heads} heads", *chosen),
+                partial(caches.decode, dtype, cache, heads, chosen),
             )
     if "exchange" in parts:
         yield Workload("exchange", collectives.exchange_in_a_workspace)
@@ -94,26 +98,6 @@ def _attend(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -
         result = sw.attention(q, k, v, mask, sinks=sinks, placement=placement, return_lse=has_lse, **options)  # type: ignore[call-overload]
         for outputs in (result[:1], result) if has_lse else ([result],):
             torch.autograd.backward(outputs, [torch.zeros_like(x) for x in outputs], retain_graph=True)
-
-
-def _decode(dtype: torch.dtype, kind: str, heads: int, chosen: tuple[str, ...]) -> None:
-    page_size, backend = _CACHES[kind], choose(Needs("mla", _HOST, dtype, DIM, LATENT))
-    q, table = torch.zeros(2, 1, heads, DIM, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
-    cache = (
-        q.new_zeros(2, page_size, 1, BYTES, dtype=torch.uint8) if kind == "FP8" else q.new_zeros(2, page_size, 1, DIM)
-    )
-    sinks = torch.zeros(heads) if "sinks" in chosen else None
-    drafts = torch.ones(1, 1, 1, dtype=torch.bool) if "draft-mask" in chosen else None
-    if "ranks" in chosen:
-        # A rank's partial result is float32, and its sinks are left to the merge.
-        mla.decode_op(
-            q, cache, table, table[:, 0], drafts, True, [0, 2, 1], None, 1.0, False, LATENT, torch.float32, backend
-        )
-        return
-    sw.mla_decode(q, cache, table, table[:, 0], scale=1.0, draft_mask=drafts, sinks=sinks, backend=backend)
-    sw.mla_sparse(q, cache, table[..., None], scale=1.0, sinks=sinks, backend=backend)
-    for positions in (table, table.long()):
-        sw.mla_append(cache, torch.zeros(2, 1, 1, DIM, dtype=dtype), table, positions, backend=backend)
 
 
 def _rotate(dtype: torch.dtype, width: int) -> None:

@@ -1,5 +1,5 @@
 """Collectives that carry their compute with them. Other operations may call what is named here."""
 
-from spanwise.collectives._exchange import gather_heads, merge_heads
+from spanwise.collectives._exchange import attend_across
 
-__all__ = ["gather_heads", "merge_heads"]
+__all__ = ["attend_across"]

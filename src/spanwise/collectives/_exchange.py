@@ -1,5 +1,6 @@
 """The all-to-all of small tensors, and the merge of partial attention results that rides on it."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -62,10 +63,10 @@ def merge_across(
     if sinks is not None:
         check_layout("sinks", sinks, FLOATS, own_heads=heads // ranks.size)
     compare_calls(ranks, "merge_across", "out", out, lambda: {"backward": needs_gradient(out, lse)})
-    return merge_heads(out, lse, ranks, sinks, backend)
+    return _merge_heads(out, lse, ranks, sinks, backend)
 
 
-def merge_heads(
+def _merge_heads(
     out: Tensor, lse: Tensor, ranks: Ranks, sinks: Tensor | None, backend: str | None = None
 ) -> tuple[Tensor, Tensor]:
     # The fused kernel keeps none of the partial results, which a backward needs.
@@ -84,11 +85,26 @@ def _exchange_then_merge(
     return merge(outs.unflatten(3, (own, dim)).unbind(2), lses.unflatten(2, (own, tokens)).unbind(1), sinks=sinks)
 
 
-def gather_heads(x: Tensor, ranks: Ranks) -> Tensor:
+def _gather_heads(x: Tensor, ranks: Ranks) -> Tensor:
     """[batch, tokens, heads, dim] from every rank, with their heads side by side."""
     batch, tokens, heads, dim = x.shape
     (gathered,) = exchange_op([x.flatten(2)[:, :, None].expand(-1, -1, ranks.size, -1)], ranks.name, None)
     return gathered.view(batch, tokens, ranks.size * heads, dim)
+
+
+def attend_across(
+    q: Tensor, sinks: Tensor | None, ranks: Ranks, attend: Callable[[Tensor], Sequence[Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """Gathers q, attends with all the heads to this rank's tokens, and merges each head's partials on its own rank.
+
+    `attend` returns a float32 output and its LSE. A ragged q has no batch axis, and then neither have they.
+    """
+    if q.ndim == 4:
+        out, lse = attend(_gather_heads(q, ranks))[:2]
+        return _merge_heads(out, lse, ranks, sinks)
+    out, lse = attend(_gather_heads(q[None], ranks)[0])[:2]
+    out, lse = _merge_heads(out[None], lse[None], ranks, sinks)
+    return out[0], lse[0]
 
 
 @torch.library.custom_op("spanwise::exchange", mutates_args=())

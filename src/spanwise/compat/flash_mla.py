@@ -104,7 +104,7 @@ def _dense(
     kv_heads = cache.shape[2]
     if kv_heads == 0 or q.shape[2] % kv_heads:
         raise ValueError(f"k_cache has {kv_heads} heads, which does not divide q's {q.shape[2]}")
-    check_cache(cache[:, :, :1], "q", q, "k_cache")
+    check_cache(cache[:, :, :1], "q", q, "k_cache", takes_plain=False)
     check_tensors(q=q, block_table=table, cache_seqlens=lengths)
     check_lengths(lengths, table, cache, q.shape[0], Sharding(), "cache_seqlens")
     each_sinks = [None] * kv_heads if sinks is None else sinks.tensor_split(kv_heads)
@@ -127,7 +127,7 @@ def _source(q: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
     """Checks a cache, its indices and their counts, under the caller's names. Returns the cache and kept indices."""
     (cache_name, cache), (indices_name, indices), (counts_name, counts) = named.items()
     check_tensors(q=q, **{name: x for name, x in named.items() if x is not None})
-    check_cache(cache, "q", q, cache_name)
+    check_cache(cache, "q", q, cache_name, takes_plain=False)
     check_layout(indices_name, indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
     if counts is not None:
         check_layout(counts_name, counts, INTEGERS, batch=q.shape[0])

@@ -5,14 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._comm.group import compare_calls, digests, ranks_of
+from spanwise._comm.group import compare_calls, ranks_of, request_digests
 from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks
-from spanwise._core.dtypes import FLOATS, autocast_for_cache
-from spanwise._kernels.page_checks import INTEGERS, check_interleave, check_lengths, check_tensors
+from spanwise._core.dtypes import FLOATS, autocast_for_cache, wide_dtype
+from spanwise._kernels.cache_calls import by_kind, delivered, given
+from spanwise._kernels.page_checks import (
+    INTEGERS,
+    check_batch,
+    check_interleave,
+    check_lengths,
+    check_out,
+    check_raggedness,
+    check_tensors,
+)
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.eager import is_plain, is_unobserved
 from spanwise._runtime.tracing import Traced
-from spanwise.collectives import gather_heads, merge_heads
+from spanwise.collectives import attend_across
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES
 from spanwise.mla._format import BYTES, DIM, LATENT
@@ -28,9 +37,13 @@ def mla_decode(
     *,
     scale: float,
     v_dim: int = LATENT,
+    cu_seqlens_q: Tensor | None = None,
     causal: bool = True,
     draft_mask: Tensor | None = None,
     sinks: Tensor | None = None,
+    kv_scale: float | Tensor | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
     group: Any = None,
     interleave: int = 1,
@@ -39,14 +52,19 @@ def mla_decode(
     """Attends from each sequence's newest tokens to all of its cached ones. A row that sees no key gives 0 and -inf.
 
     Args:
-        q: [batch, new tokens, heads, dim], with the key projection absorbed.
-        cache: [pages, page_size, 1, dim] in q's dtype, or the FP8 form. A token is the key of every head, and its first
+        q: [batch, new tokens, heads, dim], or with `cu_seqlens_q` [tokens, heads, dim]. The key projection is absorbed.
+        cache: [pages, page_size, 1, dim] in q's dtype, or an FP8 form. A token is the key of every head, and its first
             `v_dim` channels are the value.
         block_table: int [batch, pages of a sequence]. Entries past a sequence's length may hold anything.
         lengths: int [batch]. They include the new tokens, so append those first.
+        cu_seqlens_q: int [batch + 1], from 0: where each sequence's queries start. Rows past the last are padding.
         causal: hide the later new tokens from each.
-        draft_mask: bool [batch or 1, new tokens, new tokens], True = visible. It replaces `causal`.
+        draft_mask: bool [batch or 1, new tokens, new tokens], True = visible. It replaces `causal`. With
+            `cu_seqlens_q` it is as in `paged_attention`.
         sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        kv_scale: a plain FP8 cache's value times this is the real one. A number, or a float32 tensor of one value.
+        out: where to write the output.
+        out_dtype: that of `out`, or else q's; float32 for a partial result that `merge` will combine.
         batch_invariant: make a sequence's bits independent of the rest of its batch.
         group: the ranks that share the cache's tokens, and all make this call. `lengths` is then global, the cache and
             its table are this rank's, and q, `sinks` and the results hold this rank's heads.
@@ -54,13 +72,16 @@ def mla_decode(
         backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
 
     Returns:
-        The output, [batch, new tokens, heads, v_dim], and the LSE, float32 [batch, heads, new tokens].
+        The output, in q's shape with `v_dim`, and the LSE: float32 [batch, heads, new tokens], or [heads, tokens].
     """
-    tensors = (q, _as_bytes(cache), block_table, lengths, draft_mask, sinks)
-    options = (scale, v_dim, causal, batch_invariant, interleave, backend)
+    kv_scale, kv_number = by_kind(kv_scale)
+    tensors = (q, _as_bytes(cache), block_table, lengths, cu_seqlens_q, draft_mask, sinks, kv_scale, out)
+    options = (scale, v_dim, causal, kv_number, out_dtype, batch_invariant, interleave, backend)
     if group is None and is_plain(*tensors):
-        return _traced_decode(*tensors, *options)
-    return _decode(*tensors, *options, group)
+        result, lse = _traced_decode(*tensors, *options)
+    else:
+        result, lse = _decode(*tensors, *options, group)
+    return delivered(result, out), lse
 
 
 def _decode(
@@ -68,38 +89,42 @@ def _decode(
     cache: Tensor,
     block_table: Tensor,
     lengths: Tensor,
+    cu_seqlens_q: Tensor | None,
     draft_mask: Tensor | None,
     sinks: Tensor | None,
+    kv_scale: Tensor | None,
+    out: Tensor | None,
     scale: float,
     v_dim: int,
     causal: bool,
+    kv_number: float | None,
+    out_dtype: torch.dtype | None,
     batch_invariant: bool,
     interleave: int,
     backend: BackendName | None,
     group: Any = None,
-) -> tuple[Tensor, Tensor]:
-    drafts = {} if draft_mask is None else {"draft_mask": draft_mask}
-    q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **drafts)
-    batch, tokens = q.shape[:2]
+) -> tuple[Tensor | None, Tensor]:
+    """The output is None if it is already in `out`."""
+    optional = given(cu_seqlens_q=cu_seqlens_q, draft_mask=draft_mask, kv_scale=kv_scale, out=out)
+    q = _prepare(q, cache, sinks, scale, v_dim, backend, block_table=block_table, lengths=lengths, **optional)
     ranks = ranks_of(group)
     sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
-    check_lengths(lengths, block_table, cache, batch, sharding)
-    if draft_mask is not None:
-        entries = 1 if draft_mask.ndim and draft_mask.shape[0] == 1 else batch
-        check_layout("draft_mask", draft_mask, (torch.bool,), batch=entries, queries=tokens, keys=tokens)
-    keys = (block_table, lengths, draft_mask, bool(causal), tuple(sharding))
+    check_lengths(lengths, block_table, cache, check_batch(q, lengths, cu_seqlens_q, draft_mask), sharding)
+    out_dtype = check_out(out, out_dtype, q, v_dim)
+    keys = (cache, block_table, lengths, draft_mask, bool(causal), tuple(sharding))
     options = (float(scale), bool(batch_invariant), v_dim)
+    rest: tuple[Any, ...] = (backend, cu_seqlens_q, kv_scale, _checks.check_kv_scale(kv_scale, kv_number, cache))
     if ranks.size == 1:
-        decode = _ops.decode if is_unobserved(q, cache, block_table, lengths, draft_mask, sinks) else _ops.decode_op
-        out, lse, _ = decode(q, cache, *keys, sinks, *options, q.dtype, backend)
-        return out, lse
-    # A rank attends for all the heads, so its options shape the others' results.
+        if not is_unobserved(q, cache, block_table, lengths, sinks, *optional.values()):
+            return _ops.decode_op(q, *keys, sinks, *options, out_dtype, *rest)[:2]
+        result, lse, _ = _ops.decode_into(out, q, *keys, sinks, *options, out_dtype, *rest)
+        return None if result is out else result, lse
+    # A rank attends for all the heads, so its options shape the others' results. Its cache's scale is its own.
     shared = {"scale": float(scale), "v_dim": v_dim, "causal": bool(causal), "interleave": sharding.interleave}
-    compare_calls(ranks, "mla_decode", "q", q, lambda: shared | digests(batch, lengths=lengths, **drafts))
-    wide = torch.promote_types(q.dtype, torch.float32)
-    out, lse, _ = _ops.decode_op(gather_heads(q, ranks), cache, *keys, None, *options, wide, backend)
-    out, lse = merge_heads(out, lse, ranks, sinks)
-    return out.to(q.dtype), lse
+    compare_calls(ranks, "mla_decode", "q", q, lambda: shared | request_digests(lengths, cu_seqlens_q, draft_mask))
+    partial = (*keys, None, *options, wide_dtype(q.dtype), *rest)
+    result, lse = attend_across(q, sinks, ranks, lambda whole: _ops.decode_op(whole, *partial))
+    return result.to(out_dtype), lse
 
 
 _traced_decode = Traced(_decode)
@@ -113,6 +138,7 @@ def mla_sparse(
     scale: float,
     v_dim: int = LATENT,
     sinks: Tensor | None = None,
+    kv_scale: float | Tensor | None = None,
     batch_invariant: bool = False,
     backend: BackendName | None = None,
 ) -> tuple[Tensor, Tensor]:
@@ -122,7 +148,7 @@ def mla_sparse(
         indices: int [batch, tokens, topk], each `page * page_size + offset`. One that is negative or past the cache is
             skipped, and one that repeats counts again.
     """
-    out, lse, _ = attend_sparsely(q, cache, indices, scale, v_dim, sinks, batch_invariant, backend)
+    out, lse, _ = attend_sparsely(q, cache, indices, scale, v_dim, sinks, batch_invariant, backend, kv_scale=kv_scale)
     return out, lse
 
 
@@ -136,12 +162,12 @@ def attend_sparsely(
     batch_invariant: bool = False,
     backend: BackendName | None = None,
     out_dtype: torch.dtype | None = None,
+    kv_scale: float | Tensor | None = None,
 ) -> Result:
-    tensors = (q, _as_bytes(cache), indices, sinks)
-    options = (scale, v_dim, batch_invariant, backend, out_dtype)
-    if is_plain(*tensors):
-        return Result(*_traced_sparse(*tensors, *options))
-    return Result(*_sparse(q, tensors[1], indices, sinks, *options))
+    kv_scale, kv_number = by_kind(kv_scale)
+    tensors = (q, _as_bytes(cache), indices, sinks, kv_scale)
+    options: tuple[Any, ...] = (scale, v_dim, kv_number, batch_invariant, backend, out_dtype)
+    return Result(*(_traced_sparse if is_plain(*tensors) else _sparse)(*tensors, *options))
 
 
 def _sparse(
@@ -149,17 +175,19 @@ def _sparse(
     cache: Tensor,
     indices: Tensor,
     sinks: Tensor | None,
+    kv_scale: Tensor | None,
     scale: float,
     v_dim: int,
+    kv_number: float | None,
     batch_invariant: bool,
     backend: BackendName | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices)
+    q = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices, **given(kv_scale=kv_scale))
     check_layout("indices", indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
     options = (float(scale), bool(batch_invariant), v_dim, out_dtype or q.dtype, backend)
-    sparse = _ops.sparse if is_unobserved(q, cache, indices, sinks) else _ops.sparse_op
-    return sparse(q, cache, indices, sinks, *options)
+    sparse = _ops.sparse if is_unobserved(q, cache, indices, sinks, kv_scale) else _ops.sparse_op
+    return sparse(q, cache, indices, sinks, *options, kv_scale, _checks.check_kv_scale(kv_scale, kv_number, cache))
 
 
 _traced_sparse = Traced(_sparse)
@@ -171,19 +199,22 @@ def mla_append(
     block_table: Tensor,
     positions: Tensor,
     *,
+    kv_scale: float | Tensor | None = None,
     group: Any = None,
     interleave: int = 1,
     backend: BackendName | None = None,
 ) -> None:
-    """Writes tokens into a paged cache, and quantises them if it is in the FP8 form.
+    """Writes tokens into a paged cache, and quantises them if it is FP8.
 
     Args:
         kv: [batch, tokens, dim] or [batch, tokens, 1, dim]: the latent, then the rotated key.
         block_table: int [batch, pages of a sequence].
         positions: int [batch, tokens]: each token's place in its sequence. A negative one is skipped.
+        kv_scale: as in `mla_decode`. A value beyond 448 times it is stored as that much.
         group, interleave: as in `mla_decode`. Positions are global, and each rank keeps its own. Nothing is sent.
     """
-    check_tensors(cache=cache, kv=kv, block_table=block_table, positions=positions)
+    kv_scale, kv_number = by_kind(kv_scale)
+    check_tensors(cache=cache, kv=kv, block_table=block_table, positions=positions, **given(kv_scale=kv_scale))
     kv = autocast_for_cache(kv[:, :, None] if kv.ndim == 3 else kv, cache)
     check_layout("kv", kv, FLOATS, batch=None, tokens=None, heads=1, dim=None)
     _checks.check_cache(cache, "kv", kv)
@@ -193,17 +224,18 @@ def mla_append(
     ranks = ranks_of(group)
     sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
     _checks.check_positions(positions, block_table, cache, sharding)
-    _ops.append_op(cache, kv, block_table, positions, list(sharding), backend)
+    kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache)
+    _ops.append_op(cache, kv, block_table, positions, list(sharding), backend, kv_scale, kv_factor)
 
 
 def quantize_mla_cache(kv: Tensor) -> Tensor:
-    """[..., 576] to the FP8 form, uint8 [..., 656]: 512 e4m3 values, 4 float32 scales and 64 bfloat16 values."""
+    """[..., 576] to the grouped FP8 form, uint8 [..., 656]: 512 e4m3 values, 4 float32 scales, 64 bfloat16 values."""
     _check_last_axis("kv", kv, FLOATS, DIM)
     return _ops.quantize_op(kv)
 
 
 def dequantize_mla_cache(raw: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """The FP8 form, [..., 656], to [..., 576]."""
+    """The grouped FP8 form, [..., 656], to [..., 576]."""
     _check_last_axis("raw", raw, BYTE_TYPES, BYTES)
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}, and must be bfloat16, float16, float32 or float64")
@@ -225,9 +257,12 @@ def _as_bytes(cache: Any) -> Any:
 
 def _prepare(q: Any, cache: Any, sinks: Any, scale: Any, v_dim: Any, backend: Any, **others: Any) -> Tensor:
     """Checks what dense and sparse attention share. Returns q as the ops take it."""
-    check_tensors(q=q, cache=cache, **others, **({} if sinks is None else {"sinks": sinks}))
+    check_tensors(q=q, cache=cache, **others, **given(sinks=sinks))
     q = autocast_for_cache(q, cache)
-    check_layout("q", q, FLOATS, batch=None, tokens=None, heads=None, dim=None)
+    is_ragged = "cu_seqlens_q" in others
+    if "lengths" in others:
+        check_raggedness(q, is_ragged)
+    check_layout("q", q, FLOATS, **({} if is_ragged else {"batch": None}), tokens=None, heads=None, dim=None)
     _checks.check_cache(cache, "q", q)
     _checks.check_v_dim(v_dim, q)
     check_sinks(sinks, q)

@@ -1,4 +1,7 @@
-"""The FP8 cache's stored format, in plain PyTorch. `_triton/_fp8.py` computes the same bits in a kernel."""
+"""The *grouped* FP8 cache's stored format, in plain PyTorch. `_triton/_fp8.py` computes the same bits in a kernel.
+
+A *plain* FP8 cache has one e4m3 for each channel, and one scale for them all.
+"""
 
 import torch
 from torch import Tensor
@@ -40,3 +43,11 @@ def decode(raw: Tensor) -> Tensor:
 
 def _fields(raw: Tensor) -> tuple[Tensor, ...]:
     return raw.tensor_split([SCALES_AT, ROPE_AT], -1)
+
+
+def is_grouped(cache: Tensor) -> bool:
+    return cache.itemsize == 1 and cache.shape[-1] == BYTES
+
+
+def is_plain_fp8(cache: Tensor) -> bool:
+    return cache.itemsize == 1 and cache.shape[-1] != BYTES

@@ -2,19 +2,20 @@
 
 import functools
 import importlib
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from spanwise._kernels.page_checks import check_reach
+from spanwise._kernels.page_checks import check_reach, check_rows
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.device import made_current
 from spanwise._runtime.warn import warn_once
 from spanwise.mla import _format, _hopper
 from spanwise.mla._checks import check_alignment, is_aligned
-from spanwise.mla._problem import Backend, Paged, Problem, Result
+from spanwise.mla._problem import Backend, CacheScale, Paged, Problem, Result
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 
 register(
@@ -34,45 +35,47 @@ def _load(backend: BackendName) -> Backend:
 
 def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
     return Needs(
-        "mla", x.device, x.dtype, int(x.shape[3]), v_dim, () if is_aligned(cache, 16) else ("unaligned cache",)
+        "mla", x.device, x.dtype, int(x.shape[-1]), v_dim, () if is_aligned(cache, 16) else ("unaligned cache",)
     )
 
 
-def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
-    batch, tokens, heads, _ = q.shape
-    lse, row_max = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    return q.new_empty(batch, tokens, heads, v_dim, dtype=out_dtype), lse, row_max
+def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype, into: Tensor | None = None) -> Result:
+    *batch, tokens, heads, _ = q.shape
+    lse = q.new_empty(*batch, heads, tokens, dtype=torch.float32)
+    row_max = q.new_empty(lse.shape if batch else (0,), dtype=torch.float32)
+    if into is None or not into.is_contiguous():
+        into = q.new_empty(*q.shape[:-1], v_dim, dtype=out_dtype)
+    return Result(into, lse, row_max)
 
 
 def _attend(
     q: Tensor,
     cache: Tensor,
+    cache_scale: CacheScale,
     keys: Paged | Tensor,
     sinks: Tensor | None,
     scale: float,
     batch_invariant: bool,
-    v_dim: int,
-    out_dtype: torch.dtype,
+    result: Result,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> None:
     check_alignment(cache)
-    needs = _needs(q, cache, v_dim)
+    needs = _needs(q, cache, int(result.out.shape[-1]))
     target = target_for(choose(needs, backend), q.device)
     if backend is None and needs.features and refusal("hopper", needs._replace(features=())) is None:
         warn_once(
             "spanwise is using its far slower 'triton' back end for MLA, as the cache's tokens are not each in one "
             "piece at a multiple of 16 bytes. Give the cache a tensor of its own, or name backend='triton'"
         )
-    result = _allocate(q, v_dim, out_dtype)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
-        problem = Problem(q, cache, keys, scale, sinks, batch_invariant, target)
+        problem = Problem(q, cache, cache_scale, keys, scale, sinks, batch_invariant, target)
         with made_current(q.device):
-            serve(needs, backend, lambda name: _load(name).attend(problem, Result(*result)))
-    return result
+            serve(needs, backend, lambda name: _load(name).attend(problem, result))
 
 
-def decode(
+def decode_into(
+    into: Tensor | None,
     q: Tensor,
     cache: Tensor,
     block_table: Tensor,
@@ -86,11 +89,43 @@ def decode(
     v_dim: int,
     out_dtype: torch.dtype,
     backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A `Result` over the keys that this rank holds. `dealing` is a `Sharding`; the op's schema fixes its name."""
+    cu_seqlens_q: Tensor | None,
+    kv_scale: Tensor | None,
+    kv_factor: float,
+) -> Result:
+    """Over the keys that this rank holds. The output is `into`, if that is contiguous."""
     check_reach("block_table", block_table, cache.shape[1])
-    paged = Paged(block_table, lengths, causal, draft_mask, Sharding(*dealing))
-    return _attend(q, cache, paged, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
+    result = _allocate(q, v_dim, out_dtype, into)
+    if cu_seqlens_q is not None:
+        check_rows(q)
+    paged = Paged(block_table, lengths, causal, draft_mask, Sharding(*dealing), cu_seqlens_q)
+    filled = result if cu_seqlens_q is None else result._replace(row_max=None)
+    _attend(q, cache, CacheScale(kv_scale, kv_factor), paged, sinks, scale, batch_invariant, filled, backend)
+    return result
+
+
+def _decode(
+    q: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    draft_mask: Tensor | None,
+    causal: bool,
+    dealing: Sequence[int],
+    sinks: Tensor | None,
+    scale: float,
+    batch_invariant: bool,
+    v_dim: int,
+    out_dtype: torch.dtype,
+    backend: str | None,
+    cu_seqlens_q: Tensor | None = None,
+    kv_scale: Tensor | None = None,
+    kv_factor: float = 1.0,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`dealing` is a `Sharding`; the op's schema fixes its name."""
+    keys, options = (block_table, lengths, draft_mask, causal, dealing), (scale, batch_invariant, v_dim, out_dtype)
+    out, lse, row_max = decode_into(None, q, cache, *keys, sinks, *options, backend, cu_seqlens_q, kv_scale, kv_factor)
+    return out, lse, row_max
 
 
 def sparse(
@@ -103,35 +138,53 @@ def sparse(
     v_dim: int,
     out_dtype: torch.dtype,
     backend: str | None,
+    kv_scale: Tensor | None = None,
+    kv_factor: float = 1.0,
 ) -> tuple[Tensor, Tensor, Tensor]:
     check_reach("indices", indices, 1)
-    return _attend(q, cache, indices, sinks, scale, batch_invariant, v_dim, out_dtype, backend)
+    out, lse, row_max = result = _allocate(q, v_dim, out_dtype)
+    _attend(q, cache, CacheScale(kv_scale, kv_factor), indices, sinks, scale, batch_invariant, result, backend)
+    return out, lse, row_max
 
 
-def _fake_attend(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    *_, v_dim, out_dtype, _ = arguments
-    return _allocate(q, v_dim, out_dtype)
+def _fake_of(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:
+    signature = inspect.signature(function)
+
+    def fake(*arguments: Any) -> tuple[Tensor, ...]:
+        named = dict(zip(signature.parameters, arguments, strict=False))
+        return tuple(_allocate(named["q"], named["v_dim"], named["out_dtype"]))
+
+    return fake
 
 
-decode_op = torch.library.custom_op("spanwise::mla_decode", decode, mutates_args=())
+decode_op = torch.library.custom_op("spanwise::mla_decode", _decode, mutates_args=())
 sparse_op = torch.library.custom_op("spanwise::mla_sparse", sparse, mutates_args=())
-decode_op.register_fake(_fake_attend)
-sparse_op.register_fake(_fake_attend)
+decode_op.register_fake(_fake_of(_decode))
+sparse_op.register_fake(_fake_of(sparse))
 
 
 @torch.library.custom_op("spanwise::mla_append", mutates_args=["cache"])
 def append_op(
-    cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, dealing: list[int], backend: str | None
+    cache: Tensor,
+    kv: Tensor,
+    block_table: Tensor,
+    positions: Tensor,
+    dealing: list[int],
+    backend: str | None,
+    kv_scale: Tensor | None = None,
+    kv_factor: float = 1.0,
 ) -> None:
     check_alignment(cache)
     check_reach("block_table", block_table, cache.shape[1])
     needs = _needs(kv, cache, _format.LATENT)
     choose(needs, backend)
     if kv.numel():
-        cache = cache if cache.itemsize > 1 else cache.view(torch.uint8)
+        cache, scale = cache if cache.itemsize > 1 else cache.view(torch.uint8), CacheScale(kv_scale, kv_factor)
         with made_current(kv.device):
             serve(
-                needs, backend, lambda name: _load(name).append(cache, kv, block_table, positions, Sharding(*dealing))
+                needs,
+                backend,
+                lambda name: _load(name).append(cache, scale, kv, block_table, positions, Sharding(*dealing)),
             )
 
 

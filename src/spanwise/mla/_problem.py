@@ -1,6 +1,6 @@
 """What every MLA back end is given, and what it must provide."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -17,17 +17,26 @@ class Paged(NamedTuple):
     """[B], global, with the new tokens."""
     causal: bool
     draft_mask: Tensor | None
-    """bool [B|1, Sq, Sq]. It overrides `causal`."""
+    """bool [B|1, S, S]. It overrides `causal` in each sequence of at most S queries."""
     sharding: Sharding
+    cu_seqlens_q: Tensor | None
+
+
+class CacheScale(NamedTuple):
+    """What the values of a plain FP8 cache are multiplied by: the tensor's one value, or if that is None the number."""
+
+    tensor: Tensor | None
+    number: float
 
 
 class Problem(NamedTuple):
     """Checked inputs, with any strides. q is not empty."""
 
     q: Tensor
-    """[B, Sq, H, D]."""
+    """[B, Sq, H, D], or with `cu_seqlens_q` [T, H, D]."""
     cache: Tensor
-    """[pages, page_size, 1, D] in q's dtype, or the FP8 form in uint8."""
+    """[pages, page_size, 1, D] in q's dtype, or either FP8 form in uint8."""
+    cache_scale: CacheScale
     keys: Paged | Tensor
     """The tensor is [B, Sq, topk] of slots."""
     scale: float
@@ -41,15 +50,17 @@ class Result(NamedTuple):
     """All are contiguous."""
 
     out: Tensor
-    """[B, Sq, H, v_dim]."""
+    """In q's shape, with v_dim."""
     lse: Tensor
-    """float32 [B, H, Sq], without the sinks."""
-    row_max: Tensor
-    """Likewise: each row's largest scaled score."""
+    """float32 [B, H, Sq] or [H, T], without the sinks."""
+    row_max: Any
+    """Likewise: each row's largest scaled score. It is None with ragged queries."""
 
 
 class Backend(Protocol):
     def attend(self, problem: Problem, result: Result) -> None: ...
 
-    def append(self, cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
+    def append(
+        self, cache: Tensor, scale: CacheScale, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding
+    ) -> None:
         """kv is [B, S, 1, D] and not empty, and `positions` is [B, S]. A token with no slot here is skipped."""

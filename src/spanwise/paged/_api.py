@@ -6,14 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._comm.group import Ranks, compare_calls, digests, ranks_of
+from spanwise._comm.group import compare_calls, ranks_of, request_digests
 from spanwise._core.checks import cap_in_range, check_layout, check_scale, check_sinks, count
 from spanwise._core.dtypes import autocast_for_cache, wide_dtype
-from spanwise._kernels.page_checks import INTEGERS, check_interleave, check_tensors
+from spanwise._kernels.cache_calls import by_kind, delivered, given
+from spanwise._kernels.page_checks import (
+    INTEGERS,
+    check_cache_scale,
+    check_interleave,
+    check_out,
+    check_tensors,
+    check_writable,
+)
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.eager import is_plain, is_unobserved
 from spanwise._runtime.tracing import Traced
-from spanwise.collectives import gather_heads, merge_heads
+from spanwise.collectives import attend_across
 from spanwise.paged import _checks, _ops
 from spanwise.paged._problem import Options
 from spanwise.platform._choice import BackendName, check_backend
@@ -74,7 +82,7 @@ def paged_attention(
     Returns:
         The output, in q's shape with `v_dim`, and the LSE: float32 [batch, heads, queries], or [heads, tokens].
     """
-    (k_scale, k_number), (v_scale, v_number) = _by_kind(k_scale), _by_kind(v_scale)
+    (k_scale, k_number), (v_scale, v_number) = by_kind(k_scale), by_kind(v_scale)
     caches = _ops.as_bytes(k_cache, v_cache)
     tensors = (q, *caches, block_table, lengths, cu_seqlens_q, draft_mask, sinks, k_scale, v_scale, out)
     options = (causal, window, scale, softcap, k_number, v_number, out_dtype, batch_invariant, interleave, backend)
@@ -82,13 +90,7 @@ def paged_attention(
         result, lse = _traced_attend(*tensors, *options)
     else:
         result, lse = _attend(*tensors, *options, group)
-    if out is None:
-        return result, lse
-    if result is None:
-        # Autograd did not see the kernels write it.
-        torch.autograd.graph.increment_version(out)
-        return out, lse
-    return out.copy_(result), lse
+    return delivered(result, out), lse
 
 
 def _attend(
@@ -116,9 +118,9 @@ def _attend(
     group: Any = None,
 ) -> tuple[Any, Tensor]:
     """The output is None if it is already in `out`."""
-    optional = _given(cu_seqlens_q=cu_seqlens_q, draft_mask=draft_mask, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
+    optional = given(cu_seqlens_q=cu_seqlens_q, draft_mask=draft_mask, sinks=sinks, k_scale=k_scale, v_scale=v_scale)
     check_tensors(
-        q=q, k_cache=k_cache, v_cache=v_cache, block_table=block_table, lengths=lengths, **optional, **_given(out=out)
+        q=q, k_cache=k_cache, v_cache=v_cache, block_table=block_table, lengths=lengths, **optional, **given(out=out)
     )
     q, ranks = autocast_for_cache(q, k_cache), ranks_of(group)
     _checks.check_caches(k_cache, v_cache)
@@ -131,10 +133,10 @@ def _attend(
     options = Options(
         bool(causal),
         None if window is None else min(count("window", window), _WIDEST_WINDOW),
-        scale * _checks.check_cache_scale("k_scale", k_scale, k_number, k_cache),
+        scale * check_cache_scale("k_scale", k_scale, k_number, k_cache),
         None if softcap is None else cap_in_range(softcap, q.dtype),
-        _checks.check_cache_scale("v_scale", v_scale, v_number, v_cache),
-        _checks.check_out(out, out_dtype, q, v_cache.shape[3]),
+        check_cache_scale("v_scale", v_scale, v_number, v_cache),
+        check_out(out, out_dtype, q, v_cache.shape[3]),
         bool(batch_invariant),
         *Sharding(ranks.rank, ranks.size, check_interleave(interleave)),
         backend,
@@ -151,8 +153,14 @@ def _attend(
             "softcap": options.softcap,
         }
         shared |= {"interleave": options.interleave, "kv_heads": k_cache.shape[2], "v_dim": v_cache.shape[3]}
-        compare_calls(ranks, "paged_attention", "q", q, lambda: shared | _digests(lengths, cu_seqlens_q, draft_mask))
-        return _attend_across(q, keys, sinks, (k_scale, v_scale), options, ranks)
+        compare_calls(
+            ranks, "paged_attention", "q", q, lambda: shared | request_digests(lengths, cu_seqlens_q, draft_mask)
+        )
+        partial = (*keys, None, k_scale, v_scale, options._replace(out_dtype=wide_dtype(q.dtype)))
+        result, lse = attend_across(
+            q, sinks, ranks, lambda whole: _ops.attend_op.registered(*_ops.attend_op.spread((whole, *partial)))
+        )
+        return result.to(options.out_dtype), lse
     tensors = (q, *keys, sinks, k_scale, v_scale)
     if not is_unobserved(*tensors, out):
         return _ops.attend_op.registered(*_ops.attend_op.spread((*tensors, options)))
@@ -160,23 +168,6 @@ def _attend(
 
 
 _traced_attend = Traced(_attend)
-
-
-def _attend_across(
-    q: Tensor, keys: tuple[Any, ...], sinks: Tensor | None, scales: tuple[Any, ...], options: Options, ranks: Ranks
-) -> tuple[Tensor, Tensor]:
-    """Gathers q, attends with all the heads to this rank's tokens, and merges each head's partials on its own rank."""
-    is_ragged, partial = q.ndim == 3, options._replace(out_dtype=wide_dtype(q.dtype))
-    q = gather_heads(q[None], ranks)[0] if is_ragged else gather_heads(q, ranks)
-    out, lse = _ops.attend_op.registered(*_ops.attend_op.spread((q, *keys, None, *scales, partial)))
-    out, lse = merge_heads(out[None], lse[None], ranks, sinks) if is_ragged else merge_heads(out, lse, ranks, sinks)
-    out = out.to(options.out_dtype)
-    return (out[0], lse[0]) if is_ragged else (out, lse)
-
-
-def _digests(lengths: Tensor, cu_seqlens_q: Tensor | None, draft_mask: Tensor | None) -> dict[str, str]:
-    by_request = digests(len(lengths), **_given(lengths=lengths, draft_mask=draft_mask))
-    return by_request | digests(len(lengths) + 1, **_given(cu_seqlens_q=cu_seqlens_q))
 
 
 def paged_append(
@@ -198,7 +189,7 @@ def paged_append(
         slots: int [tokens], or [batch, tokens]: each is `page * page_size + offset`. A negative one is skipped.
         k_scale, v_scale: as in `paged_attention`. A value beyond 448 times its scale is stored as that much.
     """
-    (k_scale, k_number), (v_scale, v_number) = _by_kind(k_scale), _by_kind(v_scale)
+    (k_scale, k_number), (v_scale, v_number) = by_kind(k_scale), by_kind(v_scale)
     others = (k, v, slots, k_scale, v_scale)
     if is_plain(k_cache, v_cache, *others):
         _traced_append(*_ops.as_bytes(k_cache, v_cache), *others, k_number, v_number, backend)
@@ -219,7 +210,7 @@ def _append(
     v_number: float | None,
     backend: BackendName | None,
 ) -> None:
-    check_tensors(k_cache=k_cache, v_cache=v_cache, k=k, v=v, slots=slots, **_given(k_scale=k_scale, v_scale=v_scale))
+    check_tensors(k_cache=k_cache, v_cache=v_cache, k=k, v=v, slots=slots, **given(k_scale=k_scale, v_scale=v_scale))
     k, v = autocast_for_cache(k, k_cache), autocast_for_cache(v, v_cache)
     _checks.check_caches(k_cache, v_cache)
     leading = dict(zip(("batch", "tokens"), k.shape, strict=False)) if k.ndim == 4 else {"tokens": None}
@@ -227,23 +218,14 @@ def _append(
     leading = dict(zip(leading, k.shape, strict=False))
     _checks.check_fits("v", v, "v_cache", v_cache, **leading, kv_heads=k_cache.shape[2])
     check_layout("slots", slots, INTEGERS, **leading)
-    _checks.check_writable("k_cache", k_cache)
-    _checks.check_writable("v_cache", v_cache)
+    check_writable("k_cache", k_cache)
+    check_writable("v_cache", v_cache)
     check_backend(backend, "paged")
-    k_factor = _checks.check_cache_scale("k_scale", k_scale, k_number, k_cache)
-    v_factor = _checks.check_cache_scale("v_scale", v_scale, v_number, v_cache)
+    k_factor = check_cache_scale("k_scale", k_scale, k_number, k_cache)
+    v_factor = check_cache_scale("v_scale", v_scale, v_number, v_cache)
     _checks.check_slots(slots, k_cache)
     tensors = (k_cache, v_cache, k, v, slots, k_scale, v_scale)
     (_ops.append if is_plain(*tensors) else _ops.append_op)(*tensors, k_factor, v_factor, backend)
 
 
 _traced_append = Traced(_append)
-
-
-def _by_kind(scale: Any) -> tuple[Tensor | None, Any]:
-    """(the tensor, the number). A tensor is data, and a number an option."""
-    return (scale, None) if isinstance(scale, Tensor) else (None, scale)
-
-
-def _given(**tensors: Any) -> dict[str, Tensor]:
-    return {name: x for name, x in tensors.items() if x is not None}

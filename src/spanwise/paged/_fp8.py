@@ -29,8 +29,3 @@ def to_halves(even: tl.tensor, odd: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl
     powers, inverse = powers_for(tl.max(tl.maximum(tl.abs(even), tl.abs(odd)), AXIS))
     inverse = tl.expand_dims(inverse, AXIS)
     return (even * inverse).to(tl.float16), (odd * inverse).to(tl.float16), powers
-
-
-@triton.jit
-def factor_of(scale: tl.tensor, stride: tl.tensor, kv_head: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
-    return otherwise if scale is None else tl.load(scale + kv_head * stride)

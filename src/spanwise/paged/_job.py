@@ -10,6 +10,7 @@ import triton.language as tl
 
 from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, local_count
 from spanwise._kernels.split_kv.launch import SPLIT_ARGUMENTS
+from spanwise._kernels.split_kv.lists import Block, Rule, Schedule, end_key_of, first_key_of, first_new_of, read_block
 from spanwise._kernels.split_kv.partials import (
     INVARIANT_OFFSET,
     Outputs,
@@ -24,7 +25,6 @@ from spanwise._kernels.split_kv.partials import (
     store_acc,
 )
 from spanwise._kernels.split_kv.ranges import Range, Split, next_split, open_range, partial_of
-from spanwise.paged._schedule import Block, Rule, Schedule, end_key_of, first_key_of, first_new_of, read_block
 
 JOB_ARGUMENTS = [*SPLIT_ARGUMENTS, "is_listed", "kv_heads", "draft_stride", *Rule._fields, *PAGE_ARGUMENTS]
 """The integers that follow an attention kernel's `partials`. It should specialise on none."""

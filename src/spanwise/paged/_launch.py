@@ -5,20 +5,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise._kernels.blocks import Strided, strided
 from spanwise._kernels.pages import page_arguments
 from spanwise._kernels.scores import scoring_of
 from spanwise._kernels.split_kv.launch import Launch, split_launches
+from spanwise._kernels.split_kv.lists import FAR, Schedule, new_schedule
 from spanwise._kernels.split_kv.partials import Outputs, Rows
-from spanwise._runtime.launcher import Launcher
+from spanwise._kernels.split_kv.scheduler import Listing, fill_lists
 from spanwise.paged._problem import Problem
-from spanwise.paged._schedule import FAR, Schedule, new_schedule
-from spanwise.paged._scheduler import schedule_kernel
 from spanwise.platform._target import Target
 
-_schedule = Launcher(schedule_kernel)
-
-_SCHEDULE_CTAS, _INVARIANT_SPLITS = 64, 16
+_INVARIANT_SPLITS = 16
 
 
 class Tiling(NamedTuple):
@@ -49,15 +45,6 @@ class Blocks(NamedTuple):
         return self.schedule.extents if self.is_listed else None
 
 
-def pdl_options(target: Target) -> dict[str, bool]:
-    return {"launch_pdl": True} if target.is_hopper else {}
-
-
-def with_batch(x: Tensor) -> Strided:
-    """A ragged tensor is one batch entry."""
-    return strided(x) if x.ndim == 4 else Strided(x, 0, *x.stride())
-
-
 def scale_stride(scale: Tensor | None) -> int:
     return 0 if scale is None or scale.numel() == 1 else scale.stride()[0]
 
@@ -80,10 +67,10 @@ def _resident_ctas(target: Target, tiling: Tiling) -> int:
     return tiling.ctas * (64 if target.kind == "xpu" else target.sm_count)
 
 
-def _listing(problem: Problem, blocks: Blocks) -> tuple[int, ...]:
+def _listing(problem: Problem, blocks: Blocks) -> tuple[Schedule, Listing]:
     assert problem.target is not None
     ctas = _resident_ctas(problem.target, blocks.tiling) // _row_tiles(problem, blocks.tokens, blocks.tiling)
-    return blocks.tokens, blocks.capacity, max(ctas, 1), blocks.tiling.alignment
+    return blocks.schedule, Listing(blocks.tokens, blocks.capacity, max(ctas, 1), blocks.tiling.alignment)
 
 
 def schedule(
@@ -114,14 +101,8 @@ def schedule(
         few_cost *= int(-(-group // for_few.rows)) / int(-(-group // for_many.rows))
     else:
         few_cost = 0.0
-    pdl = pdl_options(target)
-    _schedule(
-        (1 if is_decode else min(target.sm_count + 1, _SCHEDULE_CTAS),),
-        *(lengths, boundaries, out, lse, few.schedule, many.schedule),
-        *(batch, tokens, heads, *_listing(problem, few), *_listing(problem, many), int(not is_invariant), few_cost),
-        *(*_rule_and_pages(problem), out.shape[-1], bool(pdl)),
-        **pdl,
-    )
+    lists = _listing(problem, few), _listing(problem, many)
+    fill_lists(target, lengths, boundaries, out, lse, *lists, _rule_and_pages(problem), not is_invariant, few_cost)
     return few, many
 
 

@@ -2,14 +2,13 @@
 
 import functools
 import importlib
-import math
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from spanwise._core.checks import with_positive_scale
-from spanwise._kernels.page_checks import check_reach
+from spanwise._kernels.page_checks import check_reach, check_rows
 from spanwise._runtime.device import made_current
 from spanwise._runtime.ops import Op
 from spanwise._runtime.warn import warn_once
@@ -17,9 +16,6 @@ from spanwise.paged import _hopper
 from spanwise.paged._checks import is_aligned
 from spanwise.paged._problem import FP8_LABELS, Backend, Options, Problem, Written
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
-
-_MOST_ROWS = 2**30
-"""The kernels count them in 32 bits."""
 
 register(
     "paged",
@@ -81,8 +77,7 @@ def attend(
 ) -> tuple[Any, Tensor]:
     """(out, lse) over the keys that this rank holds. The output is None if it could go straight `into` a tensor."""
     check_reach("block_table", block_table, k_cache.shape[1])
-    if (rows := math.prod(q.shape[:-1])) > _MOST_ROWS:
-        raise ValueError(f"q has {rows:,} rows (tokens times heads), over the limit of {_MOST_ROWS:,}")
+    check_rows(q)
     needs = _needs(q.dtype, k_cache, v_cache)
     target = target_for(choose(needs, options.backend), q.device)
     if options.backend is None and "unaligned cache" in needs.features:

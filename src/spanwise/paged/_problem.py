@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from spanwise._kernels.sharding import Sharding
+from spanwise._kernels.torch_fp8 import E4M3
 from spanwise.platform._target import Target
 
-E4M3, E4M3_MAX = torch.float8_e4m3fn, 448.0
 FP8_LABELS = (E4M3, torch.uint8)
 
 

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype, without_autocast
+from spanwise._kernels.torch_fp8 import E4M3, quantize
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero, modify
-from spanwise.paged._problem import E4M3, E4M3_MAX, Problem, Written
+from spanwise.paged._problem import Problem, Written
 from spanwise.platform._target import Target
 
 _QUERIES, _KEYS = 128, 2048
@@ -141,18 +142,11 @@ def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
                 outs[some], lses[some] = _attend(problem, readers, request, rows, queries[some])
 
 
-def _quantized(written: Written, tokens: Tensor) -> Tensor:
-    # PyTorch would multiply by a number's reciprocal, which rounds twice.
-    scale = tokens.new_full((), written.factor, dtype=torch.float32) if written.scale is None else written.scale
-    scaled = (tokens.float() / scale.view(-1, 1)).clamp(-E4M3_MAX, E4M3_MAX)
-    return scaled.to(E4M3).view(torch.uint8).masked_fill(~tokens.isfinite(), 0x7F)
-
-
 def append(keys: Written, values: Written, slots: Tensor, target: Target | None) -> None:
     (pages, page_size), slots = keys.cache.shape[:2], slots.long()
     is_here = (slots >= 0) & (slots < pages * page_size)
     slots = slots[is_here]
     for written in (keys, values):
         tokens = written.tokens[is_here]
-        stored = _quantized(written, tokens) if written.cache.dtype == torch.uint8 else tokens
+        stored = quantize(tokens, written.scale, written.factor) if written.cache.dtype == torch.uint8 else tokens
         written.cache[slots // page_size, slots % page_size] = stored

@@ -1,8 +1,8 @@
 """Divides the keys of a batch among a fixed number of CTAs. Each works out its own range, from the lengths.
 
 A sequence takes one *step* for each tile of keys, at least one, and a few more for its q and its result. As in
-stream-K, the steps of all the sequences are laid end to end and cut into equal *ranges*, unless whole sequences are
-nearly as even. For batch invariance each sequence is cut by itself instead. A range's part of a sequence is a *split*.
+stream-K, the steps of all the sequences are laid end to end and cut into equal *ranges*, unless whole sequences, or
+equal parts of each, are as even. Batch invariance always takes equal parts. A range's part of a sequence is a *split*.
 
 `cta` counts the `ctas` CTAs that take the same block of rows. `metadata_offset` is as in `Partials.metadata`.
 """
@@ -85,7 +85,42 @@ def _add(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _equal_part(pages: Pages, lengths: tl.tensor, cta: tl.tensor, parts: tl.tensor, KEYS: tl.constexpr) -> Range:
+    """Where each sequence has `parts` CTAs to itself."""
+    tiles = _tiles_for(_key_count(pages, lengths, cta // parts), KEYS)
+    size = tl.maximum((tiles + parts - 1) // parts, _MIN_RANGE)
+    start = size * (cta % parts)
+    return Range(cta // parts, start, tl.minimum(size, tiles - start).to(tl.int64), size, cta % parts)
+
+
+@triton.jit
 def _stream_k_range(
+    pages: Pages,
+    lengths: tl.tensor,
+    sequences: tl.tensor,
+    cta: tl.tensor,
+    total: tl.tensor,
+    size: tl.tensor,
+    offsets: tl.tensor,
+    KEYS: tl.constexpr,
+) -> Range:
+    start, scanned = size * cta, tl.cast(0, tl.int64)
+    sequence, step, left = cta * 0, start, tl.minimum(size, total - start)
+    for first in range(0, sequences, SCAN):
+        steps = _scan_steps(pages, lengths, offsets + first, sequences, KEYS)
+        reached = tl.minimum(tl.maximum(start - scanned, -1), 2**30).to(tl.int32)
+        is_before = (tl.associative_scan(steps, 0, _add) - _EXTRA_STEPS <= reached) & (steps > 0)
+        sequence += tl.sum(is_before.to(tl.int32), 0)
+        step -= tl.sum(tl.where(is_before, steps, 0), 0)
+        scanned += tl.sum(steps, 0)
+    # A range that starts on an extra step has no work in that sequence.
+    left += tl.minimum(step, 0)
+    step, size = tl.maximum(step, 0).to(tl.int32), tl.minimum(size, 2**30).to(tl.int32)
+    return Range(sequence, step, left, size, (step + size - 1) // size)
+
+
+@triton.jit
+def _balanced_range(
     pages: Pages,
     lengths: tl.tensor,
     sequences: tl.tensor,
@@ -101,21 +136,18 @@ def _stream_k_range(
         total, longest = total + tl.sum(steps, 0), tl.maximum(longest, tl.max(steps, 0))
         own += tl.sum(tl.where((offsets + first - cta * each).to(tl.uint32) < each.to(tl.uint32), steps, 0), 0)
     size = tl.maximum((total + ctas - 1) // ctas, tl.maximum(longest // (MAX_SPLITS - 1) + 1, _MIN_RANGE))
-    sequence, step, left = cta * each, zero, own
-    if each.to(tl.int64) * longest > size + size // _SPLIT_PART + _SPLIT_STEPS:
-        start, scanned = size * cta, zero
-        sequence, step, left = cta * 0, start, tl.minimum(size, total - start)
-        for first in range(0, sequences, SCAN):
-            steps = _scan_steps(pages, lengths, offsets + first, sequences, KEYS)
-            reached = tl.minimum(tl.maximum(start - scanned, -1), 2**30).to(tl.int32)
-            is_before = (tl.associative_scan(steps, 0, _add) - _EXTRA_STEPS <= reached) & (steps > 0)
-            sequence += tl.sum(is_before.to(tl.int32), 0)
-            step -= tl.sum(tl.where(is_before, steps, 0), 0)
-            scanned += tl.sum(steps, 0)
-    # A range that starts on an extra step has no work in that sequence.
-    left += tl.minimum(step, 0)
-    step, size = tl.maximum(step, 0).to(tl.int32), tl.minimum(size, 2**30).to(tl.int32)
-    return Range(sequence, step, left, size, (step + size - 1) // size)
+    parts = tl.minimum(ctas // tl.maximum(sequences, 1), MAX_SPLITS)
+    if each.to(tl.int64) * longest <= size + size // _SPLIT_PART + _SPLIT_STEPS:
+        kv_range = Range(cta * each, cta * 0, own, longest, cta * 0)
+    elif (parts > 1) & (longest - _EXTRA_STEPS <= size * parts):
+        # No CTA then ends one sequence and starts another, and there are fewer partials.
+        sequence, step, left, steps, before = _equal_part(
+            pages, lengths, tl.minimum(cta, sequences * parts - 1), parts, KEYS
+        )
+        kv_range = Range(sequence, step, tl.where(cta < sequences * parts, left, 0), steps, before)
+    else:
+        kv_range = _stream_k_range(pages, lengths, sequences, cta, total, size, offsets, KEYS)
+    return kv_range
 
 
 @triton.jit
@@ -131,13 +163,9 @@ def open_range(
 ) -> Range:
     """`offsets` counts to SCAN, in a layout that suits the caller."""
     if metadata_offset == INVARIANT_OFFSET:
-        splits = ctas // sequences
-        tiles = _tiles_for(_key_count(pages, lengths, cta // splits), KEYS)
-        size = tl.maximum((tiles + splits - 1) // splits, _MIN_RANGE)
-        start = size * (cta % splits)
-        kv_range = Range(cta // splits, start, tl.minimum(size, tiles - start).to(tl.int64), size, cta % splits)
+        kv_range = _equal_part(pages, lengths, cta, ctas // sequences, KEYS)
     else:
-        kv_range = _stream_k_range(pages, lengths, sequences, cta, ctas, offsets, KEYS)
+        kv_range = _balanced_range(pages, lengths, sequences, cta, ctas, offsets, KEYS)
     return kv_range
 
 

@@ -4,7 +4,8 @@ from spanwise._kernels.hopper.wgmma import accumulator, by_row
 from spanwise._kernels.split_kv.partials import Partials, normalize, partial_index, row_index, store_acc
 from spanwise._kernels.split_kv.ranges import Split, partial_of
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._shared import LATENT, ROWS, Job
+from spanwise.mla._hopper._shared import LATENT, ROWS, Job, dequantized
+from spanwise.mla._sequences import place_of
 
 
 @gluon.constexpr_function
@@ -32,15 +33,16 @@ def _axes(job: Job, acc: gl.tensor, FIRST: gl.constexpr) -> tuple[gl.tensor, gl.
 def store_partial(partials: Partials, job: Job, split: Split, acc: gl.tensor, FIRST: gl.constexpr) -> None:
     rows, dims = _axes(job, acc, FIRST)
     index = partial_index(job.max_partials, partial_of(split, job.cta, job.metadata_offset), rows)
-    store_acc(partials.acc, index, rows < job.shape.count, dims, acc, LATENT)
+    store_acc(partials.acc, index, rows < job.shape.count, dims, dequantized(job, acc), LATENT)
 
 
 @gluon.jit
 def store_result(
     out: gl.tensor, job: Job, sequence: gl.tensor, acc: gl.tensor, factors: gl.tensor, FIRST: gl.constexpr
 ) -> None:
-    values = normalize(acc, by_row(factors, acc)[:, None])
+    values = normalize(acc, by_row(dequantized(job, factors), acc)[:, None])
     if out.dtype.element_ty != gl.float32:
         values = gl.convert_layout(values.to(out.dtype.element_ty), _traded(acc.shape[1]))
     rows, dims = _axes(job, values, FIRST)
-    store_acc(out, row_index(job.shape, sequence, rows), rows < job.shape.count, dims, values, LATENT)
+    shape, sequence, origin = place_of(job.lists, job.shape, sequence)
+    store_acc(out, row_index(shape, sequence, origin + rows), origin + rows < shape.count, dims, values, LATENT)

@@ -5,19 +5,22 @@ scores and softmax, and hands the weights to the *value worker*. With at most 16
 """
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.fp8 import factor_of
 from spanwise._kernels.pages import Pages
 from spanwise._kernels.pdl import pdl_wait
+from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
-from spanwise._kernels.split_kv.ranges import SCAN, open_range
+from spanwise._kernels.split_kv.ranges import SCAN
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._few_rows import attend_few_rows
 from spanwise.mla._hopper._load_fp8 import load_fp8
 from spanwise.mla._hopper._load_gather import load_gather
 from spanwise.mla._hopper._load_tma import load_tma
 from spanwise.mla._hopper._score_worker import score_worker
-from spanwise.mla._hopper._shared import KEYS, ROWS, Job, Shared, allocate_shared
+from spanwise.mla._hopper._shared import KEYS, ROWS, Job, Shared, allocate_shared, dequantized
 from spanwise.mla._hopper._value_worker import value_worker
 from spanwise.mla._launch import unspecialized
+from spanwise.mla._sequences import open_sequences
 
 
 @gluon.jit
@@ -63,6 +66,9 @@ def attend_kernel(
     table: gl.tensor,
     lengths: gl.tensor,
     draft_mask: gl.tensor,
+    schedule: Schedule,
+    kv_scale: gl.tensor,
+    kv_factor: gl.float32,
     outputs: Outputs,
     partials: Partials,
     tokens: gl.int32,
@@ -73,6 +79,7 @@ def attend_kernel(
     sequences: gl.int32,
     ctas: gl.int32,
     causal: gl.int32,
+    draft_size: gl.int32,
     pages: gl.int32,
     page_size: gl.int32,
     table_width: gl.int32,
@@ -83,6 +90,7 @@ def attend_kernel(
     BLOCK: gl.constexpr,
     BOX: gl.constexpr,
     IS_FP8: gl.constexpr,
+    IS_GROUPED: gl.constexpr,
 ) -> None:
     """With a BOX, q and the cache are descriptors. Else their strides are in units of 16 bytes.
 
@@ -97,8 +105,12 @@ def attend_kernel(
     cta, first_row = gl.program_id(0) // blocks, gl.program_id(0) % blocks * BLOCK
     pdl_wait()
     offsets = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
-    kv_range = open_range(paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
-    job = Job(kv_range, paging, Rows(tokens, heads, row_count), cta, max_partials, metadata_offset, first_row)
+    lists: gl.tuple = () if schedule is None else (schedule, draft_size)
+    kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    cache_scale: gl.tuple = (factor_of(kv_scale, 0, 0, kv_factor),) if IS_FP8 and not IS_GROUPED else ()
+    shape = Rows(tokens, heads, row_count)
+    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale)
+    scale = dequantized(job, scale)
     strides = (q_entry, q_token, q_head, cache_page, cache_token)
     out, lse, row_max = outputs.out, outputs.lse, outputs.row_max
 

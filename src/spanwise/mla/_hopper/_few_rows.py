@@ -18,7 +18,7 @@ from spanwise._kernels.split_kv.partials import (
     row_index,
     store_acc,
 )
-from spanwise._kernels.split_kv.ranges import Split, clear_metadata, next_split, partial_of, write_metadata
+from spanwise._kernels.split_kv.ranges import Split, clear_metadata, partial_of, write_metadata
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._shared import (
     FEW_ROWS,
@@ -26,10 +26,12 @@ from spanwise.mla._hopper._shared import (
     LATENT,
     Job,
     Shared,
+    dequantized,
     end_of,
     is_rescaling,
     read_present,
     take_keys,
+    take_split,
     unknown_zero,
 )
 from spanwise.mla._hopper._softmax import HEADROOM
@@ -105,7 +107,7 @@ def _store(to: gl.tensor, job: Job, index: gl.tensor, acc: gl.tuple) -> None:
     exists, first = gl.arange(0, FEW_ROWS, _BY_ROW) < job.shape.count, 0
     for part in gl.static_range(len(acc)):
         dims = gl.arange(0, acc[part].shape[0], gl.SliceLayout(1, _LAYOUT)) + first
-        store_acc(to, index[None, :], exists[None, :], dims[:, None], acc[part], LATENT)
+        store_acc(to, index[None, :], exists[None, :], dims[:, None], dequantized(job, acc[part]), LATENT)
         first += acc[part].shape[0]
 
 
@@ -145,7 +147,7 @@ def attend_few_rows(
     rows, keys = gl.arange(0, FEW_ROWS, _BY_ROW), gl.arange(0, KEYS, gl.SliceLayout(1, _LAYOUT))
     clear_metadata(partials, job.cta, job.metadata_offset, True)
     while kv_range.left > 0:
-        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        split, kv_range = take_split(job, lengths, kv_range)
         write_metadata(partials, split, kv_range, job.cta, job.metadata_offset, True)
         unmasked_end = seen_by_all(job, lengths, drafts, causal, split)
         zeros = gl.zeros([KEYS, FEW_ROWS], gl.float32, _LAYOUT)

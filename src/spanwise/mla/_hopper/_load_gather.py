@@ -6,9 +6,9 @@ What does not exist is never read, and becomes zeros: masking its score would no
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.pages import locate_keys, look_up
 from spanwise._kernels.split_kv.partials import locate_rows
-from spanwise._kernels.split_kv.ranges import next_split
 from spanwise._runtime.triton_private import copy_async, gl, gluon
-from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn
+from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn, take_split
+from spanwise.mla._sequences import place_of, table_row_of
 
 
 @gluon.constexpr_function
@@ -73,8 +73,9 @@ def _send_high(shared: Shared, turn: gl.tensor, tokens: gl.tensor, exists: gl.te
 @gluon.jit
 def send_queries(shared: Shared, step: gl.tensor, turn: gl.tensor, job: Job, q: Strided, sequence: gl.tensor) -> None:
     BLOCK: gl.constexpr = shared.p.shape[0]
-    rows = count_tokens(BLOCK, 16) + job.first_row
-    at, exists = locate_rows(q, job.shape, sequence, rows), rows < job.shape.count
+    shape, sequence, origin = place_of(job.lists, job.shape, sequence)
+    rows = count_tokens(BLOCK, 16) + (origin + job.first_row)
+    at, exists = locate_rows(q, shape, sequence, rows), rows < shape.count
     if len(shared.q.high) == 0:
         _send_high(shared, step + turn, at, exists)
     slot = shared.queries.reserve(turn)
@@ -88,8 +89,8 @@ def load_gather(shared: Shared, job: Job, lengths: gl.tensor, table: gl.tensor, 
     SPARSE: gl.constexpr = lengths is None
     kv_range, keys, turn, step = job.kv_range, count_tokens(KEYS, 16), 0, 0
     while kv_range.left > 0:
-        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
-        table_row = table + split.sequence.to(gl.int64) * job.pages.table_width
+        split, kv_range = take_split(job, lengths, kv_range)
+        table_row = table_row_of(job.lists, table, job.pages, split.sequence)
         entries = look_up(job.pages, table_row, keys + split.start, split.stop, SPARSE)
         send_queries(shared, step, turn, job, q, split.sequence)
         for first in range(split.start, end_of(split), KEYS):

@@ -6,18 +6,29 @@ fills its front is earlier tokens, or the zeros that TMA gives outside a page. `
 
 from torch import Tensor
 
+from spanwise._kernels.blocks import with_batch
 from spanwise._kernels.pages import look_up
-from spanwise._kernels.split_kv.ranges import next_split
 from spanwise._runtime.launcher import Tiled
 from spanwise._runtime.triton_private import barrier, gl, gluon, mbarrier, reinterpret, tensor_descriptor, tma_load
-from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, Tiles, end_of, high_turn
+from spanwise.mla._hopper._shared import (
+    KEYS,
+    LATENT,
+    ROPE,
+    Job,
+    Shared,
+    Tiles,
+    end_of,
+    high_turn,
+    take_split,
+)
+from spanwise.mla._sequences import place_of, table_row_of
 
 _COLUMNS = gl.constexpr(64)
 
 
 def describe(x: Tensor, tokens: int) -> Tiled:
     """For boxes of a cache or of q, as [pages or sequences, rows, dim]. The middle axes of x can be seen as one."""
-    (count, length, heads, dim), (outer_stride, token_stride, head_stride, _) = x.shape, x.stride()
+    (count, length, heads, dim), (_, outer_stride, token_stride, head_stride, _) = (1, *x.shape)[-4:], with_batch(x)
     # The stride of an axis of size 1 is arbitrary, but TMA checks it.
     strides = outer_stride if count > 1 else dim, head_stride if heads > 1 else token_stride if length > 1 else dim, 1
     return Tiled(x, (count, length * heads, dim), strides, (1, tokens, _COLUMNS.value))
@@ -112,10 +123,11 @@ def load_tma(
     BOX: gl.constexpr = cache.block_shape[1]
     kv_range, turn, step = job.kv_range, 0, 0
     while kv_range.left > 0:
-        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
-        table_row = block_table + split.sequence.to(gl.int64) * job.pages.table_width
+        split, kv_range = take_split(job, lengths, kv_range)
+        table_row = table_row_of(job.lists, block_table, job.pages, split.sequence)
         entries = _look_up(job, table_row, split.start, split.stop, BOX)
-        block = ((split.sequence, job.first_row),)
+        place = place_of(job.lists, job.shape, split.sequence)
+        block = ((place.sequence, place.origin + job.first_row),)
         if len(shared.q.high) == 0:
             _send_high(shared, step + turn, q, block)
         for first in range(split.start, end_of(split), KEYS):

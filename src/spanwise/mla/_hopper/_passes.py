@@ -2,10 +2,12 @@
 
 from torch import Tensor
 
+from spanwise._kernels.blocks import with_batch
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
 from spanwise._runtime.launcher import Launcher
+from spanwise.mla._format import is_grouped
 from spanwise.mla._hopper._attend import attend_kernel
 from spanwise.mla._hopper._load_tma import describe
 from spanwise.mla._hopper._shared import FEW_ROWS, LATENT, ROWS
@@ -28,22 +30,24 @@ def _box_for(problem: Problem) -> int:
 
 def _strides(x: Tensor, axes: int) -> list[int]:
     unit = 16 // x.itemsize
-    return [stride // unit for stride in x.stride()[:axes]]
+    return [stride // unit for stride in with_batch(x)[1 : 1 + axes]]
 
 
 def _with_even_rows(q: Tensor) -> Tensor:
     """q itself, if one stride leads through all the heads of all its tokens."""
-    (_, tokens, heads, _), (_, token_stride, head_stride, _) = q.shape, q.stride()
+    (tokens, heads, _), (token_stride, head_stride, _) = q.shape[-3:], q.stride()[-3:]
     return q if tokens == 1 or heads == 1 or token_stride == heads * head_stride else q.contiguous()
 
 
 def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
     q, cache, box = readable(problem.q), problem.cache, _box_for(problem)
-    block = FEW_ROWS.value if row_count(problem) <= FEW_ROWS.value else ROWS.value
+    rows = row_count(problem)
+    block = FEW_ROWS.value if rows is not None and rows <= FEW_ROWS.value else ROWS.value
     sources = (describe(_with_even_rows(q), block), describe(cache, box)) if box else (q, cache)
     launch, combine = launches(problem, result, block, problem.target.sm_count)
-    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, block, box, cache.itemsize == 1)
-    _attend(launch.grid, *arguments, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
+    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, block, box)
+    form = (cache.itemsize == 1, is_grouped(cache))
+    _attend(launch.grid, *arguments, *form, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
     if combine:
-        _combine(combine.grid, *combine.arguments, None, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)
+        _combine(combine.grid, *combine.arguments, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

@@ -1,8 +1,9 @@
 """The score worker: the warpgroup that takes a tile's scores and softmax, and sums the low channels."""
 
 from spanwise._kernels.hopper.wgmma import as_operand, scale_rows, start_product
+from spanwise._kernels.softmax import INF
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, close_partial, close_result, partial_index
-from spanwise._kernels.split_kv.ranges import Split, next_split, partial_of
+from spanwise._kernels.split_kv.ranges import Split, partial_of
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._acc import store_partial, store_result, zero_acc
 from spanwise.mla._hopper._shared import (
@@ -15,6 +16,7 @@ from spanwise.mla._hopper._shared import (
     is_rescaling,
     read_present,
     take_keys,
+    take_split,
     unknown_zero,
 )
 from spanwise.mla._hopper._softmax import (
@@ -28,6 +30,7 @@ from spanwise.mla._hopper._softmax import (
     open_softmax,
 )
 from spanwise.mla._hopper._visibility import hide, seen_by_all, visible_keys
+from spanwise.mla._sequences import place_of
 
 
 @gluon.jit
@@ -42,6 +45,16 @@ def _take_queries(shared: Shared, step: gl.tensor, turn: gl.tensor) -> gl.tuple:
         shared.high.release(slot)
     shared.queries.take(turn)
     return held
+
+
+@gluon.jit
+def _first_bases(job: Job, split: Split, rows: gl.tensor) -> gl.tensor:
+    """Past a ragged block TMA brings another request's q. No score exceeds +inf, so that never votes for a rescale."""
+    bases = gl.full([ROWS], -INF, gl.float32, BY_ROW)
+    if len(job.lists):
+        shape, _, origin = place_of(job.lists, job.shape, split.sequence)
+        bases = gl.where(origin + rows < shape.count, bases, INF)
+    return bases
 
 
 @gluon.jit
@@ -110,7 +123,8 @@ def _close(
 ) -> None:
     rows = gl.arange(0, ROWS, BY_ROW) + job.first_row
     if split.is_whole:
-        factors = close_result(outputs, job.shape, split.sequence, rows, stats)
+        shape, sequence, origin = place_of(job.lists, job.shape, split.sequence)
+        factors = close_result(outputs, shape, sequence, origin + rows, stats)
         shared.weights.reserve(sent)
         shared.factors.store(factors)
         shared.weights.post(0)
@@ -140,10 +154,10 @@ def score_worker(
     kv_range, turn, step, sent = job.kv_range, 0, 0, 0
     rows = gl.arange(0, ROWS, BY_ROW) + job.first_row
     while kv_range.left > 0:
-        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        split, kv_range = take_split(job, lengths, kv_range)
         # An unmasked tile's largest scores are found before scaling, which needs a positive scale.
         unmasked_end = gl.where(scale > 0, seen_by_all(job, lengths, drafts, causal, split), 0)
-        softmax, acc = open_softmax(), zero_acc(shared.k.low)
+        softmax, acc = open_softmax(_first_bases(job, split, rows)), zero_acc(shared.k.low)
         held = _take_queries(shared, step, turn)
         for first in range(split.start, end_of(split), KEYS):
             scores, present = _start_scores(shared, held, step, turn, BOX)

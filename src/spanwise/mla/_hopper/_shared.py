@@ -5,9 +5,10 @@ from typing import NamedTuple
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
 from spanwise._kernels.pages import Pages
 from spanwise._kernels.split_kv.partials import Rows
-from spanwise._kernels.split_kv.ranges import Range, Split
+from spanwise._kernels.split_kv.ranges import Range, Split, next_split
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.mla import _format
+from spanwise.mla._sequences import counting
 
 ROWS, KEYS = gl.constexpr(64), gl.constexpr(64)
 FEW_ROWS = gl.constexpr(16)
@@ -27,6 +28,10 @@ class Job(NamedTuple):
     max_partials: gl.tensor
     metadata_offset: gl.tensor
     first_row: gl.tensor
+    lists: gl.tuple
+    """As in `_sequences.py`."""
+    cache_scale: gl.tuple
+    """That of a plain FP8 cache, or empty. Its tiles hold the values without it, and so exactly."""
 
 
 class Tiles(NamedTuple):
@@ -94,6 +99,17 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
     )
     fence_async_shared()
     return shared
+
+
+@gluon.jit
+def take_split(job: Job, lengths: gl.tensor, kv_range: Range) -> tuple[Split, Range]:
+    return next_split(counting(job.lists, job.pages), lengths, kv_range, KEYS)
+
+
+@gluon.jit
+def dequantized(job: Job, x: gl.tensor) -> gl.tensor:
+    """For what is linear in the cache's values."""
+    return x * job.cache_scale[0] if len(job.cache_scale) else x
 
 
 @gluon.jit

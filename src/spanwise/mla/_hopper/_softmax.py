@@ -24,9 +24,9 @@ class Softmax(NamedTuple):
 
 
 @gluon.jit
-def open_softmax() -> Softmax:
+def open_softmax(bases: gl.tensor) -> Softmax:
     row_maxes = gl.full([ROWS, 4], -INF, gl.float32, BY_LANE)
-    return Softmax(gl.full([ROWS], -INF, gl.float32, BY_ROW), row_maxes, gl.full([ROWS, 4], 0.0, gl.float32, BY_LANE))
+    return Softmax(bases, row_maxes, gl.full([ROWS, 4], 0.0, gl.float32, BY_LANE))
 
 
 @gluon.jit

@@ -2,10 +2,10 @@
 
 from spanwise._kernels.hopper.wgmma import scale_rows
 from spanwise._kernels.split_kv.partials import Partials
-from spanwise._kernels.split_kv.ranges import clear_metadata, next_split, write_metadata
+from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
 from spanwise._runtime.triton_private import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.mla._hopper._acc import store_partial, store_result, zero_acc
-from spanwise.mla._hopper._shared import KEYS, Job, Shared, end_of, high_turn, is_rescaling
+from spanwise.mla._hopper._shared import KEYS, Job, Shared, end_of, high_turn, is_rescaling, take_split
 from spanwise.mla._hopper._softmax import BY_ROW
 
 
@@ -25,7 +25,7 @@ def value_worker(shared: Shared, job: Job, lengths: gl.tensor, out: gl.tensor, p
     kv_range, turn, step, taken = job.kv_range, 0, 0, 0
     clear_metadata(partials, job.cta, job.metadata_offset, job.first_row == 0)
     while kv_range.left > 0:
-        split, kv_range = next_split(job.pages, lengths, kv_range, KEYS)
+        split, kv_range = take_split(job, lengths, kv_range)
         write_metadata(partials, split, kv_range, job.cta, job.metadata_offset, job.first_row == 0)
         acc = [zero_acc(tiles) for tiles in shared.k.high]
         for _ in range(split.start, end_of(split), KEYS):

@@ -5,24 +5,19 @@ from spanwise._kernels.softmax import INF
 from spanwise._kernels.split_kv.ranges import Split
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, Job
-
-
-@gluon.jit
-def _first_new(job: Job, lengths: gl.tensor, sequence: gl.tensor) -> gl.tensor:
-    """The global position of a sequence's first new token."""
-    return gl.maximum(gl.load(lengths + sequence), 0) - job.shape.tokens
+from spanwise.mla._sequences import block_of, draft_rows, queries_of
 
 
 @gluon.jit
 def seen_by_all(job: Job, lengths: gl.tensor, drafts: gl.tensor, causal: gl.tensor, split: Split) -> gl.tensor:
     """The count of keys before the first that a rule may hide."""
-    if drafts is not None:
-        count = local_count(job.pages, _first_new(job, lengths, split.sequence))
-    elif lengths is not None:
-        count = local_count(job.pages, _first_new(job, lengths, split.sequence) + 1)
-        count = gl.where(causal != 0, count, split.count)
-    else:
-        count = split.count
+    count = split.count
+    if lengths is not None:
+        block = block_of(job.lists, lengths, job.shape, split.sequence)
+        if drafts is not None:
+            count = local_count(job.pages, block.first_new)
+        else:
+            count = gl.where(causal != 0, local_count(job.pages, block.first_new + block.first_query + 1), count)
     return count
 
 
@@ -41,17 +36,17 @@ def visible_keys(
     """int64 [rows]."""
     bits = gl.full(rows.shape, present, gl.int64, rows.type.layout)
     if lengths is not None:
-        new, tokens = _first_new(job, lengths, split.sequence), job.shape.tokens
-        token = gl.minimum(rows // job.shape.heads, tokens - 1)
+        block = block_of(job.lists, lengths, job.shape, split.sequence)
+        queries, new, is_causal = queries_of(block, job.shape, rows), block.first_new, causal != 0
         if drafts is not None:
-            at = drafts + (split.sequence.to(gl.int64) * tokens + token) * tokens
-            end = gl.minimum(local_count(job.pages, new + tokens), first + KEYS)
+            at, applies = draft_rows(job.lists, drafts, block, queries)
+            end = gl.minimum(local_count(job.pages, new + gl.where(applies, block.queries, 0)), first + KEYS)
             for key in range(gl.maximum(local_count(job.pages, new), first), end):
                 is_hidden = gl.load(at + (global_position(job.pages, key) - new)) == 0
                 bits &= ~(is_hidden.to(gl.int64) << (key - first))
-        else:
-            count = gl.maximum(local_count(job.pages, token + new + 1) - first, 0).to(gl.int64)
-            bits = gl.where((causal != 0) & (count < KEYS), bits & ((1 << count) - 1), bits)
+            is_causal &= ~applies
+        count = gl.maximum(local_count(job.pages, queries + new + 1) - first, 0).to(gl.int64)
+        bits = gl.where(is_causal & (count < KEYS), bits & ((1 << count) - 1), bits)
     return _follow_last_box(bits, split.stop - first, BOX) if BOX > 0 else bits
 
 

@@ -6,8 +6,10 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels.blocks import Strided, product
+from spanwise._kernels.fp8 import factor_of
 from spanwise._kernels.pages import Pages, global_position, local_count, locate_keys, look_up
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, start_softmax
+from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import (
     Outputs,
     Partials,
@@ -20,10 +22,10 @@ from spanwise._kernels.split_kv.partials import (
     partial_index,
     row_index,
     store_acc,
-    unravel_rows,
 )
-from spanwise._kernels.split_kv.ranges import SCAN, clear_metadata, next_split, open_range, partial_of, write_metadata
+from spanwise._kernels.split_kv.ranges import SCAN, Split, clear_metadata, next_split, partial_of, write_metadata
 from spanwise.mla._launch import unspecialized
+from spanwise.mla._sequences import block_of, counting, draft_rows, open_sequences, place_of, queries_of, table_row_of
 from spanwise.mla._triton._cache import load_halves
 
 
@@ -35,9 +37,31 @@ class Visibility(NamedTuple):
     """[rows]: each sees the keys below its bound."""
     new: tl.tensor
     first_new: tl.tensor
-    """The count of new tokens, and the global position of the first."""
+    """The count of new tokens to which the draft mask applies, and the global position of the first."""
     drafts: tl.tensor
     """[rows]: pointers to their rows of the draft mask, if one applies."""
+
+
+@triton.jit
+def _visibility(
+    lists: tl.tuple,
+    pages: Pages,
+    lengths: tl.tensor,
+    draft_mask: tl.tensor,
+    causal: tl.tensor,
+    shape: Rows,
+    split: Split,
+    rows: tl.tensor,
+) -> Visibility:
+    bounds, new, first_new, drafts = split.count + rows * 0, split.count * 0, split.count * 0, rows
+    if lengths is not None:
+        block = block_of(lists, lengths, shape, split.sequence)
+        queries, first_new, is_causal = queries_of(block, shape, rows), block.first_new, causal != 0
+        if draft_mask is not None:
+            drafts, applies = draft_rows(lists, draft_mask, block, queries)
+            new, is_causal = tl.where(applies, block.queries, 0), is_causal & ~applies
+        bounds = tl.where(is_causal, local_count(pages, first_new + queries + 1), bounds)
+    return Visibility(split.count, bounds, new, first_new, drafts)
 
 
 @triton.jit
@@ -55,6 +79,7 @@ def _attend_keys(
     DRAFT: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
+    IS_GROUPED: tl.constexpr,
 ) -> Softmax:
     q_main, q_rest = queries
     for first in range(start, stop, KEYS):
@@ -63,7 +88,7 @@ def _attend_keys(
         tokens, exists = locate_keys(
             cache, pages, look_up(pages, table_row, keys, visibility.count, SPARSE), keys, SPARSE
         )
-        main, rest = load_halves(tokens, exists, cache.dim_stride, q_main.shape[1], DIM)
+        main, rest = load_halves(tokens, exists, cache.dim_stride, q_main.shape[1], DIM, IS_GROUPED)
         main = main.to(q_main.dtype)
         scores = product(q_main, tl.trans(main), None)
         if q_main.shape[1] < DIM:
@@ -86,6 +111,9 @@ def attend_kernel(
     table: tl.tensor,
     lengths: tl.tensor,
     draft_mask: tl.tensor,
+    schedule: Schedule,
+    kv_scale: tl.tensor,
+    kv_factor: tl.float32,
     outputs: Outputs,
     partials: Partials,
     tokens: tl.int32,
@@ -96,6 +124,7 @@ def attend_kernel(
     sequences: tl.int32,
     ctas: tl.int32,
     causal: tl.int32,
+    draft_size: tl.int32,
     pages: tl.int32,
     page_size: tl.int32,
     table_width: tl.int32,
@@ -108,46 +137,76 @@ def attend_kernel(
     MAIN: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    IS_GROUPED: tl.constexpr,
 ) -> None:
-    """`table` is the block table, or with no `lengths` the indices. `scale` includes log2(e)."""
+    """`table` is the block table, or with no `lengths` the indices. `scale` includes log2(e).
+
+    `schedule` is None unless the queries are ragged: see `_sequences.py`.
+    """
     SPARSE: tl.constexpr = lengths is None
     paging, shape = Pages(pages, page_size, table_width, rank, world_size, interleave), Rows(tokens, heads, row_count)
     # Neighbouring CTAs read the same keys, which L2 then serves.
     cta, block = tl.program_id(0) // tl.cdiv(row_count, ROWS), tl.program_id(0) % tl.cdiv(row_count, ROWS)
     rows = block * ROWS + tl.arange(0, ROWS)
-    kv_range = open_range(paging, lengths, sequences, cta, ctas, metadata_offset, tl.arange(0, SCAN), KEYS)
+    lists: tl.tuple = () if schedule is None else (schedule, draft_size)
+    kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, tl.arange(0, SCAN), KEYS)
     clear_metadata(partials, cta, metadata_offset, block == 0)
+    factor = factor_of(kv_scale, 0, 0, kv_factor)
+    scale *= factor
 
     while kv_range.left > 0:
-        split, kv_range = next_split(paging, lengths, kv_range, KEYS)
+        split, kv_range = next_split(counting(lists, paging), lengths, kv_range, KEYS)
         write_metadata(partials, split, kv_range, cta, metadata_offset, block == 0)
-        sequence, count, start, stop = split.sequence, split.count, split.start, split.stop
-        entry, token, _head = unravel_rows(shape, sequence, tl.minimum(rows, row_count - 1))
-        queries = load_halves(locate_rows(q, shape, sequence, rows), rows < row_count, q.dim_stride, MAIN, DIM)
-        table_row = table + sequence.to(tl.int64) * table_width
+        extent, sequence, origin = place_of(lists, shape, split.sequence)
+        own = origin + rows
+        exists = own < extent.count
+        queries = load_halves(locate_rows(q, extent, sequence, own), exists, q.dim_stride, MAIN, DIM)
+        table_row = table_row_of(lists, table, paging, split.sequence)
+        visibility = _visibility(lists, paging, lengths, draft_mask, causal, shape, split, rows)
 
-        first_new = 0 if SPARSE else tl.maximum(tl.load(lengths + sequence), 0) - tokens
-        bounds = tl.where(causal != 0, local_count(paging, token + first_new + 1), count)
-        drafts = table_row if draft_mask is None else draft_mask + (entry * tokens + token) * tokens
-        visibility = Visibility(count, bounds, tokens, first_new, drafts)
-        softmax = start_softmax(ROWS, MAIN)
-        middle = stop
+        softmax, middle = start_softmax(ROWS, MAIN), split.stop
         if draft_mask is not None:
-            middle = tl.maximum(tl.minimum(local_count(paging, first_new) // KEYS * KEYS, stop), start)
+            middle = local_count(paging, visibility.first_new) // KEYS * KEYS
+            middle = tl.maximum(tl.minimum(middle, split.stop), split.start)
         softmax = _attend_keys(
-            softmax, queries, cache, paging, table_row, visibility, start, middle, scale, SPARSE, False, KEYS, DIM
+            softmax,
+            queries,
+            cache,
+            paging,
+            table_row,
+            visibility,
+            split.start,
+            middle,
+            scale,
+            SPARSE,
+            False,
+            KEYS,
+            DIM,
+            IS_GROUPED,
         )
         if draft_mask is not None:
             softmax = _attend_keys(
-                softmax, queries, cache, paging, table_row, visibility, middle, stop, scale, SPARSE, True, KEYS, DIM
+                softmax,
+                queries,
+                cache,
+                paging,
+                table_row,
+                visibility,
+                middle,
+                split.stop,
+                scale,
+                SPARSE,
+                True,
+                KEYS,
+                DIM,
+                IS_GROUPED,
             )
 
         stats, dims = Stats(softmax.row_max, softmax.row_max, softmax.row_sum), tl.arange(0, MAIN)[None, :]
-        exists = rows < row_count
         if split.is_whole:
-            out = normalize(softmax.acc, close_result(outputs, shape, sequence, rows, stats)[:, None])
-            store_acc(outputs.out, row_index(shape, sequence, rows)[:, None], exists[:, None], dims, out, V_DIM)
+            out = normalize(softmax.acc * factor, close_result(outputs, extent, sequence, own, stats)[:, None])
+            store_acc(outputs.out, row_index(extent, sequence, own)[:, None], exists[:, None], dims, out, V_DIM)
         else:
             index = partial_index(max_partials, partial_of(split, cta, metadata_offset), rows)
             close_partial(partials, index, exists, stats)
-            store_acc(partials.acc, index[:, None], exists[:, None], dims, softmax.acc, V_DIM)
+            store_acc(partials.acc, index[:, None], exists[:, None], dims, softmax.acc * factor, V_DIM)

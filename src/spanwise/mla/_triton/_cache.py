@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.fp8 import factor_of, from_e4m3, quantize
 from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, global_position, local_count, locate
 from spanwise.mla._triton._fp8 import ROPE, load_fp8, store_fp8
 
@@ -19,27 +20,40 @@ def _channels(
 
 @triton.jit
 def load_halves(
-    tokens: tl.tensor, exists: tl.tensor, stride: tl.tensor, MAIN: tl.constexpr, DIM: tl.constexpr
+    tokens: tl.tensor,
+    exists: tl.tensor,
+    stride: tl.tensor,
+    MAIN: tl.constexpr,
+    DIM: tl.constexpr,
+    IS_GROUPED: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first MAIN channels and the 64 after them, since blocks are powers of two. What does not exist is 0."""
-    if tokens.dtype.element_ty == tl.uint8:
+    """The first MAIN channels and the 64 after them, since blocks are powers of two. What does not exist is 0.
+
+    A plain FP8 cache's values come without their scale.
+    """
+    if IS_GROUPED:
         main, rest = load_fp8(tokens, exists)
     else:
         at, inside = _channels(tokens, exists, stride, 0, MAIN, DIM)
-        main = tl.load(at, inside, 0.0)
+        main = tl.load(at, inside, 0)
         rest_at, rest_inside = _channels(tokens, exists, stride, MAIN, ROPE, DIM)
-        rest = tl.load(rest_at, rest_inside, 0.0)
+        rest = tl.load(rest_at, rest_inside, 0)
+        if main.dtype == tl.uint8:
+            main, rest = from_e4m3(main), from_e4m3(rest)
     return main, rest
 
 
 @triton.jit(
-    do_not_specialize=[*PAGE_ARGUMENTS, "batch", "tokens"], do_not_specialize_on_alignment=["block_table", "positions"]
+    do_not_specialize=[*PAGE_ARGUMENTS, "batch", "tokens"],
+    do_not_specialize_on_alignment=["block_table", "positions", "kv_scale"],
 )
 def append_kernel(
     cache: Strided,
     kv: Strided,
     block_table: tl.tensor,
     positions: tl.tensor,
+    kv_scale: tl.tensor,
+    kv_factor: tl.float32,
     batch: tl.int32,
     tokens: tl.int32,
     pages: tl.int32,
@@ -51,6 +65,7 @@ def append_kernel(
     TOKENS: tl.constexpr,
     MAIN: tl.constexpr,
     DIM: tl.constexpr,
+    IS_GROUPED: tl.constexpr,
 ) -> None:
     paging = Pages(pages, page_size, table_width, rank, world_size, interleave)
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
@@ -62,9 +77,12 @@ def append_kernel(
     slots, exists = locate(cache, paging, page, local % page_size)
     source = kv.data + (entry * kv.batch_stride + token * kv.token_stride)
     main, rest = load_halves(source, exists, kv.dim_stride, MAIN, DIM)
-    if cache.data.dtype.element_ty == tl.uint8:
+    if IS_GROUPED:
         store_fp8(slots, exists, main, rest)
     else:
+        if cache.data.dtype.element_ty == tl.uint8:
+            scale = factor_of(kv_scale, 0, 0, kv_factor)
+            main, rest = quantize(main, scale), quantize(rest, scale)
         at, inside = _channels(slots, exists, cache.dim_stride, 0, MAIN, DIM)
         tl.store(at, main, inside)
         rest_at, rest_inside = _channels(slots, exists, cache.dim_stride, MAIN, ROPE, DIM)

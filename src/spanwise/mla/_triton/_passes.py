@@ -4,13 +4,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from spanwise._kernels.blocks import padded_dim, strided
+from spanwise._kernels.blocks import padded_dim, strided, with_batch
 from spanwise._kernels.pages import page_arguments
 from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
+from spanwise.mla._format import is_grouped
 from spanwise.mla._launch import launches, row_count
-from spanwise.mla._problem import Problem, Result
+from spanwise.mla._problem import CacheScale, Problem, Result
 from spanwise.mla._triton._attend import attend_kernel
 from spanwise.mla._triton._cache import append_kernel
 from spanwise.mla._triton._fp8 import ROPE
@@ -30,7 +31,7 @@ class _Blocks(NamedTuple):
     """How many CTAs run at once."""
 
 
-def _choose_blocks(target: Target, element_bytes: int, is_fp8: bool, rows: int) -> _Blocks:
+def _choose_blocks(target: Target, element_bytes: int, is_fp8: bool, rows: int | None) -> _Blocks:
     """It does not see the batch size, so that no row's bits depend on that. They were timed on an H200."""
     if target.kind == "interpreter":
         return _Blocks(64, 32, 4, 1, 6)
@@ -38,7 +39,7 @@ def _choose_blocks(target: Target, element_bytes: int, is_fp8: bool, rows: int) 
     sms = target.sm_count if target.sm_count > 1 else 64
     if element_bytes == 4 or target.shared_bytes < 96 * 1024:
         return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * sms)
-    if rows <= 16:
+    if rows is not None and rows <= 16:
         return _Blocks(16, 32, 8, 3, sms) if is_fp8 else _Blocks(16, 32, 4, 3, 2 * sms)
     return _Blocks(32, 64 if target.shared_bytes >= 160 * 1024 and not is_fp8 else 32, 8, 3, sms)
 
@@ -49,25 +50,27 @@ def _main_channels(dim: int, v_dim: int) -> int:
 
 def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
-    dim, v_dim = int(problem.q.shape[3]), result.out.shape[3]
+    dim, v_dim = int(problem.q.shape[-1]), result.out.shape[-1]
     blocks = _choose_blocks(problem.target, problem.q.itemsize, problem.cache.itemsize == 1, row_count(problem))
     launch, combine = launches(problem, result, blocks.rows, blocks.resident_ctas)
     _attend(
         launch.grid,
-        *(strided(problem.q), strided(problem.cache), *launch.arguments),
-        *(blocks.rows, blocks.keys, _main_channels(dim, v_dim), dim, v_dim),
+        *(with_batch(problem.q), strided(problem.cache), *launch.arguments),
+        *(blocks.rows, blocks.keys, _main_channels(dim, v_dim), dim, v_dim, is_grouped(problem.cache)),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
     if combine:
-        _combine(combine.grid, *combine.arguments, None, v_dim, False)
+        _combine(combine.grid, *combine.arguments, v_dim, False)
 
 
-def append(cache: Tensor, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding) -> None:
+def append(
+    cache: Tensor, scale: CacheScale, kv: Tensor, block_table: Tensor, positions: Tensor, sharding: Sharding
+) -> None:
     batch, tokens, _, dim = kv.shape
     _append(
         (-(-batch * tokens // _APPENDED),),
-        *(strided(cache), strided(kv), block_table.contiguous(), positions.contiguous(), batch, tokens),
+        *(strided(cache), strided(kv), block_table.contiguous(), positions.contiguous(), *scale, batch, tokens),
         *page_arguments(cache, block_table, sharding),
-        *(_APPENDED, _main_channels(dim, 1), dim),
+        *(_APPENDED, _main_channels(dim, 1), dim, is_grouped(cache)),
     )

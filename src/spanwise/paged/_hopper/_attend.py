@@ -1,12 +1,13 @@
 """The Hopper attention kernel. It is warp-specialised: a loader runs ahead of the workers, across their tasks."""
 
+from spanwise._kernels.fp8 import factor_of
 from spanwise._kernels.hopper.pipeline import WORKERS, barriers
 from spanwise._kernels.pdl import pdl_acquire, pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring
+from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import Outputs, Partials
 from spanwise._kernels.split_kv.ranges import SCAN
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
-from spanwise.paged._fp8 import factor_of
 from spanwise.paged._hopper._few_queries import FEW_ROWS, attend_few
 from spanwise.paged._hopper._load_fp8 import load_fp8
 from spanwise.paged._hopper._load_gather import load_gather
@@ -23,7 +24,6 @@ from spanwise.paged._hopper._shared import (
     tile_words,
 )
 from spanwise.paged._job import open_cursor, open_job, unspecialized
-from spanwise.paged._schedule import Schedule
 
 _STRIDES = [f"{name}_{axis}" for name in "qkv" for axis in ("outer", "token", "head")]
 

@@ -7,6 +7,7 @@ would not do, since 0 * NaN is NaN, so the loader waits for such a tile, and cle
 """
 
 from spanwise._kernels.pages import look_up
+from spanwise._kernels.split_kv.lists import end_key_of, first_key_of
 from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
@@ -21,7 +22,6 @@ from spanwise.paged._hopper._copies import by_thread
 from spanwise.paged._hopper._queries import Queries, send_order
 from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of, table_row_of
 from spanwise.paged._job import Job, Task, has_task, next_task
-from spanwise.paged._schedule import end_key_of, first_key_of
 
 BOX, COLUMNS = gl.constexpr(16), gl.constexpr(64)
 _BY_LINE = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [1, 1], [1, 0]))

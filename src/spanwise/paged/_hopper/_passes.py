@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from spanwise._kernels.blocks import has_aligned_rows, padded_dim
+from spanwise._kernels.blocks import has_aligned_rows, padded_dim, with_batch
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import describe
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
@@ -15,7 +15,7 @@ from spanwise.paged._checks import is_aligned
 from spanwise.paged._hopper._attend import attend_kernel
 from spanwise.paged._hopper._few_queries import FEW_ROWS
 from spanwise.paged._hopper._load_tma import BOX, COLUMNS
-from spanwise.paged._launch import Tiling, launches, schedule, with_batch
+from spanwise.paged._launch import Tiling, launches, schedule
 from spanwise.paged._problem import Problem
 from spanwise.paged._triton._passes import append
 

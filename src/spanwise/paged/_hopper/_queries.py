@@ -8,13 +8,13 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
+from spanwise._kernels.split_kv.lists import Block
 from spanwise._kernels.split_kv.partials import Rows, locate_rows
 from spanwise._kernels.split_kv.ranges import Split
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.paged._hopper._copies import by_thread, copy_tokens, spread
 from spanwise.paged._hopper._shared import Work, allocate_tiles, tile_words
 from spanwise.paged._job import Cursor, Job, Task, block_rows, has_task, seen_by_all
-from spanwise.paged._schedule import Block
 
 _WORDS = gl.constexpr(32)
 _BLOCK_AT, _OWN_AT, _END = map(gl.constexpr, accumulate((len(Split._fields), len(Block._fields), 7)))
@@ -63,7 +63,7 @@ def take_order(queries: Queries, turn: gl.tensor, job: Job) -> Order:
     for place in gl.static_range(_WORDS):
         values += (gl.sum(gl.where(places == place, words, 0), 0),)
     origin, end_row, start, stop, common_start, common_end, has_more = values[_OWN_AT:_END]
-    split = Split(*values[: _BLOCK_AT - 1], is_whole=values[_BLOCK_AT - 1] != 0)
+    split = Split(*(values[: _BLOCK_AT - 1] + (values[_BLOCK_AT - 1] != 0,)))  # noqa: RUF005
     extent = Rows(job.shape.tokens, job.shape.heads, end_row)
     task = Task(split, Block(*values[_BLOCK_AT:_OWN_AT]), origin, extent, start, stop)
     return Order(task, common_start, common_end, has_more != 0)

@@ -2,9 +2,9 @@
 
 from spanwise._kernels.hopper.bits import bits_between
 from spanwise._kernels.pages import global_position, local_count
+from spanwise._kernels.split_kv.lists import Block, end_key_of, first_key_of
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.paged._job import Job
-from spanwise.paged._schedule import Block, end_key_of, first_key_of
 
 
 @gluon.jit

@@ -4,14 +4,11 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels.blocks import Strided, padded_dim
-from spanwise._kernels.fp8 import to_e4m3
+from spanwise._kernels.fp8 import quantize
 from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
-from spanwise._kernels.softmax import INF
-from spanwise.paged import _problem
 
 ROWS = tl.constexpr(8)
 """A CTA's. A row is one head of one token."""
-_E4M3_MAX, _E4M3_NAN = tl.constexpr(_problem.E4M3_MAX), tl.constexpr(0x7F)
 
 
 @triton.jit
@@ -28,9 +25,7 @@ def _write(
     inside = exists[:, None] & (dims < DIM)
     values = tl.load(_channels(x, *source, dims), inside, 0.0)
     if cache.data.dtype.element_ty == tl.uint8:
-        wide = values.to(tl.float32)
-        scaled = tl.minimum(tl.maximum(tl.div_rn(wide, scale[:, None]), -_E4M3_MAX), _E4M3_MAX)
-        values = tl.where(tl.abs(wide) < INF, to_e4m3(scaled), _E4M3_NAN).to(tl.uint8)
+        values = quantize(values, scale[:, None])
     tl.store(_channels(cache, *to, dims), values, inside)
 
 

@@ -6,13 +6,15 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.fp8 import factor_of
 from spanwise._kernels.pages import global_position, locate_keys, look_up
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, start_softmax
+from spanwise._kernels.split_kv.lists import Schedule, end_key_of, first_key_of
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, locate_rows
 from spanwise._kernels.split_kv.ranges import SCAN, clear_metadata, write_metadata
-from spanwise.paged._fp8 import HEADROOM, factor_of
+from spanwise.paged._fp8 import HEADROOM
 from spanwise.paged._job import (
     Job,
     Task,
@@ -26,7 +28,6 @@ from spanwise.paged._job import (
     seen_by_all,
     unspecialized,
 )
-from spanwise.paged._schedule import Schedule, end_key_of, first_key_of
 from spanwise.paged._triton._tiles import PLAIN, dots_of, load_queries, load_tile, slice_width
 
 _CHECKED = tl.constexpr(512)

@@ -4,10 +4,11 @@ import functools
 
 from torch import Tensor
 
-from spanwise._kernels.blocks import padded_dim, strided
+from spanwise._kernels.blocks import padded_dim, strided, with_batch
+from spanwise._kernels.pdl import pdl_options
 from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
-from spanwise.paged._launch import Blocks, Tiling, launches, pdl_options, scale_stride, schedule, with_batch
+from spanwise.paged._launch import Blocks, Tiling, launches, scale_stride, schedule
 from spanwise.paged._problem import Problem, Written
 from spanwise.paged._triton import _append, _tiles
 from spanwise.paged._triton._attend import attend_kernel

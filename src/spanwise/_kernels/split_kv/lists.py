@@ -1,7 +1,7 @@
 """A step as lists of *blocks*: runs of one request's queries, each with the keys that it may see.
 
 The blocks are the sequences of split-KV. Requests with few queries, whose time is that of reading their keys, go on one
-list, and the others on a second, for a kernel with larger tiles. `_scheduler.py` fills the lists, on the device.
+list, and the others on a second, for a kernel with larger tiles. `scheduler.py` fills the lists, on the device.
 """
 
 from typing import NamedTuple

@@ -7,14 +7,27 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from spanwise._kernels.blocks import padded_dim
 from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages
-from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
+from spanwise._kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from spanwise._kernels.softmax import INF
+from spanwise._kernels.split_kv.lists import (
+    BLOCK_WORDS,
+    FAR,
+    Block,
+    Rule,
+    Schedule,
+    end_key_of,
+    first_key_of,
+    first_new_of,
+)
 from spanwise._kernels.split_kv.partials import EXTENT_WORDS, FIRST_ROW, ROW_COUNT
-from spanwise.paged._schedule import BLOCK_WORDS, FAR, Block, Rule, Schedule, end_key_of, first_key_of, first_new_of
+from spanwise._runtime.launcher import Launcher
+from spanwise.platform._target import Target
 
+_SCHEDULE_CTAS = 64
 _REQUESTS, _CLEARED, _MOST_CTAS = tl.constexpr(256), tl.constexpr(32), tl.constexpr(256)
 _BLOCK_KEYS = tl.constexpr(256)
 """What starting and ending a block costs, in keys."""
@@ -206,3 +219,29 @@ def schedule_kernel(
     if boundaries is not None:
         _clear(out, lse, 0, _boundary(boundaries, 0, True, tokens), step, V_DIM)
         _clear(out, lse, _boundary(boundaries, batch, True, tokens), tokens, step, V_DIM)
+
+
+_launch = Launcher(schedule_kernel)
+
+
+def fill_lists(
+    target: Target,
+    lengths: Tensor,
+    boundaries: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    few: tuple[Schedule, Listing],
+    many: tuple[Schedule, Listing],
+    seeing: tuple[int, ...],
+    has_waves: bool = False,
+    few_cost: float = 0.0,
+) -> None:
+    """Launches the kernel. The tensors are contiguous, and `seeing` is the `Rule` with the PAGE_ARGUMENTS."""
+    (tokens, heads, v_dim), pdl = out.shape[-3:], pdl_options(target)
+    has_one_block_each = boundaries is None and not many[1].capacity
+    _launch(
+        (1 if has_one_block_each else min(target.sm_count + 1, _SCHEDULE_CTAS),),
+        *(lengths, boundaries, out, lse, few[0], many[0], lengths.shape[0], tokens, heads, *few[1], *many[1]),
+        *(int(has_waves), few_cost, *seeing, v_dim, bool(pdl)),
+        **pdl,
+    )

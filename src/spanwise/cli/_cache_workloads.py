@@ -1,0 +1,60 @@
+"""The workloads of the calls on a paged cache."""
+
+import itertools
+from typing import Any
+
+import torch
+
+import spanwise as sw
+from spanwise.mla._format import BYTES, DIM, LATENT
+from spanwise.platform._choice import Needs, choose
+
+_HOST = torch.device("cpu")
+MLA_CACHES = {"pages of 64": 64, "pages of 16": 16, "other pages": 1, "FP8": 64}
+
+
+def _options(q: torch.Tensor, chosen: tuple[str, ...]) -> dict[str, Any]:
+    # A rank's partial result is float32, and its sinks are left to the merge.
+    has_sinks = "sinks" in chosen and "ranks" not in chosen
+    return {
+        "sinks": torch.zeros(q.shape[-2]) if has_sinks else None,
+        "draft_mask": torch.ones(1, 1, 1, dtype=torch.bool) if "draft-mask" in chosen else None,
+        "out_dtype": torch.float32 if "ranks" in chosen else None,
+    }
+
+
+def _scales(chosen: tuple[str, ...]) -> tuple[torch.Tensor | None, ...]:
+    """A number takes the kernel of no scale."""
+    return (None, torch.ones(1)) if "fp8" in chosen else (None,)
+
+
+def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> None:
+    """Ragged queries are on both lists of blocks. The others skip the scheduler, unless there is a window."""
+    features, stored = (("fp8",), torch.uint8) if "fp8" in chosen else ((), dtype)
+    backend, table = choose(Needs("paged", _HOST, dtype, dim, v_dim, features)), torch.zeros(2, 1, dtype=torch.int32)
+    q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
+    options = _options(q, chosen) | {"softcap": 30.0 if "softcap" in chosen else None}
+    for page_size, scale in itertools.product((16, 1), _scales(chosen)):
+        k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))
+        shared: dict[str, Any] = {"k_scale": scale, "v_scale": scale, "backend": backend}
+        keys, boundaries = (k_cache, v_cache, table, lengths), torch.zeros(3, dtype=torch.int32)
+        sw.paged_attention(q, *keys, cu_seqlens_q=boundaries, **options, **shared)
+        for window in (None, 1):
+            sw.paged_attention(q[:2, None], *keys, window=window, **options, **shared)
+        for slots in (lengths, lengths.long()):
+            sw.paged_append(k_cache, v_cache, q.new_zeros(2, 2, dim), q.new_zeros(2, 2, v_dim), slots, **shared)
+
+
+def decode(dtype: torch.dtype, kind: str, heads: int, chosen: tuple[str, ...]) -> None:
+    backend, table = choose(Needs("mla", _HOST, dtype, DIM, LATENT)), torch.zeros(2, 1, dtype=torch.int32)
+    q = torch.zeros(2, 1, heads, DIM, dtype=dtype)
+    width = BYTES if kind == "FP8" and "fp8" not in chosen else DIM
+    cache = torch.zeros(2, MLA_CACHES[kind], 1, width, dtype=torch.uint8 if kind == "FP8" or "fp8" in chosen else dtype)
+    options, boundaries = _options(q, chosen), torch.zeros(3, dtype=torch.int32) if "ragged" in chosen else None
+    for scale in _scales(chosen):
+        shared: dict[str, Any] = {"kv_scale": scale, "backend": backend}
+        queries = q if boundaries is None else q[:, 0]
+        sw.mla_decode(queries, cache, table, table[:, 0], scale=1.0, cu_seqlens_q=boundaries, **options, **shared)
+        sw.mla_sparse(q, cache, table[..., None], scale=1.0, sinks=options["sinks"], **shared)
+        for positions in (table, table.long()):
+            sw.mla_append(cache, torch.zeros(2, 1, 1, DIM, dtype=dtype), table, positions, **shared)
