@@ -11,7 +11,8 @@ demo: $(READY)
 
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16
 EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate
-EMULATED_IN_TESTS = tests/attention/test_stages.py tests/emulator
+EMULATED_IN_TESTS = tests/attention/test_stages.py tests/emulator tests/paged/test_attention.py tests/mla/test_ragged.py
+EMULATED_MLA = $(addprefix tests/mla/test_,decode.py plain_fp8.py ragged.py)
 
 # Every operation and back end, in a few minutes.
 test: lint
@@ -26,7 +27,7 @@ test-slow: $(READY)
 test-all: test test-slow
 
 emulate: $(READY)
-	$(EMULATE) tests/attention tests/emulator
+	$(EMULATE) tests/attention tests/paged $(EMULATED_MLA) tests/emulator
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .

@@ -1,6 +1,7 @@
 """The workloads of the calls on a paged cache."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,14 +34,15 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
     features, stored = (("fp8",), torch.uint8) if "fp8" in chosen else ((), dtype)
     backend, table = choose(Needs("paged", _HOST, dtype, dim, v_dim, features)), torch.zeros(2, 1, dtype=torch.int32)
     q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
-    options = _options(q, chosen) | {"softcap": 30.0 if "softcap" in chosen else None}
+    options = _options(q, chosen)
+    options |= {"softcap": 30.0 if "softcap" in chosen else None}
     for page_size, scale in itertools.product((16, 1), _scales(chosen)):
         k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))
         shared: dict[str, Any] = {"k_scale": scale, "v_scale": scale, "backend": backend}
-        keys, boundaries = (k_cache, v_cache, table, lengths), torch.zeros(3, dtype=torch.int32)
-        sw.paged_attention(q, *keys, cu_seqlens_q=boundaries, **options, **shared)
+        attend = partial(sw.paged_attention, k_cache=k_cache, v_cache=v_cache, block_table=table, lengths=lengths)
+        attend(q, cu_seqlens_q=lengths.new_zeros(3), **options, **shared)
         for window in (None, 1):
-            sw.paged_attention(q[:2, None], *keys, window=window, **options, **shared)
+            attend(q[:2, None], window=window, **options, **shared)
         for slots in (lengths, lengths.long()):
             sw.paged_append(k_cache, v_cache, q.new_zeros(2, 2, dim), q.new_zeros(2, 2, v_dim), slots, **shared)
 
