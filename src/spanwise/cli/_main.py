@@ -64,7 +64,7 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add("--only", type=_some_of(*PARTS), default=",".join(PARTS), help="the parts to build" + default)
     dtypes = ("bfloat16", "float16", "float32")
     add("--dtype", type=_some_of(*dtypes), default="bfloat16,float16", help="of " + ", ".join(dtypes) + default)
-    add("--head-dim", type=_head_dims, default="64,128", help="of attention and paged; 192/128 gives v its own" + default)
+    add("--head-dim", type=_head_dims, default="64,128", help="of a head; 192/128 gives v its own" + default)
     add("--width", type=_widths, default="128", help="of the Hadamard transform" + default)
     about = f"also every combination of these: {', '.join(OPTIONS)}"
     add("--with", dest="options", type=_some_of(*OPTIONS), default=[], help=about)
