@@ -130,6 +130,7 @@ SUITES: dict[str, dict[str, Case]] = {
         "1 x 128K, 16 heads": functools.partial(_dense, 1, 131_072, 16, 1),
         "128 x up to 8K, 128 heads": functools.partial(_dense, 128, 8192, 128, 1, is_uneven=True),
         "8 x 2K, 16 heads": functools.partial(_dense, 8, 2048, 16, 1),
+        "32 x 4K, 32 heads, 2 tokens": functools.partial(_dense, 32, 4096, 32, 2),
         "128 x 8K, 16 heads, FP8": _dense_fp8,
         "sparse FP8, 128 x 2 tokens, 128 heads": _sparse_decode,
         "sparse prefill, 4K tokens, 128 heads": _sparse_prefill,

@@ -32,10 +32,19 @@ KNOWN_SPILLS = {
     "dq_kernel 192": (0, 0, 0, 2),
     "dq_kernel 256 softcap": (0, 0, 0, 10),
     "wide_backward_kernel 256 softcap": (0, 0, 0, 1),
-    "attend_kernel FP8, few heads": (5, 1, 0, 0),
+    "attend_kernel FP8, few heads": (5, 1, 0, 3),
+    "attend_kernel plain FP8, few heads": (5, 1, 0, 0),
     "attend_kernel many heads": (0, 0, 2, 53),
     "attend_kernel small pages": (0, 0, 1, 53),
     "attend_kernel everything": (0, 0, 4, 16),
+    "attend_kernel plain FP8": (0, 0, 4, 18),
+    "attend_kernel ragged": (0, 0, 1, 58),
+    "attend_kernel ragged, plain FP8": (0, 0, 3, 16),
+    "attend_kernel paged 128 many+options": (2, 2, 0, 12),
+    "attend_kernel paged 256 few": (8, 2, 0, 0),
+    "attend_kernel paged 256 few+fp8": (11, 10, 6, 9),
+    "attend_kernel paged 256 many": (0, 7, 7, 0),
+    "attend_kernel paged 256 many+fp8": (4, 8, 8, 0),
 }
 
 
@@ -181,7 +190,6 @@ def test_paged_kernels(compile_kernels, target, dtype, dim, v_dim, variant, chos
             for rows in ("few", "many")
             for fp8 in ("", "+fp8")
         ),
-        (128, "many+gathered", "bfloat16"),
         (128, "many+options", "float16"),
     ],
 )
@@ -190,8 +198,7 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
     assert set(kernels) == SPLIT_KV | {"schedule_kernel"}
     kernel, is_many = kernels["attend_kernel"], variant.startswith("many")
     assert kernel["shared"] <= shared_bytes("sm_90")
-    tma = ["cp.async.bulk.tensor"] * (variant in ("many", "many+options"))
-    assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many, *tma}
+    assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many}
     assert_no_new_spills(kernel, "paged", dim, variant)
 
 

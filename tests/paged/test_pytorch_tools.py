@@ -139,11 +139,10 @@ def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
 @none_and_all
 def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup, kind, monkeypatch):
     """The first batch has both decodes and a prefill, and so needs every kernel."""
-    sizes = (16, 48, 32, 80) if setup.backend == "hopper" else (16, 1, 64, 5)
     batches = [(1, 400), (90, 90)], [(1, 1)], [(1, 900)] * 16, [(7, 7), (1, 1), (300, 300)]
     cases = [
         serving(make_step(setup, requests, kind, page_size=size, window=window))
-        for requests, size, window in zip(batches, sizes, (None, 1, 16, None), strict=True)
+        for requests, size, window in zip(batches, (16, 1, 64, 5), (None, 1, 16, None), strict=True)
     ]
     serve(*cases[0][0], **cases[0][1])
     compiled = []

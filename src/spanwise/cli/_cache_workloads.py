@@ -1,6 +1,5 @@
 """The workloads of the calls on a paged cache."""
 
-import itertools
 from functools import partial
 from typing import Any
 
@@ -36,8 +35,8 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
     q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
     options = _options(q, chosen)
     options |= {"softcap": 30.0 if "softcap" in chosen else None}
-    for page_size, scale in itertools.product((16, 1), _scales(chosen)):
-        k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))
+    for scale in _scales(chosen):
+        k_cache, v_cache = (torch.zeros(2, 16, 2, size, dtype=stored) for size in (dim, v_dim))
         shared: dict[str, Any] = {"k_scale": scale, "v_scale": scale, "backend": backend}
         attend = partial(sw.paged_attention, k_cache=k_cache, v_cache=v_cache, block_table=table, lengths=lengths)
         attend(q, cu_seqlens_q=lengths.new_zeros(3), **options, **shared)

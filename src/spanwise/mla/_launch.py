@@ -34,8 +34,8 @@ def _list_blocks(problem: Problem, keys: Paged, result: Result, block_tokens: in
     rule = Rule(int(keys.causal), FAR.value, 0 if keys.draft_mask is None else keys.draft_mask.shape[1])
     seeing = (*rule, *page_arguments(problem.cache, keys.block_table, keys.sharding))
     none, many = (
-        (new_schedule(q, 0), Listing(0, 0, 1, 1)),
-        (new_schedule(q, capacity), Listing(block_tokens, capacity, 1, 1)),
+        (new_schedule(q, 0), Listing(0, 0, 1)),
+        (new_schedule(q, capacity), Listing(block_tokens, capacity, 1)),
     )
     fill_lists(problem.target, lengths, boundaries, result.out, result.lse, none, many, seeing)
     return many[0], capacity

@@ -24,8 +24,6 @@ class Tiling(NamedTuple):
     stages: int
     ctas: int
     """How many run at once on an SM."""
-    alignment: int = 1
-    """A tile starts at a multiple of this many keys."""
 
 
 class Blocks(NamedTuple):
@@ -70,7 +68,7 @@ def _resident_ctas(target: Target, tiling: Tiling) -> int:
 def _listing(problem: Problem, blocks: Blocks) -> tuple[Schedule, Listing]:
     assert problem.target is not None
     ctas = _resident_ctas(problem.target, blocks.tiling) // _row_tiles(problem, blocks.tokens, blocks.tiling)
-    return blocks.schedule, Listing(blocks.tokens, blocks.capacity, max(ctas, 1), blocks.tiling.alignment)
+    return blocks.schedule, Listing(blocks.tokens, blocks.capacity, max(ctas, 1))
 
 
 def schedule(

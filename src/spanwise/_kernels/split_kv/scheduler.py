@@ -60,8 +60,6 @@ class Listing(NamedTuple):
     """The most queries in a block."""
     capacity: tl.tensor
     ctas: tl.tensor
-    alignment: tl.tensor
-    """A block's first key is rounded down to a multiple of this power of two."""
 
 
 @triton.jit
@@ -128,7 +126,6 @@ def _list_blocks(
         at += tl.where(index < split, 0, listing.capacity)
         first_key = first_key_of(step.pages, step.rule, first_new, first)
         end_key = end_key_of(step.pages, step.rule, first_new, queries, first + taken - 1)
-        first_key = tl.where(first_key < end_key, first_key & -listing.alignment, first_key)
         tl.store(schedule.key_counts + at, end_key - first_key, exists)
         tl.store(schedule.extents + EXTENT_WORDS * at + FIRST_ROW, (starts + first) * step.heads, exists)
         tl.store(schedule.extents + EXTENT_WORDS * at + ROW_COUNT, taken * step.heads, exists)
@@ -176,11 +173,9 @@ def schedule_kernel(
     few_tokens: tl.int32,
     few_capacity: tl.int32,
     few_ctas: tl.int32,
-    few_alignment: tl.int32,
     many_tokens: tl.int32,
     many_capacity: tl.int32,
     many_ctas: tl.int32,
-    many_alignment: tl.int32,
     has_waves: tl.int32,
     few_cost: tl.float32,
     causal: tl.int32,
@@ -201,8 +196,8 @@ def schedule_kernel(
         pdl_launch_dependents()
     paging = Pages(pages, page_size, table_width, rank, world_size, interleave)
     step = Step(batch, tokens, heads, Rule(causal, window, draft_size), paging)
-    few = Listing(few_tokens, few_capacity, few_ctas, few_alignment)
-    many = Listing(many_tokens, many_capacity, many_ctas, many_alignment)
+    few = Listing(few_tokens, few_capacity, few_ctas)
+    many = Listing(many_tokens, many_capacity, many_ctas)
     if few_cost > 0:
         few_ctas, many_ctas = _share_sms(step, lengths, boundaries, few, many, few_cost)
     zero, wave = tl.cast(0, tl.int64), tl.where(has_waves != 0, many_ctas, FAR)

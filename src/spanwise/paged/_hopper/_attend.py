@@ -1,17 +1,16 @@
 """The Hopper attention kernel. It is warp-specialised: a loader runs ahead of the workers, across their tasks."""
 
 from spanwise._kernels.fp8 import factor_of
-from spanwise._kernels.hopper.pipeline import WORKERS, barriers
+from spanwise._kernels.hopper.pipeline import WORKERS
 from spanwise._kernels.pdl import pdl_acquire, pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import Outputs, Partials
 from spanwise._kernels.split_kv.ranges import SCAN
-from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.paged._hopper._few_queries import FEW_ROWS, attend_few
 from spanwise.paged._hopper._load_fp8 import load_fp8
 from spanwise.paged._hopper._load_gather import load_gather
-from spanwise.paged._hopper._load_tma import load_keys, load_queries, load_values
 from spanwise.paged._hopper._many_queries import attend_many
 from spanwise.paged._hopper._queries import Queries, allocate_queries
 from spanwise.paged._hopper._shared import (
@@ -99,12 +98,12 @@ def attend_kernel(
     SLOTS: gl.constexpr,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
-    LOADER: gl.constexpr,
 ) -> None:
-    """For "tma" the caches are descriptors. Strides are in units of 16 bytes. The rest is as in the portable kernel.
+    """Strides are in units of 16 bytes. The rest is as in the portable kernel.
 
     A launch that `is_beside` the one before it does not wait for it, and so runs on the SMs that it leaves idle.
     """
+    IS_CONVERTED: gl.constexpr = ROWS != FEW_ROWS and k_cache.dtype.element_ty == gl.uint8
     splitting = (tokens, heads, row_count, max_partials, metadata_offset, sequences, ctas)
     seeing = (causal, window, draft_size, pages, page_size, table_width, rank, world_size, interleave)
     job = open_job(schedule, splitting, is_listed, kv_heads, draft_stride, seeing, ROWS)
@@ -114,13 +113,10 @@ def attend_kernel(
         shared = allocate_shared(SLOTS, KEYS, gl.num_warps(), DIM, V_DIM, DTYPE, 1)
     else:
         shared = allocate_shared(
-            SLOTS, KEYS, KEYS // RUN, DIM, V_DIM, gl.float16 if LOADER == "fp8" else q.dtype.element_ty, WORKERS
+            SLOTS, KEYS, KEYS // RUN, DIM, V_DIM, gl.float16 if IS_CONVERTED else q.dtype.element_ty, WORKERS
         )
         held = allocate_queries(ROWS, DIM, q.dtype.element_ty)
-    if LOADER == "tma":
-        landed = barriers(1, 1).index(0)
-        fence_async_shared()
-    elif LOADER == "fp8":
+    if IS_CONVERTED:
         raw_k = allocate_tiles(1, KEYS, tile_words(DIM, 1), gl.uint16).index(0)
         raw: gl.tuple = (raw_k, allocate_tiles(1, KEYS, tile_words(V_DIM, 1), gl.uint16).index(0))
     else:
@@ -145,23 +141,11 @@ def attend_kernel(
             [4],
             [56],
         )
-    elif LOADER == "tma":
-        gl.warp_specialize(
-            [
-                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 0)),
-                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 1)),
-                (load_queries, (held, work, KEYS, DIM)),
-                (load_keys, (shared, work, k_cache)),
-                (load_values, (shared, work, v_cache, landed)),
-            ],
-            [4, 2, 1, 1],
-            [232, 40, 40, 40],
-        )
     else:
         gl.warp_specialize(
             [
-                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 0)),
-                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, LOADER, 1)),
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, IS_CONVERTED, 0)),
+                (attend_many, (shared, held, work, draft_mask, outputs.sinks, scoring, V_DIM, IS_CONVERTED, 1)),
                 (_gather, (shared, held, work, k_cache, v_cache, strides, raw, DIM, V_DIM)),
             ],
             [4, 4],

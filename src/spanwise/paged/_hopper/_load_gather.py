@@ -1,5 +1,7 @@
 """The loader for pages of any size: a warpgroup that gathers tiles with `cp.async`.
 
+On pages of 16, TMA takes 32 small boxes for a tile. That measures no faster, and slower on short requests.
+
 What does not exist is never read, and becomes zeros: masking its score would not do, since 0 * NaN is NaN. An FP8 cache
 is copied as it is, in 16-bit words.
 """

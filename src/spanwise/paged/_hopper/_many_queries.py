@@ -46,13 +46,12 @@ def _read_present(shared: Shared, step: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _start_scores(
-    shared: Shared, q: gl.tensor, step: gl.tensor, first: gl.tensor, visibility: Visibility, BY_TMA: gl.constexpr
+    shared: Shared, q: gl.tensor, step: gl.tensor, first: gl.tensor, visibility: Visibility
 ) -> tuple[gl.tensor, gl.tensor]:
     """Starts `q @ k.T` for the next tile. Returns it, and whether any of it is hidden."""
     slot = shared.keys.take(step)
-    if not BY_TMA:
-        # What TMA did not write needs a fence before a product, and a loader's would stall its reads.
-        fence_async_shared()
+    # What `cp.async` wrote needs a fence before a product, and one in the loader would stall its reads.
+    fence_async_shared()
     scores = start_product(q, shared.k.index(slot).permute((1, 0)))
     is_at_edge = (first < visibility.common_start) | (first + shared.k.shape[1] > visibility.common_end)
     return scores, is_at_edge | (gl.reduce_or(~_read_present(shared, step), 0) != 0)
@@ -135,7 +134,6 @@ def _attend(
     draft_mask: gl.tensor,
     scoring: Scoring,
     factors: gl.tensor,
-    BY_TMA: gl.constexpr,
 ) -> tuple[Softmax, gl.tuple, gl.tensor]:
     """One task: (softmax, its last product of values, still running, and that tile's step).
 
@@ -144,15 +142,14 @@ def _attend(
     KEYS: gl.constexpr = shared.k.shape[1]
     WIDTH: gl.constexpr = shared.v.shape[2]
     start, acc = visibility.task.start, gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
-    softmax, scores = start_softmax(KEYS), _start_scores(shared, q, step, start, visibility, BY_TMA)
+    softmax, scores = start_softmax(KEYS), _start_scores(shared, q, step, start, visibility)
     softmax, weights, _ = _update(softmax, shared, step, start, scores, visibility, draft_mask, scoring, factors, 0)
     words = narrow(weights, q.dtype)
     for first in range(start + KEYS, end_of(visibility.task), KEYS):
-        if not BY_TMA:
-            # They came before the next keys, and share those keys' fence.
-            shared.vals.take(step)
-        scores = _start_scores(shared, q, step + 1, first, visibility, BY_TMA)
-        pending = start_values(shared.v.index(shared.vals.take(step) if BY_TMA else shared.vals.slot(step)), words, acc)
+        # They came before the next keys, and share those keys' fence.
+        shared.vals.take(step)
+        scores = _start_scores(shared, q, step + 1, first, visibility)
+        pending = start_values(shared.v.index(shared.vals.slot(step)), words, acc)
         softmax, weights, rescale = _update(
             softmax, shared, step + 1, first, scores, visibility, draft_mask, scoring, factors, 1
         )
@@ -161,8 +158,7 @@ def _attend(
         acc = rescale_rows(acc, rescale)
         step += 1
     v = shared.v.index(shared.vals.take(step))
-    if not BY_TMA:
-        fence_async_shared()
+    fence_async_shared()
     return softmax, start_values(v, words, acc), step
 
 
@@ -220,7 +216,7 @@ def attend_many(
     sinks: gl.tensor,
     scoring: Scoring,
     V_DIM: gl.constexpr,
-    LOADER: gl.constexpr,
+    IS_FP8: gl.constexpr,
     WORKER: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
@@ -239,10 +235,10 @@ def attend_many(
         if HOLDS_Q:
             q = q.load(OPERAND)
             queries.pipeline.release(0)
-            if LOADER == "fp8":
+            if IS_FP8:
                 q, powers = _to_half(q, KEYS)
         else:
-            if LOADER == "fp8":
+            if IS_FP8:
                 half, powers = _to_half(q.load(OPERAND), KEYS)
                 q = reinterpret(queries.tile, gl.float16, queries.tile.shape, queries.tile.layout).slice(
                     WORKER * PART, PART
@@ -250,12 +246,12 @@ def attend_many(
                 q.store(half)
             fence_async_shared()
             barrier()
-        if LOADER == "fp8":
+        if IS_FP8:
             factors = powers * work.k_factor
-            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, factors, False)
+            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, factors)
         else:
-            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, None, LOADER == "tma")
+            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, None)
         if not HOLDS_Q:
             queries.pipeline.release(0)
-        _close(shared, step, pending, softmax, work, visibility, sinks, V_DIM, LOADER == "fp8")
+        _close(shared, step, pending, softmax, work, visibility, sinks, V_DIM, IS_FP8)
         turn, step = turn + 1, step + 1

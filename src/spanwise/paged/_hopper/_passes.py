@@ -5,16 +5,14 @@ import functools
 import torch
 from torch import Tensor
 
-from spanwise._kernels.blocks import has_aligned_rows, padded_dim, with_batch
+from spanwise._kernels.blocks import padded_dim, with_batch
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
-from spanwise._kernels.hopper.tma import describe
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
 from spanwise._kernels.split_kv.launch import Launch
 from spanwise._runtime.launcher import Launcher
 from spanwise.paged._checks import is_aligned
 from spanwise.paged._hopper._attend import attend_kernel
 from spanwise.paged._hopper._few_queries import FEW_ROWS
-from spanwise.paged._hopper._load_tma import BOX, COLUMNS
 from spanwise.paged._launch import Tiling, launches, schedule
 from spanwise.paged._problem import Problem
 from spanwise.paged._triton._passes import append
@@ -30,39 +28,24 @@ _TILE_BYTES = 2**15
 
 
 @functools.cache
-def choose_tilings(cache_bytes: int, dim: int, v_dim: int, has_boxes: bool) -> tuple[Tiling, Tiling]:
+def choose_tilings(cache_bytes: int, dim: int, v_dim: int) -> tuple[Tiling, Tiling]:
     """For requests with few queries, and for the others. They were timed on an H200."""
     width = max(padded_dim(max(dim, v_dim)), 64)
     keys = 64 if width == 256 else min(_TILE_BYTES // (width * cache_bytes), 256)
     few = Tiling(FEW_ROWS.value, keys, 8 if keys == 256 else 4, 6 // cache_bytes if width == 256 else 3, 1)
-    return few, Tiling(128, 128 if width <= 128 else 64, 4, 2, 1, BOX.value if has_boxes else 1)
-
-
-def _has_boxes(problem: Problem) -> bool:
-    """Whether TMA can read the caches."""
-    k_cache, v_cache = problem.k_cache, problem.v_cache
-    pages, page_size = k_cache.shape[:2]
-    fits = k_cache.itemsize == 2 and pages > 0 and page_size % BOX.value == 0
-    return fits and has_aligned_rows(k_cache) and has_aligned_rows(v_cache)
+    return few, Tiling(128, 128 if width <= 128 else 64, 4, 2, 1)
 
 
 def _strides(x: Tensor) -> list[int]:
     return [stride // (16 // x.itemsize) for stride in with_batch(x)[1:4]]
 
 
-def _loader(problem: Problem, tiling: Tiling) -> str:
-    if tiling.rows == FEW_ROWS.value:
-        return "gather"
-    return "fp8" if problem.k_cache.itemsize == 1 else "tma" if _has_boxes(problem) else "gather"
-
-
 def _attend_blocks(problem: Problem, launch: Launch, tiling: Tiling, is_beside: bool) -> None:
-    q, caches, loader = problem.q, (problem.k_cache, problem.v_cache), _loader(problem, tiling)
-    sources = [describe(x, BOX.value, COLUMNS.value) for x in caches] if loader == "tma" else caches
+    q, caches = problem.q, (problem.k_cache, problem.v_cache)
     _attend(
         launch.grid,
-        *(q, *sources, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
-        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], caches[1].shape[-1], loader),
+        *(q, *caches, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
+        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], caches[1].shape[-1]),
         num_warps=tiling.warps,
         maxnreg=LAUNCH_REGISTERS,
         launch_pdl=True,
@@ -73,7 +56,7 @@ def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
     if not is_aligned(problem.q):
         problem = problem._replace(q=problem.q.clone(memory_format=torch.contiguous_format))
     cache_bytes, v_dim = problem.k_cache.itemsize, int(out.shape[-1])
-    tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), v_dim, _has_boxes(problem))
+    tilings = choose_tilings(cache_bytes, int(problem.q.shape[-1]), v_dim)
     few, many = schedule(problem, out, lse, *tilings, _FEW_COST if cache_bytes == 2 else 0.0)
     # The two lists run at once, so both get their scratch before either starts, and keep it to the end.
     lists = [(blocks, *launches(problem, out, lse, blocks)) for blocks in (few, many) if blocks.capacity]

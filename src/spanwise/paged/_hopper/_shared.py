@@ -13,7 +13,7 @@ RUN = gl.constexpr(32)
 
 
 class Work(NamedTuple):
-    """Each loader walks the CTA's tasks by itself, and so does the worker for few queries."""
+    """The loader walks the CTA's tasks, and so does the worker for few queries."""
 
     job: Job
     cursor: Cursor
