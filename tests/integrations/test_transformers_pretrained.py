@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from tests.helpers import DEVICES
-from tests.integrations.tiny_models import transformers
+from tests.integrations.tiny_models import plugin, transformers
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[2]
@@ -54,6 +54,17 @@ def test_greedy_generation_matches(pretrained, device):
         model.to(device).set_attn_implementation(name)
         texts.append(tokenizer.batch_decode(model.generate(**prompts.to(device), max_new_tokens=12, do_sample=False)))
     assert texts[0] == texts[1] and "Paris" in texts[1][0]
+
+
+def test_continuous_batching_gives_the_tokens_of_generate(pretrained):
+    tokenizer, model = pretrained
+    model.cpu().set_attn_implementation("eager")
+    prompts = tokenizer(["The capital of France is", "def fibonacci(n):\n    if n < 2:"]).input_ids
+    batching = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=8)
+    results = plugin.generate_batch(model, prompts, continuous_batching_config=batching, max_new_tokens=8)
+    for prompt, result in zip(prompts, results.values(), strict=True):
+        expected = model.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False)
+        assert prompt + result.generated_tokens == expected[0].tolist()
 
 
 def test_the_grpo_example_prints_equal_scores(pretrained, capsys):

@@ -13,10 +13,12 @@ except ImportError as error:
         "pip install 'transformers>=5.17'"
     ) from error
 
-from spanwise.integrations.transformers import _attention, _mask_interface
+from spanwise.integrations.transformers import _attention, _batching, _mask_interface
+from spanwise.integrations.transformers._batching import generate_batch
 from spanwise.integrations.transformers._sharding import shard_batch
 
-__all__ = ["shard_batch"]
+__all__ = ["generate_batch", "shard_batch"]
 
 AttentionInterface.register("spanwise", _attention.attend)
+AttentionInterface.register(_batching.NAME, _attention.attend)
 AttentionMaskInterface.register("spanwise", _mask_interface.create)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from spanwise._api import attention
 from spanwise._runtime.eager import is_plain
 from spanwise._runtime.tracing import Traced
-from spanwise.integrations.transformers import _dense, _shard_rules
+from spanwise.integrations.transformers import _dense, _paged, _shard_rules
 from spanwise.integrations.transformers._architecture import has_cross_attention, other_layer_type
 from spanwise.integrations.transformers._documents import Packing
 from spanwise.integrations.transformers._layer_mask import LayerMask
@@ -20,10 +20,9 @@ _UNSUPPORTED = {
     "sinks": "has a sink for each token",
     "indices": "picks its keys with an indexer",
     "block_indices": "picks its keys with an indexer",
-    "block_table": "reads a paged cache",
-    "read_index": "reads a paged cache",
 }
 """Keywords that change the result. Others pass by, as a model hands its layers all that it was called with."""
+_WITHOUT_BATCHING = _UNSUPPORTED | dict.fromkeys(("block_table", "read_index"), "reads a paged cache of its own")
 
 
 def attend(
@@ -37,13 +36,16 @@ def attend(
     **keywords: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, heads, tokens, dim], and returns ([batch, tokens, heads, dim], no weights)."""
-    for name, what in _UNSUPPORTED.items():
+    is_batching = keywords.get("write_index") is not None
+    for name, what in (_UNSUPPORTED if is_batching else _WITHOUT_BATCHING).items():
         if keywords.get(name) is not None:
             raise ValueError(
                 f"{type(module).__name__} {what} ({name}=), which Spanwise cannot do; use attn_implementation='sdpa'"
             )
     if keywords.get("output_attentions"):
         raise ValueError("output_attentions needs attn_implementation='eager': Spanwise never forms the weights")
+    if is_batching:
+        return _paged.attend(module, query, key, value, scaling, keywords), None
     if key.shape[0] > 1 and query.shape[0] == 1:
         # Learned queries, which serve the whole batch.
         query = query.expand(len(key), -1, -1, -1)

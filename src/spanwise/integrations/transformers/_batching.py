@@ -1,0 +1,76 @@
+"""Transformers' continuous batching, with a manager that admits Spanwise and gives it block tables."""
+
+import copy
+from typing import Any
+
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+NAME = "paged|spanwise" if "paged|sdpa" in ALL_ATTENTION_FUNCTIONS.valid_keys() else "spanwise"
+"""Release 5.17 has a second name for each implementation, under which its models make no mask."""
+
+
+class _Manager(ContinuousBatchingManager):
+    def switch_to_cb_friendly_attn(self, *arguments: Any, **options: Any) -> None:
+        """The stock manager refuses a name that it does not know, or swaps it for FlashAttention."""
+
+
+class _Engine(ContinuousMixin):
+    """Stands in for the model in the mixin's own `generate_batch`."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.generation_config = model, model.generation_config
+        self.manager: _Manager | None = None
+
+    def init_continuous_batching(
+        self, generation_config: Any = None, continuous_batching_config: Any = None, workload_hints: Any = None
+    ) -> ContinuousBatchingManager:
+        generation = copy.deepcopy(generation_config or self.generation_config)
+        if generation.eos_token_id is None:
+            generation.eos_token_id = -1
+        batching = copy.deepcopy(continuous_batching_config or ContinuousBatchingConfig())
+        # The manager gives tables to FlashAttention alone, and warns if another asks. So it is told afterwards.
+        width, batching.max_blocks_per_request = batching.max_blocks_per_request, 0
+        self.manager = _Manager(self.model, generation, batching, workload_hints)
+        if width is None:
+            page_size = getattr(batching, "page_size", None) or batching.block_size
+            width = (workload_hints.max_prompt_length + workload_hints.max_generated_length) // page_size + 1
+        self.manager.continuous_batching_config.max_blocks_per_request = width
+        return self.manager
+
+
+def generate_batch(
+    model: PreTrainedModel,
+    inputs: list[list[int]],
+    generation_config: GenerationConfig | None = None,
+    continuous_batching_config: ContinuousBatchingConfig | None = None,
+    *,
+    max_new_tokens: int | None = None,
+    record_timestamps: bool = False,
+    progress_bar: bool = False,
+    warmup: bool = True,
+) -> dict[str, Any]:
+    """`model.generate_batch`, on `sw.paged_attention`. The model may have been loaded with any attention, and keeps it.
+
+    Returns:
+        Transformers' `GenerationOutput` for each request. One that failed by itself has an `error`; an error that stops
+        them all is raised.
+    """
+    if not isinstance(model, PreTrainedModel) or not model.can_generate():
+        raise TypeError(f"model is a {type(model).__name__}, and must be one of Transformers' that can generate")
+    engine, before = _Engine(model), model.config._attn_implementation
+    options = {"record_timestamps": record_timestamps, "progress_bar": progress_bar, "warmup": warmup}
+    model.set_attn_implementation(NAME)
+    try:
+        if model.config.get_text_config()._attn_implementation != NAME:
+            raise ValueError(f"{type(model).__name__} does not use AttentionInterface, so Spanwise cannot serve it")
+        results = engine.generate_batch(
+            inputs, generation_config, continuous_batching_config, max_new_tokens=max_new_tokens, **options
+        )
+    finally:
+        model.set_attn_implementation(before)
+    # Transformers only logs it, and returns what it has.
+    if engine.manager and (error := engine.manager.background_thread_status.fatal_error):
+        raise error
+    return results
