@@ -1,8 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
 import spanwise as sw
-from spanwise.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from spanwise.compat.flash_mla import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from tests.decoding import gathered, paged, reference, visibility
 from tests.helpers import Setup, over
 
@@ -111,3 +113,33 @@ def test_the_values_of_flashmla_itself(is_sparse):
         options = {"is_fp8_kvcache": True, "indices": slots.flatten()[torch.randint(slots.numel(), (3, 2, 256))]}
     expected = peer.flash_mla_with_kvcache(*arguments, *peer.get_mla_metadata(), use_legacy=True, **options)
     assert_passes(flash_mla_with_kvcache(*arguments, *get_mla_metadata(), **options), expected)
+
+
+@on_each_device
+@pytest.mark.parametrize("call", ["dense", "two heads", "sparse", "prefill"])
+def test_out_is_filled_and_returned(setup, call):
+    q, cache = small(setup, 2, 1, 4, 576), small(setup, 2, 64, 1 + (call == "two heads"), 576)
+    table = torch.tensor([[1], [0]], device=setup.device).int()
+    keys = (cache, table, table[:, 0] + 9, 512, None)
+
+    def attend(**options):
+        if call == "prefill":
+            return flash_mla_sparse_fwd(q[:, 0], cache[0], table[..., None], SCALE, **options)
+        return flash_mla_with_kvcache(q, *keys, indices=table[..., None] if call == "sparse" else None, **options)
+
+    expected = attend()
+    got = attend(out=(out := torch.full_like(expected[0], torch.nan)))
+    assert got[0] is out and all(map(torch.equal, got, expected))
+    with pytest.raises(ValueError, match="out has shape"):
+        attend(out=out[:1])
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_batch_invariance_is_passed_on_and_the_metadata_can_be_filled_in(is_sparse):
+    metadata, splits = get_mla_metadata()
+    metadata.tile_scheduler_metadata = metadata.num_splits = table = torch.zeros(1, 1, dtype=torch.int32)
+    assert isinstance(metadata, FlashMLASchedMeta) and get_mla_metadata()[0].num_splits is splits is None
+    q, options = torch.zeros(1, 1, 1, 576), {"indices": table[None] if is_sparse else None}
+    with mock.patch("spanwise.mla._torch.attend") as attend:
+        flash_mla_with_kvcache(q, q, table, table[0], 512, metadata, enable_batch_invariant=True, **options)
+    assert attend.call_args.args[0].batch_invariant

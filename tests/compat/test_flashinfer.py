@@ -6,10 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from spanwise.compat.flashinfer import (
     decode_cp_a2a_alltoall,
     decode_cp_a2a_init_workspace,
+    decode_cp_a2a_lse_reduce,
+    decode_cp_a2a_lse_reduce_create_workspace,
     decode_cp_a2a_workspace_size,
 )
 from spanwise.testing._streams import on_streams
@@ -157,3 +160,45 @@ def test_bad_arguments_are_named(change, cause):
     arguments = {"partial_o": OUT, "softmax_stats": STATS, "workspace": new_workspace(2, "cpu"), "cp_rank": 0}
     with pytest.raises(RuntimeError, match=cause):
         decode_cp_a2a_alltoall(**arguments | {"cp_size": 2} | change)
+
+
+def test_out_is_filled_and_returned():
+    workspace, inputs = new_workspace(1, "cpu"), (torch.randn(3, 1, 8).half(), torch.randn(3, 1, 2))
+    out = tuple(map(torch.zeros_like, inputs))
+    got = decode_cp_a2a_alltoall(*inputs, workspace, 0, 1, out=out)
+    assert all(x is y and torch.equal(x, sent) for x, y, sent in zip(got, out, inputs, strict=True))
+    with pytest.raises(RuntimeError, match=r"out\[1\] is torch.float16 \[3, 1, 8\] on cpu, and must be torch.float32"):
+        decode_cp_a2a_alltoall(*inputs, workspace, 0, 1, out=(out[0], out[0]))
+
+
+def reduce_on_a_rank(rank):
+    torch.manual_seed(0)
+    values, lse = torch.randn(2, 5, 3, 2, 8).half(), 3 * torch.randn(2, 5, 3, 2)
+    lse[0, 0], lse[0, 1], lse[:, 2] = torch.nan, torch.inf, -torch.inf
+    group = dist.group.WORLD
+    for mode, base, name in (("base2", 2, group), ("basee", torch.e, group.group_name)):
+        workspace = decode_cp_a2a_lse_reduce_create_workspace(5, 3, 2, 8, torch.float16, name)
+        got = decode_cp_a2a_lse_reduce(values[rank], lse[rank], workspace, rank, 2, mode)
+        weights = torch.where(lse.isfinite(), base ** lse.double(), 0)[..., rank, None]
+        expected = ((weights * values[..., rank, :]).sum(0) / weights.sum(0)).nan_to_num(0)
+        torch.testing.assert_close(got, expected.half())
+
+
+def test_the_reduce_merges_each_ranks_slice_in_either_base(rank_pool):
+    rank_pool.run(reduce_on_a_rank, 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"lse_mode": "e"}, ValueError, "lse_mode is 'e'"),
+        ({"workspace": torch.empty(0)}, ValueError, "workspace must be the tensor that"),
+        ({"cp_size": 2}, RuntimeError, "in the group it is 0 of 1"),
+        ({"partial_lse": torch.zeros(3, 2)}, RuntimeError, r"must be \[..., 1, D\]"),
+    ],
+)
+def test_bad_arguments_of_the_reduce_are_named(change, error, cause):
+    workspace = decode_cp_a2a_lse_reduce_create_workspace(3, 1, 1, 8, torch.float16, None)
+    good = {"partial_o": torch.zeros(3, 1, 8).half(), "partial_lse": torch.zeros(3, 1), "workspace": workspace}
+    with pytest.raises(error, match=cause):
+        decode_cp_a2a_lse_reduce(**good | {"cp_rank": 0, "cp_size": 1} | change)

@@ -30,6 +30,19 @@ def test_an_integer_bias_is_added_exactly():
     assert out.item() == 3
 
 
+def test_an_int64_scale_holds_a_float32_and_gives_float16():
+    x, scale = torch.tensor([[3, 4]], dtype=torch.int8), torch.tensor([[0x4000_3F00_0000, 0x4000_C040_0000]])
+    out, _ = npu_all_gather_base_mm(x, torch.eye(2, dtype=torch.int8), None, 1, x2_scale=scale)
+    assert out.dtype == torch.float16 and out.tolist() == [[1.5, -12]]
+
+
+def test_the_first_argument_has_two_names():
+    x, others = torch.randn(2, 2), {"x2": torch.eye(2), "hcom": None, "world_size": 1}
+    assert all(torch.equal(npu_all_gather_base_mm(**{name: x}, **others)[0], x) for name in ("x1", "input"))
+    with pytest.raises(TypeError, match="give only one"):
+        npu_all_gather_base_mm(x, input=x, **others)
+
+
 def test_floats_are_differentiable():
     x1, x2, bias = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((3, 4), (4, 5), (5,)))
     torch.testing.assert_close(npu_all_gather_base_mm(x1, x2, None, 1, bias=bias), (x1 @ x2 + bias, x1))

@@ -1,16 +1,27 @@
-"""FlashInfer's all-to-all for decode, through a workspace that all the ranks see. Bad arguments raise as it does."""
+"""FlashInfer's all-to-all for decode, alone and with the merge that follows. Bad arguments raise as it does."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import check_are_tensors
+from spanwise._comm.group import find_group, ranks_of
+from spanwise._core.checks import check_are_tensors, check_on_one_device
+from spanwise.collectives._exchange import merge_across
 from spanwise.collectives._fifo import fifo_exchange_op, open_fifos
 from spanwise.collectives._fifo._protocol import WIDEST, row_words
 from spanwise.compat._paddle_bridge import takes_paddle
 
-__all__ = ["decode_cp_a2a_alltoall", "decode_cp_a2a_init_workspace", "decode_cp_a2a_workspace_size"]
+__all__ = [
+    "decode_cp_a2a_alltoall",
+    "decode_cp_a2a_init_workspace",
+    "decode_cp_a2a_lse_reduce",
+    "decode_cp_a2a_lse_reduce_create_workspace",
+    "decode_cp_a2a_workspace_size",
+]
+
+_GROUP = "_spanwise_group"
 
 
 def decode_cp_a2a_workspace_size(cp_size: int) -> int:
@@ -42,6 +53,7 @@ def decode_cp_a2a_alltoall(
     cp_rank: int,
     cp_size: int,
     enable_pdl: bool | None = None,
+    out: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Rank r's `out[..., p, :]` is rank p's `in[..., r, :]`, bit for bit, for both tensors.
 
@@ -49,6 +61,7 @@ def decode_cp_a2a_alltoall(
         partial_o: [..., cp_size, D], in float16 or bfloat16.
         softmax_stats: [..., cp_size, S], in float32, with S even.
         enable_pdl: ignored.
+        out: two tensors like the inputs, into which the results are copied.
     """
     _check_workspace(workspace, cp_rank, cp_size)
     _check_message("partial_o", partial_o, (torch.float16, torch.bfloat16), workspace)
@@ -59,8 +72,60 @@ def decode_cp_a2a_alltoall(
             f"softmax_stats has shape {shape}, and must have partial_o's {list(partial_o.shape[:-1])} "
             "before a last axis that is even and at least 2"
         )
-    out, stats = fifo_exchange_op([partial_o.detach(), softmax_stats.detach()], workspace, cp_rank)
-    return out, stats
+    if out is not None:
+        _check_out(out, partial_o, softmax_stats)
+    values, stats = fifo_exchange_op([partial_o.detach(), softmax_stats.detach()], workspace, cp_rank)
+    return (values, stats) if out is None else (out[0].copy_(values), out[1].copy_(stats))
+
+
+def decode_cp_a2a_lse_reduce_create_workspace(
+    max_tokens: int, local_heads: int, cp_size: int, head_dim: int, dtype: torch.dtype, group: Any
+) -> Tensor:
+    """An empty tensor that stands for the group, or for its name. Spanwise keeps its own memory, for any sizes."""
+    group = find_group("group", group) if isinstance(group, str) else group
+    if (size := ranks_of(group).size) != cp_size:
+        raise ValueError(f"cp_size is {cp_size}, but the group has {size} rank(s)")
+    workspace = torch.empty(0, dtype=torch.uint8)
+    setattr(workspace, _GROUP, group)
+    return workspace
+
+
+def decode_cp_a2a_lse_reduce(
+    partial_o: Tensor, partial_lse: Tensor, workspace: Tensor, cp_rank: int, cp_size: int, lse_mode: str = "base2"
+) -> Tensor:
+    """Rank r gets the merge of all the ranks' `partial_o[..., r, :]`, which is [..., D].
+
+    Args:
+        partial_lse: float32 [..., cp_size]. Where it is infinite or NaN, this rank saw no key.
+        lse_mode: its base, "base2" or "basee".
+    """
+    if lse_mode not in ("base2", "basee"):
+        raise ValueError(f"lse_mode is {lse_mode!r}, and must be 'base2' or 'basee'")
+    if not hasattr(workspace, _GROUP):
+        raise ValueError("workspace must be the tensor that decode_cp_a2a_lse_reduce_create_workspace returned")
+    ranks = ranks_of(group := getattr(workspace, _GROUP))
+    if (cp_rank, cp_size) != (ranks.rank, ranks.size):
+        raise RuntimeError(f"cp_rank is {cp_rank} of {cp_size}, but in the group it is {ranks.rank} of {ranks.size}")
+    check_on_one_device(partial_o=partial_o, partial_lse=partial_lse)
+    if partial_lse.shape != partial_o.shape[:-1] or partial_lse.shape[-1:] != (cp_size,):
+        shapes = f"{list(partial_o.shape)} and {list(partial_lse.shape)}"
+        raise RuntimeError(
+            f"partial_o and partial_lse are {shapes}, and must be [..., {cp_size}, D] and [..., {cp_size}]"
+        )
+    rows, dim = math.prod(partial_lse.shape[:-1]), partial_o.shape[-1]
+    lse = partial_lse.masked_fill(partial_lse.isnan(), -torch.inf) * (math.log(2) if lse_mode == "base2" else 1)
+    merged, _ = merge_across(partial_o.reshape(rows, 1, cp_size, dim), lse.reshape(rows, cp_size, 1), group)
+    return merged.view(*partial_lse.shape[:-1], dim)
+
+
+def _check_out(out: Any, *inputs: Tensor) -> None:
+    if not isinstance(out, tuple | list) or len(out) != 2:
+        raise RuntimeError("out must be a pair of tensors, like partial_o and softmax_stats")
+    for index, (x, like) in enumerate(zip(out, inputs, strict=True)):
+        check_are_tensors(**{f"out[{index}]": x})
+        seen, needed = (f"{each.dtype} {list(each.shape)} on {each.device}" for each in (x, like))
+        if seen != needed:
+            raise RuntimeError(f"out[{index}] is {seen}, and must be {needed}")
 
 
 def _check_workspace(workspace: Any, cp_rank: Any, cp_size: Any) -> None:
