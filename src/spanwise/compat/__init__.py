@@ -4,6 +4,24 @@
 from spanwise.compat import _paddle_bridge  # noqa: F401
 
 # isort: split
-from spanwise.compat import fast_hadamard_transform, flash_mla, flashinfer, paddle, sdpa, torch_npu
+from spanwise.compat import (
+    fast_hadamard_transform,
+    flash_attn,
+    flash_attn_3,
+    flash_mla,
+    flashinfer,
+    paddle,
+    sdpa,
+    torch_npu,
+)
 
-__all__ = ["fast_hadamard_transform", "flash_mla", "flashinfer", "paddle", "sdpa", "torch_npu"]
+__all__ = [
+    "fast_hadamard_transform",
+    "flash_attn",
+    "flash_attn_3",
+    "flash_mla",
+    "flashinfer",
+    "paddle",
+    "sdpa",
+    "torch_npu",
+]
