@@ -206,7 +206,8 @@ def main(folder):
 
     ctypes.c_void_p.in_dll(library, "listener").value = ctypes.cast(listen, ctypes.c_void_p).value
     refusing = {"side_effect": AssertionError("a known call took the long way")}
-    with mock.patch.object(eager, "is_on", False):
+    # The registered op would write a tensor of its own, and copy that to `out`.
+    with mock.patch.object(eager, "is_on", False), mock.patch("spanwise.paged._api.is_unobserved", return_value=True):
         report = {"through": everything(0)}
     with mock.patch.object(Traced, "__call__", untraced), mock.patch.object(JITFunction, "run", **refusing):
         report["past"] = everything(0)

@@ -48,7 +48,8 @@ class Trace(Source):
         if isinstance(value, Input):
             return value.data_ptr().name
         if isinstance(value, Buffer):
-            return f"{self._variable(value)}_address"
+            is_empty = any(type(size) is int and size == 0 for size in value.shape)
+            return "0" if is_empty else f"{self._variable(value)}_address"
         if isinstance(value, Tensor):
             if isinstance(value, Opaque) or value.untyped_storage().nbytes():
                 raise TypeError("a launch takes a tensor that is no argument of the call")
