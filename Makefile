@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
+VLLM := $(if $(READY),.venv-vllm/.ready)
 export PYTHONPATH := src
 
 .PHONY: demo test test-slow test-all lint bench tritons emulate
@@ -11,6 +12,7 @@ demo: $(READY)
 
 PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16
 EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate
+UNDER_OLDEST_TRANSFORMERS = .venv-vllm/bin/python -m pytest
 EMULATED_IN_TESTS = tests/attention/test_stages.py tests/emulator tests/paged/test_attention.py tests/mla/test_ragged.py
 EMULATED_MLA = $(addprefix tests/mla/test_,decode.py plain_fp8.py ragged.py)
 
@@ -19,10 +21,11 @@ test: lint
 	$(PYTEST) --dist loadgroup -m "not slow"
 	$(EMULATE) $(EMULATED_IN_TESTS) -m "not slow"
 
-# What `test` leaves out: the compile matrix, most runs on several processes or the emulator, and downloaded models.
-test-slow: $(READY)
+# What `test` leaves out: the compile matrix, most runs on several processes or the emulator, vLLM, and downloaded models.
+test-slow: $(READY) $(VLLM)
 	$(PYTEST) --dist loadgroup -m slow
 	$(EMULATE) $(EMULATED_IN_TESTS) -m slow
+	$(if $(VLLM),$(UNDER_OLDEST_TRANSFORMERS) tests/integrations/test_transformers_batching.py)
 
 test-all: test test-slow
 
@@ -50,4 +53,8 @@ tritons: $(READY)
 .venv/.ready: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet -r requirements-dev.txt -e .
+	touch $@
+
+.venv-vllm/.ready: pyproject.toml tests/integrations/vllm_environment.py
+	$(PYTHON) tests/integrations/vllm_environment.py $(@D)
 	touch $@
