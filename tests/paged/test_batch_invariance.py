@@ -1,7 +1,6 @@
 from itertools import accumulate
 
 import pytest
-import torch
 
 from tests.paging import DRAFT_SIZE, assert_same_bits, attend, check, every_backend, make_step, none_and_all
 
@@ -23,10 +22,9 @@ def test_a_request_has_the_same_bits_alone_and_in_a_batch_ragged_or_not(setup, k
         expected = out[rows], lse[:, rows]
         assert_same_bits(attend(alone._replace(boundaries=step.lengths.new_tensor([0, count]))), expected)
         if "draft_mask" in step.options:
-            causal = torch.ones(1, count, count, dtype=torch.bool, device=setup.device).tril()
-            alone = alone.using(
-                draft_mask=causal if count > DRAFT_SIZE else alone.options["draft_mask"][:, :count, :count]
-            )
+            # A longer request follows `causal`. A mask that says the same is another call, whose tiles differ.
+            own_mask = None if count > DRAFT_SIZE else alone.options["draft_mask"][:, :count, :count]
+            alone = alone.using(draft_mask=own_mask)
         got = attend(alone._replace(q=alone.q[None], boundaries=None))
         assert_same_bits([x[0] for x in got], expected)
 

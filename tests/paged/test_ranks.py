@@ -91,7 +91,7 @@ def check_disagreements(rank, size):
             ({"lengths": step.lengths - int(is_odd)}, {}, "lengths='digest"),
             ({"boundaries": torch.tensor([0, 2 + is_odd, 4])}, {}, "cu_seqlens_q='digest"),
             ({"v_cache": step.v_cache[..., : 8 + is_odd]}, {}, "v_dim=9"),
-            ({"q": step.q[: 4 + is_odd]}, {}, r"q=.*\[5, 1, 64\]"),
+            ({"q": step.q[: 4 + is_odd]}, {}, r"q \[5, 1, 64\]"),
         ):
             with pytest.raises(ValueError, match=rf"(?s)the ranks disagree.*rank\(s\) \[1\]: .*{cause}"):
                 attend(step._replace(**change), **options)
