@@ -90,19 +90,20 @@ def check_batch(q: Tensor, lengths: Tensor, cu_seqlens_q: Tensor | None, draft_m
     if cu_seqlens_q is not None:
         check_layout("lengths", lengths, INTEGERS, batch=None)
         batch = lengths.shape[0]
-        _check_boundaries(cu_seqlens_q, batch, q.shape[0])
+        check_layout("cu_seqlens_q", cu_seqlens_q, INTEGERS, boundaries=batch + 1)
+        check_boundaries("cu_seqlens_q", cu_seqlens_q, "q", q.shape[0])
     if draft_mask is not None:
         _check_draft_mask(draft_mask, batch, q.shape[1] if cu_seqlens_q is None else None)
     return batch
 
 
-def _check_boundaries(cu_seqlens_q: Tensor, batch: int, tokens: int) -> None:
-    check_layout("cu_seqlens_q", cu_seqlens_q, INTEGERS, boundaries=batch + 1)
-    if is_readable(cu_seqlens_q):
-        refuse("cu_seqlens_q", cu_seqlens_q, cu_seqlens_q[:1] != 0, "it must be 0")
-        falls = cu_seqlens_q < torch.cat((cu_seqlens_q[:1], cu_seqlens_q[:-1]))
-        rule = f"it must be from the boundary before it to q's {tokens} tokens"
-        refuse("cu_seqlens_q", cu_seqlens_q, falls | (cu_seqlens_q > tokens), rule)
+def check_boundaries(name: str, cu_seqlens: Tensor, owner: str, tokens: int) -> None:
+    """They cut up the `tokens` of the tensor that the caller calls `owner`."""
+    if is_readable(cu_seqlens):
+        refuse(name, cu_seqlens, cu_seqlens[:1] != 0, "it must be 0")
+        falls = cu_seqlens < torch.cat((cu_seqlens[:1], cu_seqlens[:-1]))
+        rule = f"it must be from the boundary before it to {owner}'s {tokens} tokens"
+        refuse(name, cu_seqlens, falls | (cu_seqlens > tokens), rule)
 
 
 def _check_draft_mask(draft_mask: Tensor, batch: int, queries: int | None) -> None:

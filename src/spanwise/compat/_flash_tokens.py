@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spanwise._core.checks import MAX_DIM, check_are_tensors, check_layout, check_on_one_device, is_readable, refuse
 from spanwise._core.dtypes import FLOATS
-from spanwise._kernels.page_checks import INTEGERS
+from spanwise._kernels.page_checks import INTEGERS, check_boundaries
 from spanwise._kernels.torch_fp8 import E4M3
 
 DTYPES = (*FLOATS, E4M3)
@@ -54,10 +54,7 @@ def tokens_of(name: str, x: Tensor, cu_name: str = "", cu_seqlens: Any = None, b
     check_layout(cu_name, cu_seqlens, INTEGERS, boundaries=None if batch is None else batch + 1)
     if cu_seqlens.shape[0] < 2:
         raise ValueError(f"{cu_name} has {cu_seqlens.shape[0]} values, and needs a 0 and then the end of each request")
-    if is_readable(cu_seqlens):
-        refuse(cu_name, cu_seqlens, cu_seqlens[:1] != 0, "it must be 0")
-        is_bad = (cu_seqlens.diff(prepend=cu_seqlens[:1]) < 0) | (cu_seqlens > len(x))
-        refuse(cu_name, cu_seqlens, is_bad, f"it must be from the boundary before it to {name}'s {len(x)} tokens")
+    check_boundaries(cu_name, cu_seqlens, name, x.shape[0])
     return Tokens(cu_seqlens.shape[0] - 1, x.shape[0], cu_seqlens.contiguous(), x.device)
 
 

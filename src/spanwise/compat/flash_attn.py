@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from spanwise._core.checks import check_are_tensors, check_layout, check_on_one_device
 from spanwise._kernels.page_checks import INTEGERS
 from spanwise.compat._flash_cache import Names, attend_to_cache
 from spanwise.compat._flash_dense import attend, unpack
+from spanwise.compat._flash_lse import empty_as_infinity
 from spanwise.compat._flash_options import Options, read_options
 from spanwise.compat._flash_rotary import Rotary
 from spanwise.compat._flash_tokens import tokens_of
@@ -205,7 +205,7 @@ def flash_attn_with_kvcache(
         cache_batch_idx=cache_batch_idx,
         cache_leftpad=cache_leftpad,
     )
-    return (out, _empty_as_infinity(lse)) if return_softmax_lse else out
+    return (out, empty_as_infinity(lse)) if return_softmax_lse else out
 
 
 def _options(
@@ -226,8 +226,4 @@ def _refuse_dropout_mask(return_attn_probs: bool, options: Options) -> None:
 
 def _results(out: Tensor, lse: Tensor, return_attn_probs: bool) -> Any:
     """The third is S_dmask, which FlashAttention too leaves empty without dropout."""
-    return (out, _empty_as_infinity(lse), out.new_empty(0)) if return_attn_probs else out
-
-
-def _empty_as_infinity(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -torch.inf, torch.inf)
+    return (out, empty_as_infinity(lse), out.new_empty(0)) if return_attn_probs else out

@@ -12,6 +12,7 @@ from spanwise._kernels.cache_calls import delivered
 from spanwise._kernels.page_checks import INTEGERS, check_lengths, check_out, check_tensors
 from spanwise._kernels.sharding import Sharding
 from spanwise.attention._merge import merge
+from spanwise.compat._flash_lse import empty_as_infinity
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, mla_decode
 from spanwise.mla._checks import BYTE_TYPES, check_cache
@@ -93,7 +94,7 @@ def flash_mla_with_kvcache(
         ]
         result, lse = merge([part.out for part in parts], [part.lse for part in parts], sinks=attn_sink)
         result = result.to(q.dtype)
-    return result if result is out else delivered(result, out), _empty_as_infinity(lse)
+    return result if result is out else delivered(result, out), empty_as_infinity(lse)
 
 
 @takes_paddle
@@ -118,7 +119,7 @@ def flash_mla_sparse_fwd(
     _check_out(out, q, d_v)
     source = _source(q[:, None], kv=kv[:, None], indices=indices, topk_length=topk_length)
     result, lse, row_max = attend_sparsely(q[:, None], *source, sm_scale, d_v, attn_sink)
-    return delivered(result[:, 0], out), row_max[..., 0], _empty_as_infinity(lse[..., 0])
+    return delivered(result[:, 0], out), row_max[..., 0], empty_as_infinity(lse[..., 0])
 
 
 def _dense(
@@ -163,7 +164,3 @@ def _source(q: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
         check_layout(counts_name, counts, INTEGERS, batch=q.shape[0])
         indices = torch.where(torch.arange(indices.shape[2], device=q.device) < counts[:, None, None], indices, -1)
     return cache, indices
-
-
-def _empty_as_infinity(lse: Tensor) -> Tensor:
-    return lse.masked_fill(lse == -torch.inf, torch.inf)

@@ -47,7 +47,3 @@ def _fields(raw: Tensor) -> tuple[Tensor, ...]:
 
 def is_grouped(cache: Tensor) -> bool:
     return cache.itemsize == 1 and cache.shape[-1] == BYTES
-
-
-def is_plain_fp8(cache: Tensor) -> bool:
-    return cache.itemsize == 1 and cache.shape[-1] != BYTES
