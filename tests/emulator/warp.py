@@ -138,6 +138,18 @@ class Warp:
         address = self.address(place)
         return lambda lanes: self.block.memory.find(address(lanes), np.uint8, 1) and None
 
+    def _discard(self, opcode, place, size):
+        address = self.address(place)
+
+        def step(lanes):
+            # A GPU's allocations start on a line, and the host's need not.
+            addresses, regions = address(lanes), self.block.memory.regions
+            check_alignment(addresses - max(start for start, _ in regions if start <= addresses[0]), size)
+            array, at = self.block.memory.find(addresses, np.uint8, size)
+            array[at] = 0xFF
+
+        return step
+
     def _elect(self, opcode, results, members):
         is_elected = self.value(results[1], "pred")
         return lambda lanes: np.copyto(is_elected, _LANES == 0)

@@ -35,6 +35,8 @@ from spanwise._kernels.split_kv.partials import (
 
 COMBINE_ROWS = tl.constexpr(64)
 _AT_ONCE = 4096
+_LINE = tl.constexpr(32)
+"""The sums in a line of L2."""
 
 
 @triton.constexpr_function
@@ -72,6 +74,14 @@ def _spread(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _discard(lines: tl.tensor, is_due: tl.tensor) -> None:
+    """Drops lines of 128 bytes from L2. Else they would be written to memory, which slows the next kernel's reads."""
+    tl.debug_barrier()
+    ASM: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p discard.global.L2 [$1], 128; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(ASM, "=r,l,r", [lines, is_due.to(tl.int32)], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
 def combine_partials(
     outputs: Outputs,
     partials: Partials,
@@ -83,6 +93,7 @@ def combine_partials(
     each_split: tl.tensor,
     some_dims: tl.tensor,
     V_DIM: tl.constexpr,
+    CAN_DISCARD: tl.constexpr = False,
 ) -> None:
     """Cuts the block into parts. The last three tensors count along their axes: [rows], [1, splits], [1, 1, dims]."""
     count, sequence, first_partial, split_index = metadata
@@ -110,3 +121,6 @@ def combine_partials(
         factors = close_result(outputs, whole, sequence, own, Stats(row_max, row_max, tl.sum(weights * row_sums, 1)))
         out = normalize(tl.sum(values * weights[:, :, None], 1)[:, None, :], _spread(factors))
         store_acc(outputs.out, _spread(row_index(whole, sequence, own)), _spread(rows < shape.count), dims, out, V_DIM)
+        # A line must belong to one part alone.
+        if CAN_DISCARD and V_DIM % _LINE == 0 and some_dims.shape[2] >= _LINE:
+            _discard(at, exists[:, :, None] & (dims < V_DIM) & (some_dims % _LINE == 0))

@@ -47,4 +47,4 @@ def combine_kernel(
     for depth in gl.static_range(1, _DEPTHS):
         if (metadata.split_count > 1 << depth - 1) & (metadata.split_count <= 1 << depth):
             rows, each, dims = _axes(1 << depth, V_DIM)
-            combine_partials(outputs, partials, shape, max_partials, metadata, extents, rows, each, dims, V_DIM)
+            combine_partials(outputs, partials, shape, max_partials, metadata, extents, rows, each, dims, V_DIM, True)
