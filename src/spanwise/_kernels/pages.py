@@ -42,6 +42,13 @@ def local_count(pages: Pages, length: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def counting_locally(pages: Pages, is_local: tl.tensor) -> Pages:
+    """For `local_count` of lengths that may be local already."""
+    count, size, table_width, rank, world_size, interleave = pages
+    return Pages(count, size, table_width, rank, tl.where(is_local, 1, world_size), interleave)
+
+
+@triton.jit
 def global_position(pages: Pages, local: tl.tensor) -> tl.tensor:
     return (local // pages.interleave * pages.world_size + pages.rank) * pages.interleave + local % pages.interleave
 

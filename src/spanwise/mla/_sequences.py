@@ -9,10 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise._kernels.pages import Pages
-from spanwise._kernels.split_kv.lists import Block, read_block
-from spanwise._kernels.split_kv.partials import INVARIANT_OFFSET, Rows, read_extent
-from spanwise._kernels.split_kv.ranges import Range, open_range
+from spanwise._kernels.pages import Pages, counting_locally
+from spanwise._kernels.split_kv.lists import SPLIT_BLOCKS, Block, read_block
+from spanwise._kernels.split_kv.partials import Rows, read_extent
+from spanwise._kernels.split_kv.ranges import Range, open_listed_range, open_range
 
 
 class Place(NamedTuple):
@@ -26,8 +26,7 @@ class Place(NamedTuple):
 @triton.jit
 def counting(lists: tl.tuple, pages: Pages) -> Pages:
     """For the key counts, which in a list are local already."""
-    count, size, table_width, rank, world_size, interleave = pages
-    return Pages(count, size, table_width, rank, world_size * 0 + 1, interleave) if len(lists) else pages
+    return counting_locally(pages, True) if len(lists) else pages
 
 
 @triton.jit
@@ -44,13 +43,10 @@ def open_sequences(
 ) -> Range:
     """`open_range`. With a list, `sequences` is its capacity."""
     if len(lists):
-        size = tl.load(lists[0].sizes)
-        # Under batch invariance a block has CTAs of its own, whether it is in use or not.
-        sequences = tl.where(metadata_offset == INVARIANT_OFFSET, sequences, size)
-    kv_range = open_range(counting(lists, pages), lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
-    if len(lists):
-        first, step, left, steps, before = kv_range
-        kv_range = Range(first, step, tl.where(first < size, left, 0), steps, before)
+        size, local = tl.load(lists[0].sizes + SPLIT_BLOCKS), counting(lists, pages)
+        kv_range = open_listed_range(local, lengths, size, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    else:
+        kv_range = open_range(pages, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     return kv_range
 
 

@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
     tokens: int
     """The most queries in one."""
     tiling: Tiling
-    invariant_splits: int
+    is_queued: bool
     is_listed: bool = True
 
     @property
@@ -65,9 +65,16 @@ def _resident_ctas(target: Target, tiling: Tiling) -> int:
     return tiling.ctas * (64 if target.kind == "xpu" else target.sm_count)
 
 
-def _listing(problem: Problem, blocks: Blocks) -> tuple[Schedule, Listing]:
+def _dividing_ctas(problem: Problem, blocks: Blocks) -> int:
+    """Those among which split-KV may divide the list's keys, for all the tiles of rows."""
     assert problem.target is not None
-    ctas = _resident_ctas(problem.target, blocks.tiling) // _row_tiles(problem, blocks.tokens, blocks.tiling)
+    # A prefill has a block for every few tokens, and fixed splits of them all would dwarf the output.
+    is_whole = blocks.is_queued and problem.options.batch_invariant
+    return 1 if is_whole else _resident_ctas(problem.target, blocks.tiling)
+
+
+def _listing(problem: Problem, blocks: Blocks) -> tuple[Schedule, Listing]:
+    ctas = _dividing_ctas(problem, blocks) // _row_tiles(problem, blocks.tokens, blocks.tiling)
     return blocks.schedule, Listing(blocks.tokens, blocks.capacity, max(ctas, 1))
 
 
@@ -80,7 +87,7 @@ def schedule(
     """
     assert problem.target is not None
     q, boundaries, lengths, target = problem.q, problem.cu_seqlens_q, problem.lengths, problem.target
-    batch, (tokens, heads), is_invariant = lengths.shape[0], q.shape[-3:-1], problem.options.batch_invariant
+    batch, (tokens, heads) = lengths.shape[0], q.shape[-3:-1]
     group = heads // problem.k_cache.shape[2]
     few_tokens, many_tokens = (min(max(tiling.rows // group, 1), tokens) for tiling in (for_few, for_many))
     if boundaries is None:
@@ -88,9 +95,8 @@ def schedule(
     else:
         few_capacity = min(batch, tokens)
         many_capacity = 0 if tokens == few_tokens else tokens // many_tokens + min(batch, tokens // (few_tokens + 1))
-    few = Blocks(new_schedule(q, few_capacity), few_capacity, few_tokens, for_few, _INVARIANT_SPLITS)
-    # A prefill has a block for every few tokens, and partials of them all would dwarf the output.
-    many = Blocks(new_schedule(q, many_capacity), many_capacity, many_tokens, for_many, 1)
+    few = Blocks(new_schedule(q, few_capacity), few_capacity, few_tokens, for_few, is_queued=False)
+    many = Blocks(new_schedule(q, many_capacity), many_capacity, many_tokens, for_many, is_queued=True)
     is_decode = boundaries is None and not many_capacity
     if is_decode and problem.options.window is None and lengths.dtype == torch.int32 and lengths.data_ptr() % 16 == 0:
         return few._replace(schedule=few.schedule._replace(key_counts=lengths), is_listed=False), many
@@ -100,7 +106,8 @@ def schedule(
     else:
         few_cost = 0.0
     lists = _listing(problem, few), _listing(problem, many)
-    fill_lists(target, lengths, boundaries, out, lse, *lists, _rule_and_pages(problem), not is_invariant, few_cost)
+    is_queued = bool(many_capacity)
+    fill_lists(target, lengths, boundaries, out, lse, *lists, _rule_and_pages(problem), is_queued, few_cost)
     return few, many
 
 
@@ -114,8 +121,8 @@ def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tupl
         Rows(tokens, heads, blocks.tokens * heads),
         blocks.capacity,
         row_blocks=_row_tiles(problem, blocks.tokens, blocks.tiling),
-        resident_ctas=_resident_ctas(problem.target, blocks.tiling),
-        fixed_splits=blocks.invariant_splits if options.batch_invariant else None,
+        resident_ctas=_dividing_ctas(problem, blocks),
+        fixed_splits=_INVARIANT_SPLITS if options.batch_invariant and not blocks.is_queued else None,
     )
     mask = problem.draft_mask
     draft_stride = 0 if mask is None or mask.shape[0] == 1 else mask.shape[1] * mask.shape[2]
@@ -124,4 +131,5 @@ def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tupl
         *(problem.block_table, mask, *scales, options.v_factor, scoring_of(options), blocks.schedule),
         *(*attend.arguments, int(blocks.is_listed), problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
     )
-    return Launch(attend.grid, arguments), combine
+    grid = (_resident_ctas(problem.target, blocks.tiling),) if blocks.is_queued else attend.grid
+    return Launch(grid, arguments), combine

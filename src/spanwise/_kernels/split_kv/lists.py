@@ -34,22 +34,27 @@ class Block(NamedTuple):
 BLOCK_WORDS = tl.constexpr(len(Block._fields))
 
 
+# The words of `Schedule.sizes`.
+SPLIT_BLOCKS, WHOLE_BLOCKS, CTAS, CLAIMED, _SIZE_WORDS = map(tl.constexpr, range(5))
+
+
 class Schedule(NamedTuple):
     """One list, in two halves of its capacity each. All are int32.
 
-    Split-KV divides the blocks of the first half. The second holds *waves*: runs of one request's blocks, one for each
-    CTA. Those are about as long, and the CTAs read their keys in step, so that all but one find them in L2.
+    Split-KV divides the blocks of the first half. Those of the second are taken whole, in order. Neighbours there see
+    the same keys, and their CTAs read them in step, so that all but one find them in L2.
     """
 
     sizes: tl.tensor
-    """[3]: the count of blocks in each half, and of the CTAs that take them."""
+    """The count of blocks in each half, of the CTAs that divide the first, and of the work items claimed so far."""
     key_counts: tl.tensor
     extents: tl.tensor
     blocks: tl.tensor
 
 
 def new_schedule(like: Tensor, capacity: int) -> Schedule:
-    shapes = ((3,), (2 * capacity,), (2 * capacity, EXTENT_WORDS.value), (2 * capacity, BLOCK_WORDS.value))
+    blocks = 2 * capacity
+    shapes = ((_SIZE_WORDS.value,), (blocks,), (blocks, EXTENT_WORDS.value), (blocks, BLOCK_WORDS.value))
     return Schedule(*(like.new_empty(shape, dtype=torch.int32) for shape in shapes))
 
 

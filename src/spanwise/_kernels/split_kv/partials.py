@@ -94,17 +94,22 @@ def unravel_rows(shape: Rows, sequence: tl.tensor, rows: tl.tensor) -> tuple[tl.
 
 
 @triton.jit
-def locate_rows(q: Strided, shape: Rows, sequence: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    entry, token, head = unravel_rows(shape, sequence, rows)
+def locate_heads(q: Strided, entry: tl.tensor, token: tl.tensor, head: tl.tensor) -> tl.tensor:
     return q.data + (entry * q.batch_stride + token.to(tl.int64) * q.token_stride + head.to(tl.int64) * q.head_stride)
 
 
 @triton.jit
-def close_result(outputs: Outputs, shape: Rows, sequence: tl.tensor, rows: tl.tensor, stats: Stats) -> tl.tensor:
+def locate_rows(q: Strided, shape: Rows, sequence: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    return locate_heads(q, *unravel_rows(shape, sequence, rows))
+
+
+@triton.jit
+def close_heads(
+    outputs: Outputs, shape: Rows, entry: tl.tensor, token: tl.tensor, head: tl.tensor, exists: tl.tensor, stats: Stats
+) -> tl.tensor:
     """Stores the rows' statistics. Returns the factors for `normalize`."""
     row_max, base, row_sum = stats
-    entry, token, head = unravel_rows(shape, sequence, rows)
-    shift, denominator, exists = finite_or_zero(base), row_sum, rows < shape.count
+    shift, denominator = finite_or_zero(base), row_sum
     if outputs.sinks is not None:
         denominator += tl.exp2(tl.load(outputs.sinks + head) * LOG2E - shift)
     index = (entry * shape.heads + head) * shape.tokens + token
@@ -113,6 +118,12 @@ def close_result(outputs: Outputs, shape: Rows, sequence: tl.tensor, rows: tl.te
         # A maximum ignores NaN, and the sum does not.
         tl.store(outputs.row_max + index, tl.where(row_sum == row_sum, row_max * LN2, row_sum), exists)
     return tl.where(row_sum == 0, 0.0, 1 / denominator)
+
+
+@triton.jit
+def close_result(outputs: Outputs, shape: Rows, sequence: tl.tensor, rows: tl.tensor, stats: Stats) -> tl.tensor:
+    """`close_heads`, for rows of a sequence."""
+    return close_heads(outputs, shape, *unravel_rows(shape, sequence, rows), rows < shape.count, stats)
 
 
 @triton.jit

@@ -170,6 +170,30 @@ def open_range(
 
 
 @triton.jit
+def open_listed_range(
+    pages: Pages,
+    lengths: tl.tensor,
+    size: tl.tensor,
+    capacity: tl.tensor,
+    cta: tl.tensor,
+    ctas: tl.tensor,
+    metadata_offset: tl.tensor,
+    offsets: tl.tensor,
+    KEYS: tl.constexpr,
+) -> Range:
+    """`open_range`, where only the first `size` sequences are in use."""
+    # Under batch invariance a sequence has CTAs of its own, whether it is in use or not.
+    sequences = tl.where(metadata_offset == INVARIANT_OFFSET, capacity, size)
+    first, step, left, steps, before = open_range(pages, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    return Range(first, step, tl.where(first < size, left, 0), steps, before)
+
+
+@triton.jit
+def whole_range(pages: Pages, lengths: tl.tensor, sequence: tl.tensor, KEYS: tl.constexpr) -> Range:
+    return _equal_part(pages, lengths, sequence, 1, KEYS)
+
+
+@triton.jit
 def next_split(pages: Pages, lengths: tl.tensor, kv_range: Range, KEYS: tl.constexpr) -> tuple[Split, Range]:
     """For a range with steps left. Returns the rest of it too."""
     count = _key_count(pages, lengths, kv_range.sequence)

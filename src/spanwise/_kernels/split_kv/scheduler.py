@@ -15,7 +15,11 @@ from spanwise._kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from spanwise._kernels.softmax import INF
 from spanwise._kernels.split_kv.lists import (
     BLOCK_WORDS,
+    CLAIMED,
+    CTAS,
     FAR,
+    SPLIT_BLOCKS,
+    WHOLE_BLOCKS,
     Block,
     Rule,
     Schedule,
@@ -28,11 +32,11 @@ from spanwise._runtime.launcher import Launcher
 from spanwise.platform._target import Target
 
 _SCHEDULE_CTAS = 64
-_REQUESTS, _CLEARED, _MOST_CTAS = tl.constexpr(256), tl.constexpr(32), tl.constexpr(256)
+_REQUESTS, _CLEARED = tl.constexpr(256), tl.constexpr(32)
 _BLOCK_KEYS = tl.constexpr(256)
 """What starting and ending a block costs, in keys."""
-_SATURATING = tl.constexpr(0.55)
-"""The part of the SMs that can keep the memory busy."""
+_FINE = tl.constexpr(4)
+"""Blocks need no splitting to end together if a CTA has time for this many of them."""
 
 
 class Step(NamedTuple):
@@ -80,27 +84,30 @@ def _read_requests(step: Step, lengths: tl.tensor, boundaries: tl.tensor, first:
 
 
 @triton.jit
-def _share_sms(
-    step: Step, lengths: tl.tensor, boundaries: tl.tensor, few: Listing, many: Listing, few_cost: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each list's CTAs. One list is bound by memory and one by compute, so they gain by running side by side.
+def _cost_of(step: Step, requests: Requests, query: tl.tensor) -> tl.tensor:
+    """In keys, of the block that has that query."""
+    end = end_key_of(step.pages, step.rule, requests.first_new, requests.queries, query)
+    return (end - first_key_of(step.pages, step.rule, requests.first_new, query) + _BLOCK_KEYS).to(tl.float32)
 
-    `few_cost` is an SM's time for a key of the first list, in units of that for a key of the second.
-    """
-    few_time, many_time = 0.0, 0.0
+
+@triton.jit
+def _total_costs(
+    step: Step, lengths: tl.tensor, boundaries: tl.tensor, few: Listing, many: Listing
+) -> tuple[tl.tensor, tl.tensor]:
+    few_total, many_total = 0.0, 0.0
     for first in range(0, step.batch, _REQUESTS):
-        _, _, queries, first_new = _read_requests(step, lengths, boundaries, first)
-        end = end_key_of(step.pages, step.rule, first_new, queries, queries // 2)
-        keys = (end - first_key_of(step.pages, step.rule, first_new, queries // 2) + _BLOCK_KEYS).to(tl.float32)
-        times = keys * ((queries + many.tokens - 1) // many.tokens)
-        few_time += tl.sum(tl.where(queries <= few.tokens, times, 0.0), 0) * few_cost
-        many_time += tl.sum(tl.where(queries <= few.tokens, 0.0, times), 0)
-    shares, saturating = 1 + tl.arange(0, _MOST_CTAS), many.ctas * _SATURATING
-    at_once = tl.maximum(many_time / shares, few_time / tl.minimum(many.ctas - shares, saturating))
-    least, best = tl.min(tl.where(shares < many.ctas, at_once, INF), 0, return_indices=True)
-    is_shared = least < many_time / many.ctas + few_time / saturating
-    left = tl.maximum((many.ctas - 1 - best) * few.ctas // many.ctas, 1)
-    return tl.where(is_shared, left, few.ctas), tl.where(is_shared, best + 1, many.ctas)
+        requests = _read_requests(step, lengths, boundaries, first)
+        queries = requests.queries
+        costs = _cost_of(step, requests, queries // 2) * ((queries + many.tokens - 1) // many.tokens)
+        few_total += tl.sum(tl.where(queries <= few.tokens, costs, 0.0), 0)
+        many_total += tl.sum(tl.where(queries <= few.tokens, 0.0, costs), 0)
+    return few_total, many_total
+
+
+@triton.jit
+def _part_of(ctas: tl.tensor, time: tl.tensor, other_time: tl.tensor) -> tl.tensor:
+    """One list is bound by memory and one by compute, so they gain by running side by side, and ending together."""
+    return tl.maximum((ctas * time / tl.maximum(time + other_time, 1.0) + 0.5).to(tl.int32), 1)
 
 
 @triton.jit
@@ -113,14 +120,17 @@ def _list_blocks(
     requests: Requests,
     is_own: tl.tensor,
 ) -> tl.tuple:
-    """Adds blocks to the `listed` ones of each half, and returns the new counts."""
+    """Adds blocks to the `listed` ones of each half, and returns the new counts.
+
+    A request's blocks stay whole in multiples of its `wave`. Those are its last, and go longest first.
+    """
     indices, starts, queries, first_new = requests
     counts = tl.where(is_own, (queries + listing.tokens - 1) // listing.tokens, 0)
-    split, dealt = (counts % wave).to(tl.int64), (counts - counts % wave).to(tl.int64)
-    # A request's `index` runs through its split blocks and on into the dealt ones, so their places start `split` early.
-    split_places, dealt_places = listed[0] + tl.cumsum(split, 0) - split, listed[1] + tl.cumsum(dealt, 0) - counts
+    split, whole = (counts % wave).to(tl.int64), (counts - counts % wave).to(tl.int64)
+    split_starts, whole_starts = listed[0] + tl.cumsum(split, 0) - split, listed[1] + tl.cumsum(whole, 0) - whole
     for index in range(tl.program_id(0), tl.max(counts, 0), tl.num_programs(0)):
-        first, at = index * listing.tokens, tl.where(index < split, split_places, dealt_places) + index
+        first = index * listing.tokens
+        at = tl.where(index < split, split_starts + index, whole_starts + (counts - 1 - index))
         # Only boundaries that overlap can make too many.
         exists, taken = (index < counts) & (at < listing.capacity), tl.minimum(queries - first, listing.tokens)
         at += tl.where(index < split, 0, listing.capacity)
@@ -132,14 +142,16 @@ def _list_blocks(
         block = Block(indices, first_key, first, queries, first_new)
         for word in tl.static_range(BLOCK_WORDS):
             tl.store(schedule.blocks + BLOCK_WORDS * at + word, block[word], exists)
-    return listed[0] + tl.sum(split, 0), listed[1] + tl.sum(dealt, 0)
+    return listed[0] + tl.sum(split, 0), listed[1] + tl.sum(whole, 0)
 
 
 @triton.jit
 def _close_list(schedule: Schedule, listed: tl.tuple, listing: Listing, ctas: tl.tensor) -> None:
-    sizes = (tl.minimum(listed[0], listing.capacity), tl.minimum(listed[1], listing.capacity), ctas)
-    for word in tl.static_range(3):
-        tl.store(schedule.sizes + word, sizes[word], tl.program_id(0) == 0)
+    if tl.program_id(0) == 0:
+        tl.store(schedule.sizes + SPLIT_BLOCKS, tl.minimum(listed[0], listing.capacity))
+        tl.store(schedule.sizes + WHOLE_BLOCKS, tl.minimum(listed[1], listing.capacity))
+        tl.store(schedule.sizes + CTAS, ctas)
+        tl.store(schedule.sizes + CLAIMED, 0)
 
 
 @triton.jit
@@ -157,7 +169,7 @@ _LISTINGS = [f"{name}_{field}" for name in ("few", "many") for field in Listing.
 
 
 @triton.jit(
-    do_not_specialize=["batch", "tokens", "heads", *_LISTINGS, "has_waves", *Rule._fields, *PAGE_ARGUMENTS],
+    do_not_specialize=["batch", "tokens", "heads", *_LISTINGS, "is_queued", *Rule._fields, *PAGE_ARGUMENTS],
     do_not_specialize_on_alignment=["lengths", "boundaries", "out"],
 )
 def schedule_kernel(
@@ -176,7 +188,7 @@ def schedule_kernel(
     many_tokens: tl.int32,
     many_capacity: tl.int32,
     many_ctas: tl.int32,
-    has_waves: tl.int32,
+    is_queued: tl.int32,
     few_cost: tl.float32,
     causal: tl.int32,
     window: tl.int32,
@@ -190,7 +202,11 @@ def schedule_kernel(
     V_DIM: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With a `few_cost` of 0, each list gets all its CTAs."""
+    """Only a second list that `is_queued` gets whole blocks.
+
+    `few_cost` is an SM's time for a key of the first list, in units of that for a key of the second. If it is 0, they
+    do not share the SMs.
+    """
     if PDL:
         pdl_wait()
         pdl_launch_dependents()
@@ -198,9 +214,12 @@ def schedule_kernel(
     step = Step(batch, tokens, heads, Rule(causal, window, draft_size), paging)
     few = Listing(few_tokens, few_capacity, few_ctas)
     many = Listing(many_tokens, many_capacity, many_ctas)
+    zero, few_total, many_total = tl.cast(0, tl.int64), 0.0, 0.0
+    if is_queued != 0:
+        few_total, many_total = _total_costs(step, lengths, boundaries, few, many)
     if few_cost > 0:
-        few_ctas, many_ctas = _share_sms(step, lengths, boundaries, few, many, few_cost)
-    zero, wave = tl.cast(0, tl.int64), tl.where(has_waves != 0, many_ctas, FAR)
+        few_ctas = _part_of(few_ctas, few_total * few_cost, many_total)
+        many_ctas = _part_of(many_ctas, many_total, few_total * few_cost)
     few_listed, many_listed = (zero, zero), (zero, zero)
     for first in range(0, batch, _REQUESTS):
         requests = _read_requests(step, lengths, boundaries, first)
@@ -208,6 +227,8 @@ def schedule_kernel(
         if few_capacity > 0:
             few_listed = _list_blocks(few_schedule, few_listed, step, few, FAR, requests, is_few)
         if many_capacity > 0:
+            is_fine = _cost_of(step, requests, requests.queries - 1) * _FINE <= many_total / many.ctas
+            wave = tl.where(is_queued != 0, tl.where(is_fine, 1, many_ctas), FAR)
             many_listed = _list_blocks(many_schedule, many_listed, step, many, wave, requests, ~is_few)
     _close_list(few_schedule, few_listed, few, few_ctas)
     _close_list(many_schedule, many_listed, many, many_ctas)
@@ -228,7 +249,7 @@ def fill_lists(
     few: tuple[Schedule, Listing],
     many: tuple[Schedule, Listing],
     seeing: tuple[int, ...],
-    has_waves: bool = False,
+    is_queued: bool = False,
     few_cost: float = 0.0,
 ) -> None:
     """Launches the kernel. The tensors are contiguous, and `seeing` is the `Rule` with the PAGE_ARGUMENTS."""
@@ -237,6 +258,6 @@ def fill_lists(
     _launch(
         (1 if has_one_block_each else min(target.sm_count + 1, _SCHEDULE_CTAS),),
         *(lengths, boundaries, out, lse, few[0], many[0], lengths.shape[0], tokens, heads, *few[1], *many[1]),
-        *(int(has_waves), few_cost, *seeing, v_dim, bool(pdl)),
+        *(int(is_queued), few_cost, *seeing, v_dim, bool(pdl)),
         **pdl,
     )

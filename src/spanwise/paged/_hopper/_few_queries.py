@@ -9,13 +9,24 @@ from spanwise._kernels.fp8 import unpack_e4m3
 from spanwise._kernels.hopper.bits import select
 from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify
 from spanwise._kernels.softmax import INF, finite_or_zero
-from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, locate_rows
-from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
+from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats
+from spanwise._kernels.split_kv.ranges import Range
 from spanwise._runtime.triton_private import gl, gluon, mma_sync
 from spanwise.paged._fp8 import HEADROOM, to_halves
-from spanwise.paged._hopper._shared import Shared, Work, end_of
+from spanwise.paged._hopper._shared import Shared, Work, end_of, factors_of
 from spanwise.paged._hopper._visibility import visible_bits
-from spanwise.paged._job import Job, Task, block_rows, close_task, has_task, next_task, queries_of
+from spanwise.paged._job import (
+    Item,
+    Job,
+    Task,
+    close_task,
+    locate_queries,
+    next_task,
+    queries_of,
+    start_item,
+    start_task,
+    tile_rows,
+)
 
 FEW_ROWS = gl.constexpr(16)
 
@@ -55,18 +66,18 @@ def _load_queries(
     """(the tile, what each row's products must be multiplied by)."""
     WARPS: gl.constexpr = gl.num_warps()
     LAYOUT: gl.constexpr = _operand(0, WARPS)
-    rows = task.origin + block_rows(job, _count(FEW_ROWS, 1, LAYOUT))
-    at, words = locate_rows(q, task.extent, task.origin * 0, rows), _count(WIDTH, 2, LAYOUT)
+    rows = tile_rows(job, task, _count(FEW_ROWS, 1, LAYOUT))
+    at, words = locate_queries(q, task, rows), _count(WIDTH, 2, LAYOUT)
     factors = gl.full([WARPS, FEW_ROWS], 1.0, gl.float32, gl.SliceLayout(2, _by_warp(WARPS)))
     at += _count(WARPS, 0, LAYOUT) * 0
     if IS_FP8:
-        pairs = gl.load(at.to(gl.pointer_type(gl.uint32)) + words, (rows < task.extent.count) & (words < DIM // 2), 0)
+        pairs = gl.load(at.to(gl.pointer_type(gl.uint32)) + words, rows.exists & (words < DIM // 2), 0)
         even = pairs.to(gl.uint16).to(q.data.dtype.element_ty, bitcast=True)
         even, odd, powers = to_halves(even, (pairs >> 16).to(gl.uint16).to(even.dtype, bitcast=True))
         tile: gl.tuple = (even, odd)
         factors = gl.convert_layout(powers, factors.type.layout, assert_trivial=True)
     else:
-        tile = (gl.load(at + words, (rows < task.extent.count) & (words < DIM), 0.0),)
+        tile = (gl.load(at + words, rows.exists & (words < DIM), 0.0),)
     return tile, factors
 
 
@@ -111,10 +122,8 @@ def _close(
         gl.convert_layout(row_max, BY_ROW, True),
         gl.convert_layout(gl.sum(sums * weights, 0), BY_ROW, True),
     )
-    rows, dims = (
-        block_rows(job, gl.arange(0, FEW_ROWS, BY_ROW)),
-        gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout)),
-    )
+    rows = tile_rows(job, task, gl.arange(0, FEW_ROWS, BY_ROW))
+    dims = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))
     close_task(job, task, outputs, partials, rows, dims, Stats(row_max, row_max, row_sum), total * factor, V_DIM)
 
 
@@ -122,6 +131,10 @@ def _close(
 def attend_few(
     shared: Shared,
     work: Work,
+    item: Item,
+    kv_range: Range,
+    k_scale: gl.tensor,
+    v_scale: gl.tensor,
     draft_mask: gl.tensor,
     sinks: gl.tensor,
     scoring: Scoring,
@@ -134,13 +147,13 @@ def attend_few(
     LAYOUT: gl.constexpr = _by_warp(WARPS)
     WIDTH: gl.constexpr = shared.v.shape[2]
     BOOST: gl.constexpr = HEADROOM if IS_FP8 else 0
-    job, cursor, _, q, k_factor, v_factor, out, lse, partials = work
-    runs, step = _count(WARPS, 0, LAYOUT) * (KEYS // WARPS), 0
-    clear_metadata(partials, job.cta, job.metadata_offset, job.is_writer)
-    while has_task(cursor):
-        task, cursor = next_task(job, cursor, KEYS)
-        write_metadata(partials, task.split, cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
-        queries, factors = _load_queries(job, task, q, shared.k.shape[2], DIM, IS_FP8)
+    job, runs, step = work.job, _count(WARPS, 0, LAYOUT) * (KEYS // WARPS), 0
+    k_factor, v_factor = factors_of(work, k_scale, v_scale, item.kv_head)
+    start_item(job, item, work.partials)
+    while kv_range.left > 0:
+        task, kv_range = next_task(job, item, kv_range, KEYS)
+        start_task(job, task, kv_range, work.partials)
+        queries, factors = _load_queries(job, task, work.q, shared.k.shape[2], DIM, IS_FP8)
         own_queries = queries_of(job, task, _count(FEW_ROWS, 1, LAYOUT))
         row_max = gl.full([WARPS, FEW_ROWS], -INF, gl.float32, gl.SliceLayout(2, LAYOUT))
         row_sum = gl.zeros([WARPS, FEW_ROWS], gl.float32, gl.SliceLayout(2, LAYOUT))
@@ -175,13 +188,5 @@ def attend_few(
             shared.vals.release(slot)
             step += 1
         whole = gl.join(acc[0], acc[1]).reshape(WARPS, FEW_ROWS, 2 * WIDTH) * 2.0**-BOOST if IS_FP8 else acc[0]
-        _close(
-            job,
-            task,
-            Outputs(out, lse, None, sinks),
-            partials,
-            Stats(row_max, row_max, row_sum),
-            whole,
-            v_factor,
-            V_DIM,
-        )
+        stats = Stats(row_max, row_max, row_sum)
+        _close(job, task, Outputs(work.out, work.lse, None, sinks), work.partials, stats, whole, v_factor, V_DIM)

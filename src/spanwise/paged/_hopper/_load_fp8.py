@@ -8,9 +8,8 @@ from spanwise._kernels.pages import look_up
 from spanwise._runtime.triton_private import async_copy, barrier, gl, gluon
 from spanwise.paged._hopper._copies import by_thread, copy_tokens
 from spanwise.paged._hopper._load_gather import find_tokens, present_bits
-from spanwise.paged._hopper._queries import Queries, send_order
-from spanwise.paged._hopper._shared import Shared, Work, end_of, table_row_of
-from spanwise.paged._job import has_task, next_task
+from spanwise.paged._hopper._orders import Orders, send_order, send_queries, start_walk
+from spanwise.paged._hopper._shared import Shared, Work, allocate_tiles, end_of, table_row_of, tile_words
 
 _WORDS_AT_ONCE = gl.constexpr(2048)
 _PAIRS = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
@@ -55,37 +54,38 @@ def _send_values(shared: Shared, raw: gl.shared_memory_descriptor, step: gl.tens
 @gluon.jit
 def load_fp8(
     shared: Shared,
-    queries: Queries,
+    orders: Orders,
     work: Work,
     k_cache: Strided,
     v_cache: Strided,
-    raw_k: gl.shared_memory_descriptor,
-    raw_v: gl.shared_memory_descriptor,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
 ) -> None:
     KEYS: gl.constexpr = shared.k.shape[1]
-    job, cursor, offsets, turn, step = work.job, work.cursor, by_thread(KEYS), 0, 0
+    raw_k = allocate_tiles(1, KEYS, tile_words(DIM, 1), gl.uint16).index(0)
+    raw_v = allocate_tiles(1, KEYS, tile_words(V_DIM, 1), gl.uint16).index(0)
+    job, walk, exists, offsets, turn, step = work.job, start_walk(), gl.to_tensor(True), by_thread(KEYS), 0, 0
     # The loops carry it from tile to tile. This first value only gives its type.
     present = present_bits(shared, job, offsets)
-    while has_task(cursor):
-        task, cursor = next_task(job, cursor, KEYS)
+    while exists:
+        order, walk = send_order(orders, turn, work, walk, KEYS)
+        task, exists = order.task, order.exists
         table_row = table_row_of(work, task)
         upcoming = look_up(job.pages, table_row, offsets + task.start, task.stop, False)
-        for first in range(task.start, end_of(task), KEYS):
+        for first in range(task.start, gl.where(exists, end_of(task), 0), KEYS):
             entries, upcoming = upcoming, look_up(job.pages, table_row, offsets + (first + KEYS), task.stop, False)
             if step > 0:
                 _send_keys(shared, raw_k, step - 1, present)
             present = present_bits(shared, job, entries)
-            copy_tokens(raw_k, find_tokens(k_cache, job, entries, offsets + first, raw_k.shape[1]), DIM // 2)
+            copy_tokens(raw_k, find_tokens(k_cache, job, task, entries, offsets + first, raw_k.shape[1]), DIM // 2)
             async_copy.commit_group()
             if step > 0:
                 _send_values(shared, raw_v, step - 1)
-            copy_tokens(raw_v, find_tokens(v_cache, job, entries, offsets + first, raw_v.shape[1]), V_DIM // 2)
+            copy_tokens(raw_v, find_tokens(v_cache, job, task, entries, offsets + first, raw_v.shape[1]), V_DIM // 2)
             async_copy.commit_group()
             # The last q may be held until the workers have had the tile before this one.
             if first == task.start:
-                send_order(queries, turn, work, task, cursor, DIM)
+                send_queries(orders, turn, work, task, DIM)
             step += 1
         turn += 1
     if step > 0:

@@ -8,14 +8,13 @@ from spanwise._kernels.hopper.stores import wide_rows
 from spanwise._kernels.hopper.wgmma import PART, accumulator, by_row, narrow, rescale_rows, scale_rows, start_product
 from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify
 from spanwise._kernels.softmax import INF
-from spanwise._kernels.split_kv.partials import Outputs, Stats, close_result, normalize, store_acc
-from spanwise._kernels.split_kv.ranges import clear_metadata, write_metadata
+from spanwise._kernels.split_kv.partials import Outputs, Stats, normalize, store_acc
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, reinterpret, warpgroup_mma_wait
 from spanwise.paged._fp8 import powers_for
-from spanwise.paged._hopper._queries import Queries, take_order
-from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of
+from spanwise.paged._hopper._orders import Orders, read_order, take_order
+from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of, factors_of, is_filled_by_tma
 from spanwise.paged._hopper._visibility import visible_bits
-from spanwise.paged._job import Job, Task, block_rows, has_task, leave_partial, queries_of
+from spanwise.paged._job import Job, Task, close_rows, leave_partial, queries_of, tile_rows
 
 _BOOST = gl.constexpr(7)
 """Beside an FP8 cache. With the softmax's own headroom, a weight is then at most 2**15."""
@@ -23,11 +22,26 @@ _LEAST_NORMAL = gl.constexpr(2.0**-126)
 
 
 class Visibility(NamedTuple):
+    """The rest of the task is read from its order when it is needed, as registers are few."""
+
     job: Job
-    task: Task
+    orders: Orders
+    turn: gl.tensor
     common_start: gl.tensor
     common_end: gl.tensor
     first_row: gl.tensor
+
+
+@gluon.jit
+def _task_of(visibility: Visibility) -> Task:
+    return read_order(visibility.orders, visibility.turn).task
+
+
+@gluon.jit
+def _fence_tiles(shared: Shared) -> None:
+    """What threads wrote needs a fence before a product, and one in their loader would stall its reads."""
+    if not is_filled_by_tma(shared.k.layout):
+        fence_async_shared()
 
 
 @gluon.constexpr_function
@@ -50,8 +64,7 @@ def _start_scores(
 ) -> tuple[gl.tensor, gl.tensor]:
     """Starts `q @ k.T` for the next tile. Returns it, and whether any of it is hidden."""
     slot = shared.keys.take(step)
-    # What `cp.async` wrote needs a fence before a product, and one in the loader would stall its reads.
-    fence_async_shared()
+    _fence_tiles(shared)
     scores = start_product(q, shared.k.index(slot).permute((1, 0)))
     is_at_edge = (first < visibility.common_start) | (first + shared.k.shape[1] > visibility.common_end)
     return scores, is_at_edge | (gl.reduce_or(~_read_present(shared, step), 0) != 0)
@@ -79,7 +92,7 @@ def _visible(
     shared: Shared, step: gl.tensor, first: gl.tensor, visibility: Visibility, draft_mask: gl.tensor
 ) -> gl.tensor:
     RUNS: gl.constexpr = shared.present.shape[1]
-    job, task = visibility.job, visibility.task
+    job, task = visibility.job, _task_of(visibility)
     queries = queries_of(job, task, visibility.first_row + gl.arange(0, PART, gl.SliceLayout(1, _by_run(RUNS))))
     runs, present = gl.arange(0, RUNS, gl.SliceLayout(0, _by_run(RUNS))) * RUN, _read_present(shared, step)
     return visible_bits(
@@ -141,11 +154,12 @@ def _attend(
     """
     KEYS: gl.constexpr = shared.k.shape[1]
     WIDTH: gl.constexpr = shared.v.shape[2]
-    start, acc = visibility.task.start, gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
+    task, acc = _task_of(visibility), gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
+    start = task.start
     softmax, scores = start_softmax(KEYS), _start_scores(shared, q, step, start, visibility)
     softmax, weights, _ = _update(softmax, shared, step, start, scores, visibility, draft_mask, scoring, factors, 0)
     words = narrow(weights, q.dtype)
-    for first in range(start + KEYS, end_of(visibility.task), KEYS):
+    for first in range(start + KEYS, end_of(task), KEYS):
         # They came before the next keys, and share those keys' fence.
         shared.vals.take(step)
         scores = _start_scores(shared, q, step + 1, first, visibility)
@@ -158,7 +172,7 @@ def _attend(
         acc = rescale_rows(acc, rescale)
         step += 1
     v = shared.v.index(shared.vals.take(step))
-    fence_async_shared()
+    _fence_tiles(shared)
     return softmax, start_values(v, words, acc), step
 
 
@@ -171,12 +185,12 @@ def _to_half(q: gl.tensor, KEYS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _store_result(out: gl.tensor, task: Task, rows: gl.tensor, values: gl.tensor, V_DIM: gl.constexpr) -> None:
+def _store_result(out: gl.tensor, rows: gl.tensor, values: gl.tensor, V_DIM: gl.constexpr) -> None:
     values = values.to(out.dtype.element_ty)
     if values.dtype != gl.float32:
         values = gl.convert_layout(values, wide_rows(values.shape[1]))
     at, dims = by_row(rows, values)[:, None], gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))
-    store_acc(out, at.to(gl.int64), at < task.extent.count, dims[None, :], values, V_DIM)
+    store_acc(out, at.to(gl.int64), at >= 0, dims[None, :], values, V_DIM)
 
 
 @gluon.jit
@@ -188,30 +202,40 @@ def _close(
     work: Work,
     visibility: Visibility,
     sinks: gl.tensor,
+    v_factor: gl.tensor,
     V_DIM: gl.constexpr,
     IS_FP8: gl.constexpr,
 ) -> None:
     """A whole block's statistics are stored while its last product runs."""
     WIDTH: gl.constexpr = shared.v.shape[2]
     BY_ROW: gl.constexpr = gl.SliceLayout(1, accumulator(WIDTH))
-    task, base = visibility.task, gl.convert_layout(softmax.row_max - (_BOOST if IS_FP8 else 0), BY_ROW, True)
+    task, base = _task_of(visibility), gl.convert_layout(softmax.row_max - (_BOOST if IS_FP8 else 0), BY_ROW, True)
     stats = Stats(base, base, gl.convert_layout(gl.sum(softmax.row_sums, 1), BY_ROW, True))
-    rows = block_rows(work.job, visibility.first_row + gl.arange(0, PART, BY_ROW))
+    offsets = visibility.first_row + gl.arange(0, PART, BY_ROW)
+    # With no branch around it, ptxas would spread this among the product's instructions, or put it after the wait.
     if task.split.is_whole:
-        own = task.origin + rows
-        factors = close_result(Outputs(work.out, work.lse, None, sinks), task.extent, task.origin * 0, own, stats)
-        acc = finish_values(shared.vals, step, pending)
-        _store_result(work.out, task, own, normalize(acc * work.v_factor if IS_FP8 else acc, factors[:, None]), V_DIM)
+        rows = tile_rows(work.job, task, offsets)
+        own, factors = close_rows(work.job, task, Outputs(work.out, work.lse, None, sinks), rows, stats)
+        own = gl.where(rows.exists, own, -1)
     else:
-        acc, dims = finish_values(shared.vals, step, pending), gl.arange(0, WIDTH, gl.SliceLayout(0, BY_ROW.parent))
-        leave_partial(work.job, task, work.partials, rows, dims, stats, acc * work.v_factor if IS_FP8 else acc, V_DIM)
+        own, factors = offsets, base
+    acc = finish_values(shared.vals, step, pending)
+    if IS_FP8:
+        acc *= v_factor
+    if task.split.is_whole:
+        _store_result(work.out, own, normalize(acc, factors[:, None]), V_DIM)
+    else:
+        dims = gl.arange(0, WIDTH, gl.SliceLayout(0, BY_ROW.parent))
+        leave_partial(work.job, task, work.partials, tile_rows(work.job, task, offsets), dims, stats, acc, V_DIM)
 
 
 @gluon.jit
 def attend_many(
     shared: Shared,
-    queries: Queries,
+    orders: Orders,
     work: Work,
+    k_scale: gl.tensor,
+    v_scale: gl.tensor,
     draft_mask: gl.tensor,
     sinks: gl.tensor,
     scoring: Scoring,
@@ -223,35 +247,30 @@ def attend_many(
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, accumulator(KEYS), 2)
     # With q in registers a product reads less shared memory, and the loader can fetch the next q at once.
     HOLDS_Q: gl.constexpr = shared.k.shape[2] <= 128 and shared.v.shape[2] <= 128
-    job, has_more, turn, step = work.job, has_task(work.cursor), 0, 0
-    if WORKER == 0:
-        clear_metadata(work.partials, job.cta, job.metadata_offset, job.is_writer)
-    while has_more:
-        task, common_start, common_end, has_more = take_order(queries, turn, job)
-        if WORKER == 0:
-            write_metadata(work.partials, task.split, work.cursor.kv_range, job.cta, job.metadata_offset, job.is_writer)
-        visibility = Visibility(job, task, common_start, common_end, gl.to_tensor(WORKER * PART))
-        q = queries.tile.slice(WORKER * PART, PART)
+    turn, step = gl.to_tensor(0), 0
+    while take_order(orders, turn):
+        task, common_start, common_end, _ = read_order(orders, turn)
+        visibility = Visibility(work.job, orders, turn, common_start, common_end, gl.to_tensor(WORKER * PART))
+        k_factor, v_factor = factors_of(work, k_scale, v_scale, task.item.kv_head)
+        orders.queries.take(turn)
+        q = orders.q.slice(WORKER * PART, PART)
         if HOLDS_Q:
             q = q.load(OPERAND)
-            queries.pipeline.release(0)
+            orders.queries.release(0)
             if IS_FP8:
                 q, powers = _to_half(q, KEYS)
         else:
             if IS_FP8:
                 half, powers = _to_half(q.load(OPERAND), KEYS)
-                q = reinterpret(queries.tile, gl.float16, queries.tile.shape, queries.tile.layout).slice(
-                    WORKER * PART, PART
-                )
+                q = reinterpret(orders.q, gl.float16, orders.q.shape, orders.q.layout).slice(WORKER * PART, PART)
                 q.store(half)
             fence_async_shared()
             barrier()
         if IS_FP8:
-            factors = powers * work.k_factor
-            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, factors)
+            softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, powers * k_factor)
         else:
             softmax, pending, step = _attend(shared, q, step, visibility, draft_mask, scoring, None)
         if not HOLDS_Q:
-            queries.pipeline.release(0)
-        _close(shared, step, pending, softmax, work, visibility, sinks, V_DIM, IS_FP8)
+            orders.queries.release(0)
+        _close(shared, step, pending, softmax, work, visibility, sinks, v_factor, V_DIM, IS_FP8)
         turn, step = turn + 1, step + 1

@@ -1,6 +1,6 @@
-"""What the loader sends the two workers at the start of a task: q, and the task itself.
+"""For blocks of many queries, one producer walks the queue, and sends the others each task as an *order*, with its q.
 
-Finding a task takes some hundred scalar instructions, each of which waits for the last. The loader is ahead, and has
+Finding a task takes some hundred scalar instructions, each of which waits for the last. A producer is ahead, and has
 that time to spare. A worker would leave the tensor cores idle.
 """
 
@@ -9,24 +9,37 @@ from typing import NamedTuple
 
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
 from spanwise._kernels.split_kv.lists import Block
-from spanwise._kernels.split_kv.partials import Rows, locate_rows
-from spanwise._kernels.split_kv.ranges import Split
+from spanwise._kernels.split_kv.ranges import Range, Split
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.paged._hopper._copies import by_thread, copy_tokens, spread
-from spanwise.paged._hopper._shared import Work, allocate_tiles, tile_words
-from spanwise.paged._job import Cursor, Job, Task, block_rows, has_task, seen_by_all
+from spanwise.paged._hopper._shared import Work, allocate_tiles, scan_offsets, tile_words
+from spanwise.paged._job import (
+    Item,
+    Task,
+    claim_item,
+    locate_queries,
+    next_task,
+    seen_by_all,
+    start_item,
+    start_task,
+    tile_rows,
+)
 
+_SLOTS = gl.constexpr(4)
+"""An order follows the last one's q, which waits for the workers to start the task before. So none is released."""
 _WORDS = gl.constexpr(32)
-_BLOCK_AT, _OWN_AT, _END = map(gl.constexpr, accumulate((len(Split._fields), len(Block._fields), 7)))
-"""The words hold the task's split, its block, and seven of the order's own."""
-_WHOLE_IN_EACH_LANE = gl.constexpr(gl.BlockedLayout([_WORDS.value], [32], [4], [0]))
+_SPLIT_AT, _BLOCK_AT, _OWN_AT, _END = map(
+    gl.constexpr, accumulate((len(Item._fields), len(Split._fields), len(Block._fields), 8))
+)
+"""The words hold the task's item, its split, its block, and eight of the order's own."""
 
 
-class Queries(NamedTuple):
+class Orders(NamedTuple):
     pipeline: Pipeline
-    tile: gl.shared_memory_descriptor
     words: gl.shared_memory_descriptor
-    """int32: an `Order`."""
+    """int32 [slots, words]. They last as long as their task, so a reader need keep none in a register."""
+    queries: Pipeline
+    q: gl.shared_memory_descriptor
 
 
 class Order(NamedTuple):
@@ -34,51 +47,101 @@ class Order(NamedTuple):
     common_start: gl.tensor
     common_end: gl.tensor
     """As from `seen_by_all`."""
-    has_more: gl.tensor
+    exists: gl.tensor
+    """The last order has no task, and no keys."""
+
+
+class Walk(NamedTuple):
+    """What a CTA has claimed and not yet ordered."""
+
+    item: Item
+    kv_range: Range
+    can_claim: gl.tensor
 
 
 @gluon.jit
-def allocate_queries(ROWS: gl.constexpr, DIM: gl.constexpr, DTYPE: gl.constexpr) -> Queries:
-    words = gl.allocate_shared_memory(gl.int32, [_WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    return Queries(open_pipeline(1), allocate_tiles(1, ROWS, tile_words(DIM, 2), DTYPE).index(0), words)
+def allocate_orders(ROWS: gl.constexpr, DIM: gl.constexpr, DTYPE: gl.constexpr) -> Orders:
+    words = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    q = allocate_tiles(1, ROWS, tile_words(DIM, 2), DTYPE).index(0)
+    return Orders(open_pipeline(_SLOTS), words, open_pipeline(1), q)
 
 
 @gluon.jit
-def _write_order(queries: Queries, job: Job, task: Task, rest: Cursor) -> None:
-    common_start, common_end = seen_by_all(job, task)
-    own = (task.origin, task.extent.count, task.start, task.stop, common_start, common_end, has_task(rest))
-    values, places = task.split + task.block + own, by_thread(_WORDS)
+def start_walk() -> Walk:
+    zero = gl.to_tensor(0)
+    return Walk(Item(zero, zero, zero, zero != 0), Range(zero, zero, zero.to(gl.int64), zero, zero), zero == 0)
+
+
+@gluon.jit
+def _aligned(task: Task, exists: gl.tensor, UNIT: gl.constexpr) -> Task:
+    """Moves every cut in the block's keys but their end back to a multiple of UNIT. The rule hides what that adds."""
+    item, split, block, entry, token, tokens, start, stop = task
+    stop = gl.where(split.tiles_after == 0, stop, stop & -UNIT)
+    start, stop = gl.where(exists, start & -UNIT, 0), gl.where(exists, stop, 0)
+    return Task(item, split, block, entry, token, tokens, start, stop)
+
+
+@gluon.jit
+def _write(orders: Orders, turn: gl.tensor, order: Order) -> None:
+    item, split, block, entry, token, tokens, start, stop = order.task
+    own = (entry, token, tokens, start, stop, order.common_start, order.common_end, order.exists)
+    values, places = item + split + block + own, by_thread(_WORDS)
     words = places
     for place in gl.static_range(len(values)):
         words = gl.where(places == place, values[place].to(gl.int32), words)
-    queries.words.store(words)
+    orders.words.index(orders.pipeline.slot(turn)).store(words)
+    orders.pipeline.post(orders.pipeline.slot(turn))
 
 
 @gluon.jit
-def take_order(queries: Queries, turn: gl.tensor, job: Job) -> Order:
-    """Waits for q too."""
-    queries.pipeline.take(turn)
-    words, places = queries.words.load(_WHOLE_IN_EACH_LANE), gl.arange(0, _WORDS, _WHOLE_IN_EACH_LANE)
-    values: gl.tuple = ()
-    for place in gl.static_range(_WORDS):
-        values += (gl.sum(gl.where(places == place, words, 0), 0),)
-    origin, end_row, start, stop, common_start, common_end, has_more = values[_OWN_AT:_END]
-    split = Split(*(values[: _BLOCK_AT - 1] + (values[_BLOCK_AT - 1] != 0,)))  # noqa: RUF005
-    extent = Rows(job.shape.tokens, job.shape.heads, end_row)
-    task = Task(split, Block(*values[_BLOCK_AT:_OWN_AT]), origin, extent, start, stop)
-    return Order(task, common_start, common_end, has_more != 0)
+def send_order(
+    orders: Orders, turn: gl.tensor, work: Work, walk: Walk, KEYS: gl.constexpr, UNIT: gl.constexpr = 1
+) -> tuple[Order, Walk]:
+    """Finds the next task, whose keys will start at a multiple of UNIT. If it exists, `send_queries` must follow."""
+    job, item, kv_range, can_claim = work.job, walk.item, walk.kv_range, walk.can_claim
+    while (kv_range.left <= 0) & can_claim:
+        item, kv_range, can_claim = claim_item(job, scan_offsets(), orders.q.shape[0], KEYS)
+        start_item(job, item, work.partials)
+    exists = kv_range.left > 0
+    # With no task, any record of the list will do.
+    task, kv_range = next_task(job, item, Range(gl.where(exists, kv_range.sequence, 0), *kv_range[1:]), KEYS)
+    if exists:
+        start_task(job, task, kv_range, work.partials)
+    order = Order(_aligned(task, exists, UNIT), *seen_by_all(job, task), exists)
+    _write(orders, turn, order)
+    return order, Walk(item, kv_range, can_claim)
 
 
 @gluon.jit
-def send_order(queries: Queries, turn: gl.tensor, work: Work, task: Task, rest: Cursor, DIM: gl.constexpr) -> None:
-    """`rest` is what the CTA has to do after this task."""
+def send_queries(orders: Orders, turn: gl.tensor, work: Work, task: Task, DIM: gl.constexpr) -> None:
     AT_ONCE: gl.constexpr = 32 * gl.num_warps()
-    ROWS: gl.constexpr = queries.tile.shape[0]
-    slot = queries.pipeline.reserve(turn)
+    ROWS: gl.constexpr = orders.q.shape[0]
+    slot = orders.queries.reserve(turn)
     for first in gl.static_range(0, ROWS, AT_ONCE):
-        rows = task.origin + block_rows(work.job, first + by_thread(AT_ONCE))
-        at = locate_rows(work.q, task.extent, task.origin * 0, rows)
-        addresses = spread(at, rows < task.extent.count, queries.tile.shape[1])
-        copy_tokens(queries.tile.slice(first, AT_ONCE), addresses, DIM)
-    _write_order(queries, work.job, task, rest)
-    queries.pipeline.post(slot, IS_COPYING=True)
+        rows = tile_rows(work.job, task, first + by_thread(AT_ONCE))
+        addresses = spread(locate_queries(work.q, task, rows), rows.exists, orders.q.shape[1])
+        copy_tokens(orders.q.slice(first, AT_ONCE), addresses, DIM)
+    orders.queries.post(slot, IS_COPYING=True)
+
+
+@gluon.jit
+def read_order(orders: Orders, turn: gl.tensor) -> Order:
+    """One that has been taken."""
+    WHOLE_IN_EACH_LANE: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0])
+    words = orders.words.index(orders.pipeline.slot(turn)).load(WHOLE_IN_EACH_LANE)
+    places = gl.arange(0, _WORDS, WHOLE_IN_EACH_LANE)
+    values: gl.tuple = ()
+    for place in gl.static_range(_END):
+        values += (gl.sum(gl.where(places == place, words, 0), 0),)
+    item = Item(*values[: _SPLIT_AT - 1], values[_SPLIT_AT - 1] != 0)
+    split = Split(*values[_SPLIT_AT : _BLOCK_AT - 1], values[_BLOCK_AT - 1] != 0)
+    entry, token, tokens, start, stop, common_start, common_end, exists = values[_OWN_AT:]
+    task = Task(item, split, Block(*values[_BLOCK_AT:_OWN_AT]), entry, token, tokens, start, stop)
+    return Order(task, common_start, common_end, exists != 0)
+
+
+@gluon.jit
+def take_order(orders: Orders, turn: gl.tensor) -> gl.tensor:
+    """Waits for it, and returns whether it has a task."""
+    orders.pipeline.take(turn)
+    return read_order(orders, turn).exists

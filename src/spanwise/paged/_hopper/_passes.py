@@ -13,6 +13,7 @@ from spanwise._runtime.launcher import Launcher
 from spanwise.paged._checks import is_aligned
 from spanwise.paged._hopper._attend import attend_kernel
 from spanwise.paged._hopper._few_queries import FEW_ROWS
+from spanwise.paged._hopper._load_tma import atoms_per_page, describe, has_boxes
 from spanwise.paged._launch import Tiling, launches, schedule
 from spanwise.paged._problem import Problem
 from spanwise.paged._triton._passes import append
@@ -22,8 +23,11 @@ __all__ = ["append", "attend"]
 _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 
-_FEW_COST = 0.5
-"""See `_share_sms`. It is for a 16-bit cache: converting FP8 takes every SM to keep the memory busy."""
+_FEW_COST = 0.7
+"""See `schedule_kernel`. It is 0.6 alone, and the queue loses less by an SM too few than the other list does.
+
+That is for a 16-bit cache: converting FP8 takes every SM to keep the memory busy.
+"""
 _TILE_BYTES = 2**15
 
 
@@ -41,11 +45,16 @@ def _strides(x: Tensor) -> list[int]:
 
 
 def _attend_blocks(problem: Problem, launch: Launch, tiling: Tiling, is_beside: bool) -> None:
-    q, caches = problem.q, (problem.k_cache, problem.v_cache)
+    q, k, v = problem.q, problem.k_cache, problem.v_cache
+    by_tma = tiling.rows != FEW_ROWS.value and has_boxes(k) and has_boxes(v)
+    if by_tma:
+        caches = (describe(k), describe(v), *_strides(q), atoms_per_page(k), 0, 0, atoms_per_page(v), 0, 0)
+    else:
+        caches = (k, v, *_strides(q), *_strides(k), *_strides(v))
     _attend(
         launch.grid,
-        *(q, *caches, *_strides(q), *_strides(caches[0]), *_strides(caches[1]), *launch.arguments, int(is_beside)),
-        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], caches[1].shape[-1]),
+        *(q, *caches, *launch.arguments, int(is_beside)),
+        *(tiling.rows, tiling.keys, tiling.stages, q.shape[-1], v.shape[-1], bool(by_tma)),
         num_warps=tiling.warps,
         maxnreg=LAUNCH_REGISTERS,
         launch_pdl=True,

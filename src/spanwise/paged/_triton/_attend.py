@@ -12,20 +12,23 @@ from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, start_softmax
 from spanwise._kernels.split_kv.lists import Schedule, end_key_of, first_key_of
-from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, locate_rows
-from spanwise._kernels.split_kv.ranges import SCAN, clear_metadata, write_metadata
+from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats
+from spanwise._kernels.split_kv.ranges import SCAN
 from spanwise.paged._fp8 import HEADROOM
 from spanwise.paged._job import (
     Job,
     Task,
-    block_rows,
+    claim_item,
     close_task,
-    has_task,
+    locate_queries,
     next_task,
-    open_cursor,
     open_job,
     queries_of,
     seen_by_all,
+    split_item,
+    start_item,
+    start_task,
+    tile_rows,
     unspecialized,
 )
 from spanwise.paged._triton._tiles import PLAIN, dots_of, load_queries, load_tile, slice_width
@@ -85,7 +88,7 @@ def _attend_tile(
 ) -> tuple[Softmax, tl.tensor]:
     """`odd_acc` has the second slice of an FP8 cache's channels."""
     job, task, table_row, queries, factors = scan
-    entries, kv_head = look_up(job.pages, table_row, keys, task.stop, False), job.kv_head.to(tl.int64)
+    entries, kv_head = look_up(job.pages, table_row, keys, task.stop, False), task.item.kv_head.to(tl.int64)
     k_tokens, exists = locate_keys(k_cache, job.pages, entries, keys, False)
     v_tokens = locate_keys(v_cache, job.pages, entries, keys, False)[0] + kv_head * v_cache.head_stride
     k_tile = load_tile(k_cache, k_tokens + kv_head * k_cache.head_stride, exists, queries[0], DIM, FORM, True)
@@ -100,6 +103,44 @@ def _attend_tile(
         odd_acc = add_values(odd, weights * 2.0**HEADROOM, v_tile[1]).acc
     softmax, weights = add_scores(softmax, scores, scoring.factor)
     return add_values(softmax, weights if FORM == PLAIN else weights * 2.0**HEADROOM, v_tile[0]), odd_acc
+
+
+@triton.jit
+def _attend_task(
+    scan: Scan,
+    k_cache: Strided,
+    v_cache: Strided,
+    draft_mask: tl.tensor,
+    scoring: Scoring,
+    v_factor: tl.tensor,
+    KEYS: tl.constexpr,
+    DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tuple[Stats, tl.tensor]:
+    job, task = scan.job, scan.task
+    # The inner tiles need no mask, which would cost every lane a look-up for each of its keys.
+    common_start, common_end = seen_by_all(job, task)
+    tiles, before = tl.cdiv(task.stop - task.start, KEYS), tl.cdiv(tl.maximum(common_start - task.start, 0), KEYS)
+    inner = tl.maximum((tl.minimum(common_end, task.stop) - task.start) // KEYS - before, 0)
+    inner = tl.where(_has_all_pages(job, task, scan.table_row), inner, 0)
+
+    softmax = start_softmax(scan.queries[0].shape[0], slice_width(V_DIM, FORM))
+    odd_acc, keys = softmax.acc, task.start + tl.arange(0, KEYS)
+    for tile in range(before, before + inner):
+        softmax, odd_acc = _attend_tile(
+            softmax, odd_acc, scan, k_cache, v_cache, None, scoring, keys + tile * KEYS, DIM, V_DIM, FORM, False
+        )
+    for tile in tl.range(0, tiles - inner, num_stages=1):
+        own = keys + tl.where(tile < before, tile, tile + inner) * KEYS
+        softmax, odd_acc = _attend_tile(
+            softmax, odd_acc, scan, k_cache, v_cache, draft_mask, scoring, own, DIM, V_DIM, FORM, True
+        )
+
+    acc = softmax.acc
+    if FORM != PLAIN:
+        acc = tl.interleave(acc, odd_acc) * 2.0**-HEADROOM * v_factor
+    return Stats(softmax.row_max, softmax.row_max, softmax.row_sum), acc
 
 
 @triton.jit(**unspecialized())
@@ -142,6 +183,7 @@ def attend_kernel(
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     FORM: tl.constexpr,
+    IS_QUEUED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`sequences` is the schedule's capacity."""
@@ -150,38 +192,22 @@ def attend_kernel(
     job = open_job(schedule, splitting, is_listed, kv_heads, draft_stride, seeing, ROWS)
     if PDL:
         pdl_wait()
-    rows, kv_head = block_rows(job, tl.arange(0, ROWS)), job.kv_head.to(tl.int64)
-    k_factor = factor_of(k_scale, k_scale_stride, kv_head, 1.0)
-    v_factor = factor_of(v_scale, v_scale_stride, kv_head, v_factor)
-    cursor = open_cursor(job, tl.arange(0, SCAN), KEYS)
-    clear_metadata(partials, job.cta, metadata_offset, job.is_writer)
-
-    while has_task(cursor):
-        task, cursor = next_task(job, cursor, KEYS)
-        write_metadata(partials, task.split, cursor.kv_range, job.cta, metadata_offset, job.is_writer)
-        at = locate_rows(q, task.extent, task.origin * 0, task.origin + rows)
-        queries, factors = load_queries(q, at, task.origin + rows < task.extent.count, DIM, FORM)
-        scan = Scan(job, task, table + task.block.request.to(tl.int64) * table_width, queries, factors * k_factor)
-        # The inner tiles need no mask, which would cost every lane a look-up for each of its keys.
-        common_start, common_end = seen_by_all(job, task)
-        tiles, before = tl.cdiv(task.stop - task.start, KEYS), tl.cdiv(tl.maximum(common_start - task.start, 0), KEYS)
-        inner = tl.maximum((tl.minimum(common_end, task.stop) - task.start) // KEYS - before, 0)
-        inner = tl.where(_has_all_pages(job, task, scan.table_row), inner, 0)
-
-        softmax = start_softmax(ROWS, slice_width(V_DIM, FORM))
-        odd_acc, keys = softmax.acc, task.start + tl.arange(0, KEYS)
-        for tile in range(before, before + inner):
-            softmax, odd_acc = _attend_tile(
-                softmax, odd_acc, scan, k_cache, v_cache, None, scoring, keys + tile * KEYS, DIM, V_DIM, FORM, False
-            )
-        for tile in tl.range(0, tiles - inner, num_stages=1):
-            own = keys + tl.where(tile < before, tile, tile + inner) * KEYS
-            softmax, odd_acc = _attend_tile(
-                softmax, odd_acc, scan, k_cache, v_cache, draft_mask, scoring, own, DIM, V_DIM, FORM, True
-            )
-
-        acc = softmax.acc
-        if FORM != PLAIN:
-            acc = tl.interleave(acc, odd_acc) * 2.0**-HEADROOM * v_factor
-        stats = Stats(softmax.row_max, softmax.row_max, softmax.row_sum)
-        close_task(job, task, outputs, partials, rows, tl.arange(0, acc.shape[1]), stats, acc, V_DIM)
+    has_more = tl.cast(True, tl.int1)
+    while has_more:
+        if IS_QUEUED:
+            item, kv_range, has_more = claim_item(job, tl.arange(0, SCAN), ROWS, KEYS)
+        else:
+            item, kv_range = split_item(job, tl.program_id(0), tl.arange(0, SCAN), ROWS, KEYS)
+            has_more = tl.cast(False, tl.int1)
+        start_item(job, item, partials)
+        kv_head = item.kv_head.to(tl.int64)
+        k_factor = factor_of(k_scale, k_scale_stride, kv_head, 1.0)
+        own_v_factor = factor_of(v_scale, v_scale_stride, kv_head, v_factor)
+        while kv_range.left > 0:
+            task, kv_range = next_task(job, item, kv_range, KEYS)
+            start_task(job, task, kv_range, partials)
+            rows = tile_rows(job, task, tl.arange(0, ROWS))
+            queries, factors = load_queries(q, locate_queries(q, task, rows), rows.exists, DIM, FORM)
+            scan = Scan(job, task, table + task.block.request.to(tl.int64) * table_width, queries, factors * k_factor)
+            stats, acc = _attend_task(scan, k_cache, v_cache, draft_mask, scoring, own_v_factor, KEYS, DIM, V_DIM, FORM)
+            close_task(job, task, outputs, partials, rows, tl.arange(0, acc.shape[1]), stats, acc, V_DIM)

@@ -71,7 +71,7 @@ def attend_blocks(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) ->
     _attend(
         launch.grid,
         *(with_batch(problem.q), strided(problem.k_cache), strided(problem.v_cache), *launch.arguments),
-        *(tiling.rows, tiling.keys, dim, v_dim, _form(problem), bool(pdl)),
+        *(tiling.rows, tiling.keys, dim, v_dim, _form(problem), blocks.is_queued, bool(pdl)),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         **pdl,
