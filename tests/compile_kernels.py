@@ -104,7 +104,8 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
 def launch_paged(backend, dtype, dim, v_dim, variant, chosen):
     """The variant is the list of blocks, "few" or "many"."""
     tokens, scale = 1 if variant == "few" else 64, torch.ones(2) if "fp8" in chosen else None
-    caches = [torch.zeros(2, 16, 2, size, dtype=dtype if scale is None else torch.uint8) for size in (dim, v_dim)]
+    page_size, stored = 1 if "gather" in chosen else 16, dtype if scale is None else torch.uint8
+    caches = [torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim)]
     q, table = torch.zeros(2, tokens, 8, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     shared, options = {"k_scale": scale, "v_scale": scale, "backend": backend}, {"window": 9}
     if "options" in chosen:

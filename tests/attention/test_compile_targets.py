@@ -190,6 +190,7 @@ def test_paged_kernels(compile_kernels, target, dtype, dim, v_dim, variant, chos
             for rows in ("few", "many")
             for fp8 in ("", "+fp8")
         ),
+        *((dim, "many+gather", "bfloat16") for dim in (64, 128, 256)),
         (128, "many+options", "float16"),
     ],
 )
@@ -198,7 +199,8 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
     assert set(kernels) == SPLIT_KV | {"schedule_kernel"}
     kernel, is_many = kernels["attend_kernel"], variant.startswith("many")
     assert kernel["shared"] <= shared_bytes("sm_90")
-    assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many}
+    by_tma = variant in ("many", "many+options")
+    assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many, *["cp.async.bulk.tensor"] * by_tma}
     assert_no_new_spills(kernel, "paged", dim, variant)
 
 

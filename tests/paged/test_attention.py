@@ -113,8 +113,8 @@ def test_hoppers_other_dims(setup, dim, v_dim, kind, page_size):
 @every_backend
 @none_and_all
 @pytest.mark.parametrize("window", [None, 200])
-def test_a_prefill_of_whole_waves_beside_long_decodes(setup, kind, window):
-    """On a GPU there are blocks enough for waves, and the two lists are so even that they share the SMs."""
+def test_a_long_prefill_beside_long_decodes(setup, kind, window):
+    """On a GPU the queue has both whole blocks and ranges, and the two lists are so even that they share the SMs."""
     size = 1 if setup.device == "cpu" else 6
     requests = [(1, 900 * size)] * size + [(50 * size + 7, 90 * size), (2, 1500), (40 * size, 40 * size)]
     check(make_step(setup, requests, kind, heads=16 * size, kv_heads=size, window=window))

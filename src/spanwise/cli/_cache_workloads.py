@@ -1,6 +1,7 @@
 """The workloads of the calls on a paged cache."""
 
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -35,8 +36,9 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
     q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
     options = _options(q, chosen)
     options |= {"softcap": 30.0 if "softcap" in chosen else None}
-    for scale in _scales(chosen):
-        k_cache, v_cache = (torch.zeros(2, 16, 2, size, dtype=stored) for size in (dim, v_dim))
+    # Hopper has a loader for pages of whole boxes, and one for the rest.
+    for scale, page_size in product(_scales(chosen), (16, 1)):
+        k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))
         shared: dict[str, Any] = {"k_scale": scale, "v_scale": scale, "backend": backend}
         attend = partial(sw.paged_attention, k_cache=k_cache, v_cache=v_cache, block_table=table, lengths=lengths)
         attend(q, cu_seqlens_q=lengths.new_zeros(3), **options, **shared)

@@ -54,7 +54,7 @@ from spanwise._kernels.split_kv.ranges import (
 JOB_ARGUMENTS = [*SPLIT_ARGUMENTS, "is_listed", "kv_heads", "draft_stride", *Rule._fields, *PAGE_ARGUMENTS]
 """The integers that follow an attention kernel's `partials`. It should specialise on none."""
 
-_TOGETHER = tl.constexpr(64)
+_TOGETHER = tl.constexpr(256)
 """So many whole blocks are taken for one KV head before the next, which keeps their keys in L2."""
 _TRAILING = tl.constexpr(32)
 """The last whole blocks are each taken for all the heads, so that the shortest of all end the queue."""

@@ -23,7 +23,7 @@ __all__ = ["append", "attend"]
 _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 
-_FEW_COST = 0.7
+_FEW_COST = 0.9
 """See `schedule_kernel`. It is 0.6 alone, and the queue loses less by an SM too few than the other list does.
 
 That is for a 16-bit cache: converting FP8 takes every SM to keep the memory busy.
