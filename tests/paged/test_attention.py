@@ -210,3 +210,19 @@ def test_a_visible_nan_stays_nan_and_in_its_request_and_head(setup, kind, where)
     is_nan = torch.zeros_like(out, dtype=torch.bool)
     is_nan[:11, :2, 5 if where == "values" else slice(None)] = True
     assert torch.equal(out.isnan(), is_nan) and torch.equal(lse.isnan(), is_nan.all(2).T)
+
+
+@over(TORCH, TORCH._replace(dtype=torch.float64))
+@pytest.mark.parametrize("length", [1, 3, 4097])
+def test_a_nan_stays_nan_where_pytorchs_fused_kernel_would_give_zero(setup, length):
+    """That is in a run of keys shorter than the CPU's vectors."""
+    step = make_step(setup, [(1, length)])
+    step.keys[0, -1, 0, 5] = torch.nan
+    out, lse = attend(paginated(step))
+    assert out[0, :2].isnan().all() and lse[:2].isnan().all() and out[0, 2:].isfinite().all()
+
+
+@over(TORCH)
+@pytest.mark.parametrize("kind", ["plain", "fp8"])
+def test_a_decode_in_several_pieces(setup, kind):
+    check(make_step(setup, [(1, 3100), (1, 1025)], kind, heads=16, kv_heads=16, sinks=setup.randn(16)))

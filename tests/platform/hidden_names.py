@@ -80,6 +80,11 @@ def int8_on_a_gpu(sw):
     assert not sw.collectives._product._has_integer_product(torch.device("cuda"))
 
 
+def decoded(sw):
+    out, _ = sw.paged_attention(X[:, -1:], X, X, torch.tensor([[0]]), torch.tensor([6]))
+    torch.testing.assert_close(out, plain(X)[:, -1:])
+
+
 def one_rank():
     dist.init_process_group("fake", rank=0, world_size=1, store=dist.HashStore())
     return dist.group.WORLD

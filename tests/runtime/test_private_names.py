@@ -138,6 +138,7 @@ COSTS = [
     ("stored", ["torch.serialization._legacy_load"], 1, None),
     ("device_assertion", ["torch._assert_async"], 0, NAMED),
     ("int8_on_a_gpu", ["torch._int_mm"], 1, None),
+    ("decoded", ["torch._scaled_dot_product_flash_attention_for_cpu"], 1, None),
     ("named_group", [f"{C10D}._resolve_process_group"], 1, None),
     *(("hccl_name", [name], 0, NAMED) for name in (f"{C10D}._world.pg_group_ranks", f"{GROUP}._device_types")),
     ("timeout", [f"{GROUP}._get_backend", "torch._C._distributed_c10d.Backend.Options._timeout"], 1, None),

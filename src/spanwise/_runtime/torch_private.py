@@ -125,6 +125,8 @@ def outside_transform() -> tuple[AbstractContextManager[Any], Callable[[Tensor],
 # Tensors, pytrees and compiled code.
 
 int_mm = _find("torch:_int_mm")
+cpu_attention = _find("torch:_scaled_dot_product_flash_attention_for_cpu")
+"""SDPA's kernel, which gives the LSE too."""
 register_pytree_node = _find("torch.utils._pytree:register_pytree_node")
 sequence_key = _find("torch.utils._pytree:SequenceKey")
 without_pytrees = lacking(register_pytree_node, sequence_key)

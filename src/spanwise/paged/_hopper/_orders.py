@@ -107,7 +107,8 @@ def send_order(
     task, kv_range = next_task(job, item, Range(gl.where(exists, kv_range.sequence, 0), *kv_range[1:]), KEYS)
     if exists:
         start_task(job, task, kv_range, work.partials)
-    order = Order(_aligned(task, exists, UNIT), *seen_by_all(job, task), exists)
+    common_start, common_end = seen_by_all(job, task)
+    order = Order(_aligned(task, exists, UNIT), common_start, common_end, exists)
     _write(orders, turn, order)
     return order, Walk(item, kv_range, can_claim)
 
@@ -125,6 +126,12 @@ def send_queries(orders: Orders, turn: gl.tensor, work: Work, task: Task, DIM: g
 
 
 @gluon.jit
+def _with_flag(values: gl.tuple) -> gl.tuple:
+    """The last becomes a boolean."""
+    return values[: len(values) - 1] + (values[len(values) - 1] != 0,)  # noqa: RUF005
+
+
+@gluon.jit
 def read_order(orders: Orders, turn: gl.tensor) -> Order:
     """One that has been taken."""
     WHOLE_IN_EACH_LANE: gl.constexpr = gl.BlockedLayout([_WORDS], [32], [gl.num_warps()], [0])
@@ -133,8 +140,8 @@ def read_order(orders: Orders, turn: gl.tensor) -> Order:
     values: gl.tuple = ()
     for place in gl.static_range(_END):
         values += (gl.sum(gl.where(places == place, words, 0), 0),)
-    item = Item(*values[: _SPLIT_AT - 1], values[_SPLIT_AT - 1] != 0)
-    split = Split(*values[_SPLIT_AT : _BLOCK_AT - 1], values[_BLOCK_AT - 1] != 0)
+    item = Item(*_with_flag(values[:_SPLIT_AT]))
+    split = Split(*_with_flag(values[_SPLIT_AT:_BLOCK_AT]))
     entry, token, tokens, start, stop, common_start, common_end, exists = values[_OWN_AT:]
     task = Task(item, split, Block(*values[_BLOCK_AT:_OWN_AT]), entry, token, tokens, start, stop)
     return Order(task, common_start, common_end, exists != 0)
