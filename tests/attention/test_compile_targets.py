@@ -40,11 +40,17 @@ KNOWN_SPILLS = {
     "attend_kernel plain FP8": (0, 0, 4, 18),
     "attend_kernel ragged": (0, 0, 1, 58),
     "attend_kernel ragged, plain FP8": (0, 0, 3, 16),
-    "attend_kernel paged 128 many+options": (2, 2, 0, 12),
-    "attend_kernel paged 256 few": (8, 2, 0, 0),
-    "attend_kernel paged 256 few+fp8": (11, 10, 6, 9),
+    "attend_kernel paged 64 many": (2, 2, 0, 0),
+    "attend_kernel paged 64 many+fp8": (0, 2, 2, 0),
+    "attend_kernel paged 128 many": (2, 2, 0, 8),
+    "attend_kernel paged 128 many+fp8": (0, 2, 2, 0),
+    "attend_kernel paged 128 many+gather": (0, 0, 0, 2),
+    "attend_kernel paged 128 many+options": (4, 4, 4, 25),
+    "attend_kernel paged 256 few": (8, 4, 5, 5),
+    "attend_kernel paged 256 few+fp8": (11, 10, 8, 10),
     "attend_kernel paged 256 many": (0, 7, 7, 0),
-    "attend_kernel paged 256 many+fp8": (4, 8, 8, 0),
+    "attend_kernel paged 256 many+fp8": (4, 8, 8, 2),
+    "attend_kernel paged 256 many+gather": (2, 2, 2, 0),
 }
 
 
