@@ -224,5 +224,7 @@ def test_a_nan_stays_nan_where_pytorchs_fused_kernel_would_give_zero(setup, leng
 
 @over(TORCH)
 @pytest.mark.parametrize("kind", ["plain", "fp8"])
-def test_a_decode_in_several_pieces(setup, kind):
-    check(make_step(setup, [(1, 3100), (1, 1025)], kind, heads=16, kv_heads=16, sinks=setup.randn(16)))
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_decode_in_several_pieces_and_strips(monkeypatch, setup, kind, threads):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    check(make_step(setup, [(1, 3100), (1, 1025), (1, 131)], kind, heads=16, kv_heads=16, sinks=setup.randn(16)))

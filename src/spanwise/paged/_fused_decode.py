@@ -3,6 +3,8 @@
 All else is done once for the batch, as small operations would cost a third of the time. No bits depend on the batch.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -11,8 +13,9 @@ from spanwise._runtime.torch_private import cpu_attention
 from spanwise.paged._problem import Problem
 from spanwise.paged._readers import MOST_TOKENS, Reader
 
-_PIECE_ELEMENTS = 2**19
+_STRIP_ELEMENTS = 2**19
 """Of K. More would leave the CPU's caches between their copy and their use."""
+_SHORTEST_STRIP = 64
 
 
 def can_fuse(problem: Problem) -> bool:
@@ -40,6 +43,24 @@ def _locate_keys(problem: Problem, entries: Tensor) -> tuple[Tensor, Tensor, lis
     return table.flatten().index_select(0, places), offsets, counts.sum(1).tolist()
 
 
+def _cut(count: int, longest_strip: int) -> Iterator[tuple[int, int]]:
+    """(its strips, its tokens) for each piece of a request's keys.
+
+    A piece has a strip for each thread, which then reads the tokens that it copied. Two cores may share no cache.
+    """
+    while count:
+        tokens = min(count, MOST_TOKENS)
+        strips = max(min(torch.get_num_threads(), tokens // _SHORTEST_STRIP), 1)
+        tokens = strips * min(tokens // strips, longest_strip)
+        yield strips, tokens
+        count -= tokens
+
+
+def _attend_strips(q: Tensor, k: Tensor, v: Tensor, strips: int) -> tuple[Tensor, Tensor]:
+    k, v = (x.unflatten(1, (strips, -1)).transpose(0, 1) for x in (k, v))
+    return cpu_attention(q.expand(strips, -1, -1, -1), k, v, scale=1.0)
+
+
 def fused_decode(
     problem: Problem, readers: list[Reader], entries: Tensor, q: Tensor
 ) -> tuple[tuple[Tensor, Tensor, Tensor], set[int]]:
@@ -48,17 +69,17 @@ def fused_decode(
     Returns the softmax's (acc, shift, row_sum), and the entries for which these are in doubt.
     """
     pages, offsets, counts = _locate_keys(problem, entries)
-    size = min(max(_PIECE_ELEMENTS // (q.shape[1] * q.shape[3]), 1), MOST_TOKENS)
-    pieces = [(at, min(size, count - first)) for at, count in enumerate(counts) for first in range(0, count, size)]
+    longest_strip = max(_STRIP_ELEMENTS // (q.shape[1] * q.shape[3]), 1)
+    pieces = [(at, *piece) for at, count in enumerate(counts) for piece in _cut(count, longest_strip)]
     row_max = torch.full_like(q[..., :1], -torch.inf)
     acc, row_sum = torch.zeros_like(q), torch.zeros_like(row_max)
     if not pieces:
         return (acc, finite_or_zero(row_max), row_sum), set()
-    (owners, sizes), queries = map(list, zip(*pieces, strict=True)), q.contiguous().split(1)
-    reads = zip(owners, *(read(pages, offsets, sizes) for read in readers), strict=True)
-    partials = [cpu_attention(queries[owner], k[None], v[None], scale=1.0) for owner, k, v in reads]
+    sizes, queries = [tokens for *_, tokens in pieces], q.contiguous().split(1)
+    reads = zip(pieces, *(read(pages, offsets, sizes) for read in readers), strict=True)
+    partials = [_attend_strips(queries[at], k, v, strips) for (at, strips, _), k, v in reads]
     outs, lses = map(torch.cat, zip(*partials, strict=True))
-    index, lses = entries.new_tensor(owners), lses[..., None]
+    index, lses = entries.new_tensor([at for at, strips, _ in pieces for _ in range(strips)]), lses[..., None]
     shift = finite_or_zero(row_max.scatter_reduce_(0, index.view(-1, 1, 1, 1).expand_as(lses), lses, "amax"))
     weights = exponentiate(lses - shift[index])
     # The kernel may take a row of NaN for one that sees no key, to which it gives an LSE of 0.
