@@ -190,6 +190,28 @@ def _attention(
     return (out, lse.float()) if return_lse else out
 
 
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    mask: Mask | None,
+    causal: bool,
+    seed: Tensor | None,
+    scale: Any,
+    softcap: float | None,
+    dropout: float,
+) -> list[Tensor]:
+    """dQ, dK and dV of a call on one device with no sinks, for a caller that has kept its results."""
+    scaled, options = resolved(Options(scale, softcap, dropout, q.dtype, False, None), q)
+    plan = _NO_PLAN if mask is None else complete(mask, causal, q.shape[1], k.shape[1], q.device)._plan
+    tensors = (scaled, k, v, plan.data, None, seed, out, lse, dout, None)
+    dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal and mask is None)
+    return [dq if scaled is q else dq * (scale / options.scale), dk, dv]
+
+
 def _padded_shards(placement: Any, mask: Any, options: Options, **arguments: Any) -> list[Tensor]:
     """q, k and v. The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
     if not isinstance(placement, Placement):

@@ -133,6 +133,13 @@ without_pytrees = lacking(register_pytree_node, sequence_key)
 """None if both work."""
 
 
+def flash_operators() -> list[Any]:
+    """The forward, that into a given tensor, and the backward; then SDPA's two. Older releases lack the second."""
+    own = [f"_flash_attention_{name}" for name in ("forward", "forward_no_dropout_inplace", "backward")]
+    of_sdpa = [f"_scaled_dot_product_flash_attention{suffix}" for suffix in ("", "_backward")]
+    return [_find(f"torch:ops.aten.{name}.default") for name in own + of_sdpa]
+
+
 @_uses("torch:_assert_async")
 def assert_async(condition: Tensor, message: str) -> None:
     """Fails on the device, with no wait for it."""

@@ -5,6 +5,7 @@ from spanwise.compat import _paddle_bridge  # noqa: F401
 
 # isort: split
 from spanwise.compat import (
+    _aten_flash,
     fast_hadamard_transform,
     flash_attn,
     flash_attn_3,
@@ -14,6 +15,8 @@ from spanwise.compat import (
     sdpa,
     torch_npu,
 )
+
+_aten_flash.register()
 
 __all__ = [
     "fast_hadamard_transform",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise import masks
-from spanwise._api import attention
+from spanwise._api import attention, attention_backward
 from spanwise._core.checks import MAX_TOKENS, check_are_tensors, check_dtype
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise.compat._flash_fp8 import NO_DESCALES, Descales, widened
@@ -36,6 +36,7 @@ def attend(
     seqused_q: Tensor | None = None,
     seqused_k: Tensor | None = None,
     descales: Descales = NO_DESCALES,
+    seed: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """(out, the LSE if it is asked for). A side is ragged if it has boundaries, and otherwise a batch."""
     queries = tokens_of("q", q, "cu_seqlens_q", cu_seqlens_q)
@@ -58,7 +59,7 @@ def attend(
         mask = _ragged_mask(q.shape[1], k.shape[1], *cuts, seqused_q, seqused_k, options)
     else:
         mask = _batch_mask(queries, keys, options)
-    result: Any = attention(  # type: ignore[call-overload]
+    result: Any = attention(  # type: ignore[call-overload, misc]
         q,
         k,
         v,
@@ -67,6 +68,7 @@ def attend(
         scale=options.scale,
         softcap=options.softcap,
         dropout=options.dropout,
+        seed=seed,
         return_lse=return_lse,
         out_dtype=descales.out_dtype,
         deterministic=options.deterministic,
@@ -76,6 +78,29 @@ def attend(
         # The gradient of `out[0]` would be a copy, where that of a squeeze is a view.
         out, lse = as_batch(out.squeeze(0), None if lse is None else lse.squeeze(0), queries)
     return descales.apply_to(out, queries), lse
+
+
+def differentiate(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    options: Options,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    seed: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of a call to `attend` that autograd did not see. Both sides are ragged, or neither is."""
+    if is_ragged := cu_seqlens_q is not None:
+        mask: Mask | None = _ragged_mask(len(q), len(k), cu_seqlens_q, cu_seqlens_k, None, None, options)
+        q, k, v, out, lse, dout = (x[None] for x in (q, k, v, out, lse, dout))
+    else:
+        mask = _batch_mask(tokens_of("q", q), tokens_of("k", k), options)
+    causal, numbers = mask is None and options.right == 0, (options.scale, options.softcap, options.dropout)
+    gradients = attention_backward(q, k, v, out, lse, dout, mask, causal, seed, *numbers)
+    return [x[0] for x in gradients] if is_ragged else gradients
 
 
 def _window(options: Options) -> tuple[int, int]:
