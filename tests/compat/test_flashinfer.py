@@ -3,12 +3,15 @@
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from spanwise.compat.flashinfer import (
+    decode_cp_a2a_allocate_mnnvl_workspace,
     decode_cp_a2a_alltoall,
     decode_cp_a2a_init_workspace,
     decode_cp_a2a_lse_reduce,
@@ -169,6 +172,50 @@ def test_out_is_filled_and_returned():
     assert all(x is y and torch.equal(x, sent) for x, y, sent in zip(got, out, inputs, strict=True))
     with pytest.raises(RuntimeError, match=r"out\[1\] is torch.float16 \[3, 1, 8\] on cpu, and must be torch.float32"):
         decode_cp_a2a_alltoall(*inputs, workspace, 0, 1, out=(out[0], out[0]))
+
+
+class GroupBackend(NamedTuple):
+    """The part of FlashInfer's `TorchDistBackend` that is used."""
+
+    group: dist.ProcessGroup
+
+    def allgather(self, value):
+        values = [None] * self.group.size()
+        dist.all_gather_object(values, value, self.group)
+        return values
+
+
+def exchange_among_processes(rank, layout):
+    members, config = ([0, 1, 2, 3] if layout == "world" else [rank % 2, rank % 2 + 2]), None
+    mapping = SimpleNamespace(cp_group=members, cp_rank=members.index(rank))
+    if layout == "backend":
+        mapping.cp_group, config = (
+            [0, 1],
+            SimpleNamespace(comm_backend=GroupBackend(dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0])),
+        )
+    workspace, place = (
+        decode_cp_a2a_allocate_mnnvl_workspace(mapping, mnnvl_config=config),
+        (mapping.cp_rank, len(members)),
+    )
+    decode_cp_a2a_init_workspace(workspace, *place)
+    torch.manual_seed(0)
+    sent = torch.randn(4, 5, len(members), 8).half(), torch.randn(4, 5, len(members), 2)
+    for got, x in zip(decode_cp_a2a_alltoall(sent[0][rank], sent[1][rank], workspace, *place), sent, strict=True):
+        assert torch.equal(got, x[members, :, mapping.cp_rank].transpose(0, 1))
+    with pytest.raises(RuntimeError, match=f"in the group it is {mapping.cp_rank} of"):
+        decode_cp_a2a_init_workspace(workspace, (mapping.cp_rank + 1) % len(members), len(members))
+    with pytest.raises(RuntimeError, match=f"this process's rank, {rank}, at its cp_rank, 0"):
+        decode_cp_a2a_allocate_mnnvl_workspace(SimpleNamespace(cp_group=[rank + 1, rank + 2], cp_rank=0))
+
+
+@pytest.mark.parametrize("layout", ["world", "beside tensor parallelism", "backend"])
+def test_a_workspace_for_processes(rank_pool, layout):
+    rank_pool.run(exchange_among_processes, 4, layout)
+
+
+def test_a_workspace_for_several_processes_needs_their_group():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        decode_cp_a2a_allocate_mnnvl_workspace(SimpleNamespace(cp_group=[0, 1], cp_rank=0))
 
 
 def reduce_on_a_rank(rank):

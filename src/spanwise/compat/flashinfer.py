@@ -4,16 +4,18 @@ import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from spanwise._comm.group import find_group, ranks_of
 from spanwise._core.checks import check_are_tensors, check_on_one_device
-from spanwise.collectives._exchange import merge_across
+from spanwise.collectives._exchange import exchange, merge_across
 from spanwise.collectives._fifo import fifo_exchange_op, open_fifos
 from spanwise.collectives._fifo._protocol import WIDEST, row_words
 from spanwise.compat._paddle_bridge import takes_paddle
 
 __all__ = [
+    "decode_cp_a2a_allocate_mnnvl_workspace",
     "decode_cp_a2a_alltoall",
     "decode_cp_a2a_init_workspace",
     "decode_cp_a2a_lse_reduce",
@@ -31,6 +33,32 @@ def decode_cp_a2a_workspace_size(cp_size: int) -> int:
     return 8 * row_words(cp_size)
 
 
+def decode_cp_a2a_allocate_mnnvl_workspace(mapping: Any, *, mnnvl_config: Any = None) -> Tensor:
+    """A workspace for ranks that are processes of `torch.distributed`, which all call this. It only names their group.
+
+    Args:
+        mapping: FlashInfer's `Mapping`, or anything with its `cp_rank` and `cp_group`, a list of global ranks.
+        mnnvl_config: FlashInfer's `MnnvlConfig`. If it has a `comm_backend`, the mapping's ranks are that one's.
+    """
+    members, group = list(mapping.cp_group), None
+    if len(members) > 1:
+        if not dist.is_initialized():
+            raise RuntimeError(f"mapping has {len(members)} ranks, which need torch.distributed.init_process_group")
+        if (backend := getattr(mnnvl_config, "comm_backend", None)) is not None:
+            everyone = backend.allgather(dist.get_rank())
+            members = [everyone[rank] for rank in members]
+        if members != sorted(members) or members[mapping.cp_rank] != dist.get_rank():
+            raise RuntimeError(
+                f"mapping's context-parallel group is {members}, which must rise, and have this process's rank, "
+                f"{dist.get_rank()}, at its cp_rank, {mapping.cp_rank}"
+            )
+        is_whole = len(members) == dist.get_world_size()
+        group = dist.group.WORLD if is_whole else dist.new_group(members, use_local_synchronization=True)
+    workspace = torch.zeros((), dtype=torch.int64, device="cpu").expand(len(members), row_words(len(members)))
+    setattr(workspace, _GROUP, group)
+    return workspace
+
+
 @takes_paddle
 def decode_cp_a2a_init_workspace(workspace: Tensor, cp_rank: int, cp_size: int, *, timeout: float = 600.0) -> None:
     """Clears this rank's row. Every rank calls it once, and none exchanges until all have returned.
@@ -42,7 +70,8 @@ def decode_cp_a2a_init_workspace(workspace: Tensor, cp_rank: int, cp_size: int, 
     _check_workspace(workspace, cp_rank, cp_size)
     if not 0 < timeout <= 1e9:
         raise RuntimeError(f"timeout is {timeout}, and must be above 0 and at most 1e9 seconds")
-    open_fifos(workspace, cp_rank, timeout)
+    if not hasattr(workspace, _GROUP):
+        open_fifos(workspace, cp_rank, timeout)
 
 
 @takes_paddle
@@ -74,7 +103,11 @@ def decode_cp_a2a_alltoall(
         )
     if out is not None:
         _check_out(out, partial_o, softmax_stats)
-    values, stats = fifo_exchange_op([partial_o.detach(), softmax_stats.detach()], workspace, cp_rank)
+    messages = [partial_o.detach(), softmax_stats.detach()]
+    if hasattr(workspace, _GROUP):
+        values, stats = exchange(*messages, group=getattr(workspace, _GROUP))
+    else:
+        values, stats = fifo_exchange_op(messages, workspace, cp_rank)
     return (values, stats) if out is None else (out[0].copy_(values), out[1].copy_(stats))
 
 
@@ -103,9 +136,7 @@ def decode_cp_a2a_lse_reduce(
         raise ValueError(f"lse_mode is {lse_mode!r}, and must be 'base2' or 'basee'")
     if not hasattr(workspace, _GROUP):
         raise ValueError("workspace must be the tensor that decode_cp_a2a_lse_reduce_create_workspace returned")
-    ranks = ranks_of(group := getattr(workspace, _GROUP))
-    if (cp_rank, cp_size) != (ranks.rank, ranks.size):
-        raise RuntimeError(f"cp_rank is {cp_rank} of {cp_size}, but in the group it is {ranks.rank} of {ranks.size}")
+    _check_place(group := getattr(workspace, _GROUP), cp_rank, cp_size)
     check_on_one_device(partial_o=partial_o, partial_lse=partial_lse)
     if partial_lse.shape != partial_o.shape[:-1] or partial_lse.shape[-1:] != (cp_size,):
         shapes = f"{list(partial_o.shape)} and {list(partial_lse.shape)}"
@@ -116,6 +147,12 @@ def decode_cp_a2a_lse_reduce(
     lse = partial_lse.masked_fill(partial_lse.isnan(), -torch.inf) * (math.log(2) if lse_mode == "base2" else 1)
     merged, _ = merge_across(partial_o.reshape(rows, 1, cp_size, dim), lse.reshape(rows, cp_size, 1), group)
     return merged.view(*partial_lse.shape[:-1], dim)
+
+
+def _check_place(group: Any, cp_rank: int, cp_size: int) -> None:
+    ranks = ranks_of(group)
+    if (cp_rank, cp_size) != (ranks.rank, ranks.size):
+        raise RuntimeError(f"cp_rank is {cp_rank} of {cp_size}, but in the group it is {ranks.rank} of {ranks.size}")
 
 
 def _check_out(out: Any, *inputs: Tensor) -> None:
@@ -137,7 +174,9 @@ def _check_workspace(workspace: Any, cp_rank: Any, cp_size: Any) -> None:
         raise RuntimeError(
             f"workspace is {workspace.dtype} {list(workspace.shape)}, and must be int64 [{cp_size}, at least {words}]"
         )
-    if workspace.stride(1) != 1 or (cp_size > 1 and workspace.stride(0) < words):
+    if hasattr(workspace, _GROUP):
+        _check_place(getattr(workspace, _GROUP), cp_rank, cp_size)
+    elif workspace.stride(1) != 1 or (cp_size > 1 and workspace.stride(0) < words):
         raise RuntimeError(f"workspace has strides {workspace.stride()}, and needs contiguous rows that do not overlap")
 
 
@@ -147,7 +186,7 @@ def _check_message(name: str, x: Any, dtypes: tuple[torch.dtype, ...], workspace
         raise RuntimeError(f"{name} is {x.dtype}, and must be {' or '.join(str(dtype) for dtype in dtypes)}")
     if x.ndim < 2 or x.shape[-2] != len(workspace) or x.shape[-1] > WIDEST:
         raise RuntimeError(f"{name} has shape {list(x.shape)}, and must be [..., {len(workspace)}, at most {WIDEST:,}]")
-    if x.device != workspace.device:
+    if x.device != workspace.device and not hasattr(workspace, _GROUP):
         raise RuntimeError(f"{name} is on {x.device}, and must be on the workspace's device, {workspace.device}")
     if x.requires_grad and torch.is_grad_enabled():
         raise RuntimeError(f"{name} requires a gradient, which this call has not; spanwise.exchange is differentiable")
