@@ -17,6 +17,7 @@ import spanwise as sw
 from benchmarks import contenders
 from benchmarks.contenders import Attend
 from benchmarks.timing import Step, race, uncaptured
+from spanwise.compat.flash_attn import flash_attn_varlen_func
 from spanwise.masks._drawing import visible_pairs
 from spanwise.testing._families import FAMILIES, Sample, random_cuts, sample
 
@@ -136,6 +137,23 @@ def _documents(count: int, rounds: int) -> Row:
     return _against_flex(Sample(ends.view(1, 1, -1, 1), True, lambda h, i, j: (i >= j) & (i < ends[j])), rounds)
 
 
+def varlen(count: int, rounds: int, length: int = TOKENS, device: torch.device = GPU) -> Row:
+    """FlashAttention's ragged call, which builds its mask each time, beside `sw.attention` with one built before."""
+    mask, cuts = random_documents(length, count, device), random_cuts(length, count, random.Random(0))
+    cu_seqlens, backend = (
+        torch.tensor(cuts, dtype=torch.int32, device=device),
+        backends()[0] if device == GPU else "torch",
+    )
+
+    def ragged(*qkv: Tensor) -> Tensor:
+        return flash_attn_varlen_func(
+            *(x.squeeze(0) for x in qkv), cu_seqlens, cu_seqlens, length, length, causal=True
+        )[None]
+
+    calls = {backend: contenders.spanwise(backend, mask), "varlen": ragged}
+    return _compare(calls, inputs((1, length, HEADS, DIM), device), visible_pairs(mask._plan) * HEADS, rounds)
+
+
 def _against_flex(example: Sample, rounds: int) -> Row:
     mask = example.mask()
     calls = {backend: contenders.spanwise(backend, mask) for backend in backends()}
@@ -220,6 +238,7 @@ SUITES: dict[str, dict[str, Case]] = {
         "12 documents": functools.partial(_documents, 12),
         "64 documents": functools.partial(_documents, 64),
     },
+    "varlen": {"12 documents": functools.partial(varlen, 12)},
     "plans": {name: functools.partial(_mask_building, name) for name in FAMILIES},
     "families": {name: functools.partial(_family, name) for name in FAMILIES},
     "long": {"64 documents in 1M tokens": _million_tokens},

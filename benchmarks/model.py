@@ -1,4 +1,4 @@
-"""A Transformers Llama under each attention implementation: a training step on one packed row, and `generate`."""
+"""A Transformers Llama under each attention implementation: a training step, `generate` and `generate_batch`."""
 
 import functools
 import random
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import GPU, TOKENS, Case, Row, check_close
-from benchmarks.timing import race
+from benchmarks.cases import CPU, GPU, TOKENS, Case, Row, check_close
+from benchmarks.timing import race, uncaptured
 from spanwise.testing._families import random_cuts
 
 OURS, PEERS = "spanwise", ("sdpa", "flex_attention")
@@ -107,6 +107,52 @@ def generate(
     return {"ms": {}, "figures": figures | {f"{OURS} / sdpa": times["sdpa"][0] / times[OURS][0]}}
 
 
+def _batching_peers() -> list[str]:
+    from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+
+    flash = {"flash_attention_2": is_flash_attn_2_available(), "flash_attention_3": is_flash_attn_3_available()}
+    return ["sdpa", "eager", *(name for name, is_there in flash.items() if is_there)]
+
+
+def batching(
+    shape: dict[str, int],
+    lengths: Sequence[int],
+    rounds: int,
+    new_tokens: int = 128,
+    device: torch.device = GPU,
+    **settings: Any,
+) -> Row:
+    """Continuous batching, greedy, with `settings` for its config. Making the cache and any graphs is in the time."""
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    from spanwise.integrations.transformers import generate_batch
+
+    model = _llama(shape, device, max_position_embeddings=max(lengths) + new_tokens).eval()
+    prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
+
+    def serve(name: str, inputs: list[list[int]], count: int, **changes: Any) -> None:
+        model.set_attn_implementation("sdpa" if name == OURS else name)
+        call = functools.partial(generate_batch, model) if name == OURS else model.generate_batch
+        generation = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
+        results = call(inputs, generation, ContinuousBatchingConfig(**settings | changes), progress_bar=False)
+        if [len(result.generated_tokens) for result in results.values()] != [count] * len(inputs):
+            raise AssertionError(f"{name} did not finish every request")
+
+    # Transformers may swap one implementation for another, so each run says which it was.
+    outs = {}
+    for name in (OURS, *_batching_peers()):
+        with model.model.layers[0].self_attn.register_forward_hook(
+            lambda layer, _, out: outs.update({layer.config._attn_implementation.removeprefix("paged|"): out[0]})
+        ):
+            serve(name, prompts[:1], 1, use_cuda_graph=False)
+    for name, out in outs.items():
+        check_close(OURS, outs[OURS], name, out)
+    times = race({name: uncaptured(functools.partial(serve, name, prompts, new_tokens)) for name in outs}, CPU, rounds)
+    figures = {f"{name}, tokens/s": 1000 * len(prompts) * new_tokens / ms for name, (ms,) in times.items()}
+    ratios = {f"{OURS} / {name}": ms / times[OURS][0] for name, (ms,) in times.items() if name != OURS}
+    return {"ms": {}, "figures": figures | ratios}
+
+
 SUITES: dict[str, dict[str, Case]] = {
     "model": {
         "Llama 1B, 8 documents": functools.partial(measure, LLAMA_1B, 8),
@@ -116,5 +162,12 @@ SUITES: dict[str, dict[str, Case]] = {
     "generate": {
         "Llama 1B, a prompt of 512": functools.partial(generate, LLAMA_1B, [512]),
         "Llama 1B, 4 prompts of 100 to 1,000": functools.partial(generate, LLAMA_1B, [100, 400, 700, 1000]),
+    },
+    "batching": {
+        "Llama 8B, 64 prompts of 1K to 8K": functools.partial(
+            batching,
+            LLAMA_8B_PART | {"num_hidden_layers": 32},
+            [1024 + 7168 * (index * 37 % 64) // 63 for index in range(64)],
+        )
     },
 }

@@ -17,7 +17,8 @@ def captured(call: Callable[[], object], repeats: int = 1) -> Step:
     with torch.cuda.graph(graph):
         for _ in range(repeats):
             call()
-    return lambda mark: graph.replay()
+    # The graph reads tensors that only `call` may keep alive.
+    return lambda mark, kept=call: graph.replay()
 
 
 def uncaptured(call: Callable[[], object], repeats: int = 1) -> Step:

@@ -33,6 +33,10 @@ def test_contenders_are_timed_only_if_they_agree():
         cases._compare(calls | {"torch": contenders.spanwise("torch", None)}, tensors, pairs=10, rounds=1)
 
 
+def test_the_varlen_call_and_the_prebuilt_mask_are_of_the_same_documents():
+    assert list(cases.varlen(3, 1, 50, torch.device("cpu"))["ms"]) == ["torch", "varlen"]
+
+
 def test_a_projection_charges_each_link_and_only_the_time_that_kernels_do_not_hide():
     sends, receives = [0] * 16, [0] * 16
     sends[1], sends[3], receives[9] = 10**9, 4 * 10**8, 4 * 10**7

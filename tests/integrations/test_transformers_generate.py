@@ -62,3 +62,13 @@ def test_the_benchmark_of_generate_compares_with_sdpa():
     row = model.generate(shape | {"vocab_size": 50}, [3, 9], rounds=1, new_tokens=4, device=torch.device("cpu"))
     ours, theirs, ratio = row["figures"].values()
     assert ratio == pytest.approx(ours / theirs)
+
+
+def test_the_benchmark_of_batching_names_the_implementations_that_ran():
+    shape = {"num_attention_heads": 2, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    settings = {"num_blocks": 8, "max_batch_tokens": 16}
+    figures = model.batching(shape | {"vocab_size": 50}, [3, 9], 1, 4, torch.device("cpu"), **settings)["figures"]
+    for peer in ("sdpa", "eager"):
+        assert figures[f"spanwise / {peer}"] == pytest.approx(
+            figures["spanwise, tokens/s"] / figures[f"{peer}, tokens/s"]
+        )
