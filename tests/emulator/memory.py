@@ -76,9 +76,17 @@ class Shared:
         self.data = np.full(4 * words, 0xFF, np.uint8)
         self.writer, self.written = np.zeros(words, np.intp), np.zeros(words, np.int32)
         self.read = np.zeros((WARPS, words), np.int32)
-        self.barriers = {}
+        self.barriers, self.is_barrier = {}, np.zeros(words, bool)
+
+    def _check_no_barrier(self, words):
+        """PTX leaves that undefined. The compiler does it to a barrier that is initialised and never used."""
+        if self.is_barrier[words].any():
+            raise KernelError("an mbarrier's memory is put to another use")
 
     def add_barrier(self, address, arrivals):
+        words = slice(address // 4, address // 4 + 2)
+        self._check_no_barrier(words)
+        self.is_barrier[words] = True
         self.barriers[address] = Barrier(WARPS + len(self.barriers), arrivals)
 
     def note_read(self, warp, words, is_async=False):
@@ -91,6 +99,7 @@ class Shared:
 
     def note_write(self, warp, words, changed, barrier=None):
         """Threads may race to store the value that a word holds already, so only `changed` words are checked."""
+        self._check_no_barrier(words)
         if (self.written[changed] > warp.clock[0][self.writer[changed]]).any():
             raise KernelError("a write races with a write")
         if (self.read[:, changed] > warp.clock[0, :WARPS, None]).any():

@@ -22,8 +22,9 @@ from tests.helpers import HOPPER, check, over
         (r"(expect_tx.*), 32768", r"\1, 16384", "a read races with a write"),
         (r"(expect_tx.*), 32768", r"\1, 65536", "deadlock"),
         (r"@%p\d+ st\.global", "st.global", "outside the kernel's arguments"),
+        (r"(@%p\d+ )mbarrier\.init\S* (\[[^]]*\]), 2;", r"\g<0> \1st.shared.b32 \2, 0;", "an mbarrier's memory"),
     ],
-    ids=["fence", "barrier", "product", "copy", "arrivals", "too few bytes", "too many bytes", "bounds"],
+    ids=["fence", "barrier", "product", "copy", "arrivals", "too few bytes", "too many bytes", "bounds", "reuse"],
 )
 def test_a_fault_is_caught(request, setup, pattern, replacement, error):
     if not request.config.option.emulate:

@@ -138,13 +138,14 @@ def test_a_captured_graph_follows_the_lengths_and_query_counts(setup, kind):
 @on_a_gpu
 @none_and_all
 def test_new_lengths_batches_and_page_sizes_compile_nothing_and_never_wait(setup, kind, monkeypatch):
-    """The first batch has both decodes and a prefill, and so needs every kernel."""
-    batches = [(1, 400), (90, 90)], [(1, 1)], [(1, 900)] * 16, [(7, 7), (1, 1), (300, 300)]
+    """The first two batches have decodes and a prefill, on pages that TMA can load and on others: every kernel."""
+    batches = *[[(1, 400), (90, 90)]] * 2, [(1, 1)], [(1, 900)] * 16, *[[(7, 7), (1, 1), (300, 300)]] * 2
     cases = [
         serving(make_step(setup, requests, kind, page_size=size, window=window))
-        for requests, size, window in zip(batches, (16, 1, 64, 5), (None, 1, 16, None), strict=True)
+        for requests, size, window in zip(batches, (16, 8, 1, 64, 5, 48), (None, None, 1, 16, None, 9), strict=True)
     ]
-    serve(*cases[0][0], **cases[0][1])
+    for tensors, options in cases[:2]:
+        serve(*tensors, **options)
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
     torch.cuda.set_sync_debug_mode("error")

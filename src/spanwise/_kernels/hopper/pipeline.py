@@ -13,6 +13,7 @@ _WORDS = gl.constexpr(4)
 
 @gluon.jit
 def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    """They must be used. Else Triton gives their memory to other data, and PTX leaves that undefined."""
     bars = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for i in gl.static_range(COUNT):
         mbarrier.init(bars.index(i), count=ARRIVALS)
@@ -94,6 +95,18 @@ class Pipeline:
 
 
 @gluon.jit
+def _allocate_words(SLOTS: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(gl.int32, [SLOTS * _WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
 def open_pipeline(SLOTS: gl.constexpr, READERS: gl.constexpr = WORKERS) -> Pipeline:
-    words = gl.allocate_shared_memory(gl.int32, [SLOTS * _WORDS, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    words = _allocate_words(SLOTS)
     return Pipeline(barriers(SLOTS, 1), barriers(SLOTS, READERS), words)
+
+
+@gluon.jit
+def open_one_way(SLOTS: gl.constexpr) -> Pipeline:
+    """For two ends that only `post` and `take`, or only `release` and `reserve`."""
+    bars = barriers(SLOTS, 1)
+    return Pipeline(bars, bars, _allocate_words(SLOTS))

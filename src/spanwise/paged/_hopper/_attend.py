@@ -1,6 +1,6 @@
 """The Hopper attention kernel. It is warp-specialised: a loader runs ahead of the workers, across their tasks."""
 
-from spanwise._kernels.hopper.pipeline import WORKERS, barriers, open_pipeline
+from spanwise._kernels.hopper.pipeline import WORKERS, barriers, open_one_way
 from spanwise._kernels.pdl import pdl_acquire, pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._kernels.split_kv.lists import Schedule
@@ -96,7 +96,7 @@ def attend_kernel(
         shared = allocate_shared(SLOTS, KEYS, KEYS // RUN, DIM, V_DIM, gl.float16 if IS_FP8 else DTYPE, WORKERS, BY_TMA)
         orders = allocate_orders(ROWS, DIM, DTYPE)
     if BY_TMA:
-        due, landed = open_pipeline(1, 1), barriers(1, 1).index(0)
+        due, landed = open_one_way(1), barriers(1, 1).index(0)
         fence_async_shared()
     else:
         keys = in_elements(k_cache, (k_outer, k_token, k_head))

@@ -7,7 +7,7 @@ that time to spare. A worker would leave the tensor cores idle.
 from itertools import accumulate
 from typing import NamedTuple
 
-from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
+from spanwise._kernels.hopper.pipeline import Pipeline, open_one_way, open_pipeline
 from spanwise._kernels.split_kv.lists import Block
 from spanwise._kernels.split_kv.ranges import Range, Split
 from spanwise._runtime.triton_private import gl, gluon
@@ -63,7 +63,7 @@ class Walk(NamedTuple):
 def allocate_orders(ROWS: gl.constexpr, DIM: gl.constexpr, DTYPE: gl.constexpr) -> Orders:
     words = gl.allocate_shared_memory(gl.int32, [_SLOTS, _WORDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     q = allocate_tiles(1, ROWS, tile_words(DIM, 2), DTYPE).index(0)
-    return Orders(open_pipeline(_SLOTS), words, open_pipeline(1), q)
+    return Orders(open_one_way(_SLOTS), words, open_pipeline(1), q)
 
 
 @gluon.jit
