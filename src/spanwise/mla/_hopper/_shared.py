@@ -85,11 +85,13 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
     LOW: gl.constexpr = 256 if IS_TIGHT else 128
     q = Tiles(_tiles(1, BLOCK, LOW, DTYPE), _tiles(1, BLOCK, ROPE, DTYPE), q_high)
     k = Tiles(_tiles(2, KEYS, LOW, DTYPE), _tiles(2, KEYS, ROPE, DTYPE), k_high)
+    queries = open_pipeline(1, READERS=1)
     shared = Shared(
-        open_pipeline(1, READERS=1),
+        queries,
         open_pipeline(k.low.shape[0], READERS=1),
         open_pipeline(k.high[0].shape[0], READERS=1),
-        open_pipeline(1, READERS=1),
+        # Few rows have no value worker, and a barrier must not go unused.
+        queries if BLOCK == FEW_ROWS else open_pipeline(1, READERS=1),
         q,
         k,
         gl.allocate_shared_memory(gl.int32, [k.low.shape[0], 4], _PLAIN),
