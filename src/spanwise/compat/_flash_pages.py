@@ -1,12 +1,11 @@
 """FlashAttention's caches and masks as `sw.paged_attention` takes them: views and tables, and never a copy."""
 
-import math
-import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from spanwise._core.cache_views import single_tokens
 from spanwise.compat._flash_options import Options
 from spanwise.compat._flash_tokens import Tokens
 
@@ -36,7 +35,7 @@ class Cache(NamedTuple):
 
         A request's first key must open a page, so these pages hold one token each.
         """
-        (k, steps), (v, v_steps) = _single_tokens(self.k), _single_tokens(self.v)
+        (k, steps), (v, v_steps) = single_tokens(self.k), single_tokens(self.v)
         if steps != v_steps:
             raise NotImplementedError(
                 f"{name} needs k_cache and v_cache in one layout, but their strides are {list(self.k.stride())} and "
@@ -45,19 +44,6 @@ class Cache(NamedTuple):
         request = torch.arange(starts.shape[0], device=starts.device)[:, None, None]
         position = starts[..., None] + torch.arange(min(width, self.capacity), device=starts.device)
         return Cache(k, v, self.slots(request, position, steps).flatten(0, 1))
-
-
-def _single_tokens(cache: Tensor) -> tuple[Tensor, tuple[int, int]]:
-    """A view with pages of one token, and how many of those lie between two of the cache's pages, and two tokens."""
-    (pages, page_size, *sizes), (page_stride, token_stride, *strides) = cache.shape, cache.stride()
-    if pages <= 1 or page_size == 1 or page_stride == page_size * token_stride:
-        return cache.flatten(0, 1)[:, None], (page_size, 1)
-    # `torch.compile` cannot trace the gcd of symbolic strides, and `index` makes them constants.
-    unit = math.gcd(operator.index(page_stride), operator.index(token_stride))
-    page_step, token_step = page_stride // unit, token_stride // unit
-    last = (pages - 1) * page_step + (page_size - 1) * token_step
-    # Some of this view's pages fall between the real tokens. No table names them.
-    return cache.as_strided((last + 1, 1, *sizes), (unit, unit, *strides)), (page_step, token_step)
 
 
 def split_at_chunks(lengths: Tensor, queries: Tokens, longest: int, chunk: int) -> tuple[Tensor, Tensor, Tensor]:

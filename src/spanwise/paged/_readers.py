@@ -1,12 +1,12 @@
 """How the `torch` back end gathers tokens from a cache."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from spanwise._core.cache_views import single_tokens
 from spanwise._kernels.torch_fp8 import E4M3
 
 MOST_TOKENS = 2048
@@ -29,13 +29,10 @@ def _read_on_device(
 def reader_of(cache: Tensor, dtype: torch.dtype) -> Reader:
     if cache.device.type != "cpu":
         return partial(_read_on_device, cache, dtype)
-    (page_count, page_size, *shape), (page_stride, token_stride, *strides) = cache.shape, cache.stride()
-    unit = math.gcd(page_stride, token_stride) or 1
-    page_step, token_step = page_stride // unit, token_stride // unit
-    last = (page_count - 1) * page_step + (page_size - 1) * token_step
-    all_tokens = cache.as_strided((last + 1 if cache.numel() else 0, *shape), (unit, *strides))
+    one_to_a_page, (page_step, token_step) = single_tokens(cache)
+    all_tokens = one_to_a_page[:, 0]
     # A fresh buffer for each read would cost more in page faults than the copy does.
-    raw = cache.new_empty(MOST_TOKENS, *shape)
+    raw = cache.new_empty(MOST_TOKENS, *cache.shape[2:])
     wide = raw if raw.dtype == dtype else torch.empty_like(raw, dtype=dtype)
 
     def read(pages: Tensor, offsets: Tensor, sizes: list[int]) -> Iterator[Tensor]:

@@ -97,9 +97,9 @@ def _close(problem: Problem, acc: Tensor, shift: Tensor, row_sum: Tensor) -> tup
     return torch.where(row_sum == 0, 0, acc / denominator), (shift + row_sum.log())[..., 0]
 
 
-def _decode(problem: Problem, readers: list[Reader], parts: dict[int, _Part]) -> set[int]:
+def _decode(problem: Problem, readers: list[Reader], parts: list[_Part]) -> set[int]:
     """Serves those requests that PyTorch's fused kernel can, and returns their entries."""
-    entries = [entry for entry, part in parts.items() if len(part.q) == 1]
+    entries = [entry for entry, part in enumerate(parts) if len(part.q) == 1]
     if not entries or not can_fuse(problem):
         return set()
     q = torch.cat([parts[entry].q for entry in entries]).unflatten(1, (problem.k_cache.shape[2], -1))
@@ -114,20 +114,19 @@ def _decode(problem: Problem, readers: list[Reader], parts: dict[int, _Part]) ->
 def attend(problem: Problem, out: Tensor, lse: Tensor) -> None:
     q, lse = problem.q, lse.mT
     if problem.cu_seqlens_q is None:
-        parts = dict(enumerate(map(_Part, q, out, lse)))
+        parts = list(map(_Part, q, out, lse))
     else:
         cuts = problem.cu_seqlens_q.long().clamp(0, len(q)).cummax(0).values.tolist()
-        parts = dict(
-            enumerate(_Part(q[start:stop], out[start:stop], lse[start:stop]) for start, stop in pairwise(cuts))
-        )
+        parts = [_Part(q[start:stop], out[start:stop], lse[start:stop]) for start, stop in pairwise(cuts)]
         for padding in (slice(cuts[0]), slice(cuts[-1], None)):
             out[padding], lse[padding] = 0, -torch.inf
     readers = [reader_of(cache, wide_dtype(q.dtype)) for cache in (problem.k_cache, problem.v_cache)]
-    lengths = problem.lengths.tolist()
     with without_autocast(q.device):
-        for entry in parts.keys() - _decode(problem, readers, parts):
-            queries, outs, lses = parts[entry]
-            request = _Request(entry, max(lengths[entry], 0), len(queries))
+        decoded = _decode(problem, readers, parts)
+        for entry, (length, (queries, outs, lses)) in enumerate(zip(problem.lengths.tolist(), parts, strict=True)):
+            if entry in decoded:
+                continue
+            request = _Request(entry, max(length, 0), len(queries))
             for first in range(0, len(queries), _QUERIES):
                 rows, some = range(first, min(first + _QUERIES, len(queries))), slice(first, first + _QUERIES)
                 outs[some], lses[some] = _attend(problem, readers, request, rows, queries[some])
