@@ -204,11 +204,14 @@ def attention_backward(
     softcap: float | None,
     dropout: float,
 ) -> list[Tensor]:
-    """dQ, dK and dV of a call on one device with no sinks, for a caller that has kept its results."""
+    """dQ, dK and dV of a call on one device with no sinks, for a caller that has kept its results.
+
+    A `mask` is whole, and on q's device. `causal` is for a call with none.
+    """
     scaled, options = resolved(Options(scale, softcap, dropout, q.dtype, False, None), q)
-    plan = _NO_PLAN if mask is None else complete(mask, causal, q.shape[1], k.shape[1], q.device)._plan
+    plan = _NO_PLAN if mask is None else mask._plan
     tensors = (scaled, k, v, plan.data, None, seed, out, lse, dout, None)
-    dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal and mask is None)
+    dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal)
     return [dq if scaled is q else dq * (scale / options.scale), dk, dv]
 
 

@@ -17,8 +17,9 @@ from spanwise.compat._flash_options import Options, read_options
 _PAGED = Names("block_table", "key", "value", "seqused_k")
 
 
-def _options(dropout_p: float, is_causal: bool, scale: float | None, *sides: int | None) -> Options:
-    return read_options(scale, is_causal, [-1 if side is None else side for side in sides], 0.0, dropout_p=dropout_p)
+def _options(dropout_p: float, is_causal: bool, scale: float | None, *sides: int | None, slopes: Any = None) -> Options:
+    window = [-1 if side is None else side for side in sides]
+    return read_options(scale, is_causal, window, 0.0, dropout_p=dropout_p, alibi_slopes=slopes)
 
 
 def _laid_out(result: Tensor, like: Tensor) -> Tensor:
@@ -50,20 +51,27 @@ def _forward(
     num_splits: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """(out, lse, the dropout's seed and a spare word, a word that PyTorch does not use, an empty debug mask)."""
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes is not supported, since Spanwise's kernels have no ALiBi")
+    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right, slopes=alibi_slopes)
     if dropout_p and (return_debug_mask or block_table is not None):
         other = "return_debug_mask" if return_debug_mask else "block_table"
         raise NotImplementedError(f"dropout_p is {dropout_p}, and Spanwise has no dropout with {other}")
     if v.shape[-1] != q.shape[-1]:
         raise ValueError(f"value has head dim {v.shape[-1]}, and PyTorch's flash operators need query's {q.shape[-1]}")
-    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
     state = torch.empty(2, dtype=torch.int64, device=q.device)
     with torch.no_grad(), without_autocast(q.device):
         if block_table is None:
             seed = state.random_()[0] if dropout_p else None
-            cuts: Any = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-            out, lse = attend(q, k, v, options, True, seqused_k=seqused_k, seed=seed, **cuts)
+            out, lse = attend(
+                q,
+                k,
+                v,
+                options,
+                True,
+                cu_seqlens_q=cu_seqlens_q,
+                cu_seqlens_k=cu_seqlens_k,
+                seqused_k=seqused_k,
+                seed=seed,
+            )
         else:
             lengths = cu_seqlens_k.diff() if seqused_k is None and cu_seqlens_k is not None else seqused_k
             out, lse = attend_to_cache(

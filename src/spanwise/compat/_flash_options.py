@@ -36,7 +36,10 @@ def read_options(
     attention_chunk: int = 0,
     dropout_p: float = 0.0,
     deterministic: bool = False,
+    alibi_slopes: Any = None,
 ) -> Options:
+    if alibi_slopes is not None:
+        raise NotImplementedError("alibi_slopes is not supported, since Spanwise's kernels have no ALiBi")
     if softmax_scale is not None and not -math.inf < check_number("softmax_scale", softmax_scale) < math.inf:
         raise ValueError(f"softmax_scale is {softmax_scale}, and must be finite")
     if not check_number("softcap", softcap) < math.inf:

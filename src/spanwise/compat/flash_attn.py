@@ -211,9 +211,9 @@ def flash_attn_with_kvcache(
 def _options(
     dropout_p: float, scale: float | None, causal: bool, window: Any, softcap: float, slopes: Any, deterministic: bool
 ) -> Options:
-    if slopes is not None:
-        raise NotImplementedError("alibi_slopes is not supported, since Spanwise's kernels have no ALiBi")
-    return read_options(scale, causal, window, softcap, dropout_p=dropout_p, deterministic=deterministic)
+    return read_options(
+        scale, causal, window, softcap, dropout_p=dropout_p, deterministic=deterministic, alibi_slopes=slopes
+    )
 
 
 def _refuse_dropout_mask(return_attn_probs: bool, options: Options) -> None:
