@@ -140,10 +140,8 @@ def _documents(count: int, rounds: int) -> Row:
 def varlen(count: int, rounds: int, length: int = TOKENS, device: torch.device = GPU) -> Row:
     """FlashAttention's ragged call, which builds its mask each time, beside `sw.attention` with one built before."""
     mask, cuts = random_documents(length, count, device), random_cuts(length, count, random.Random(0))
-    cu_seqlens, backend = (
-        torch.tensor(cuts, dtype=torch.int32, device=device),
-        backends()[0] if device == GPU else "torch",
-    )
+    cu_seqlens = torch.tensor(cuts, dtype=torch.int32, device=device)
+    backend = backends()[0] if device == GPU else "torch"
 
     def ragged(*qkv: Tensor) -> Tensor:
         return flash_attn_varlen_func(

@@ -2,7 +2,7 @@
 
 import functools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -36,6 +36,12 @@ def _first_attention(model: Any, batch: dict[str, Tensor]) -> Tensor:
     with model.model.layers[0].self_attn.register_forward_hook(lambda _, __, out: outs.append(out[0])), torch.no_grad():
         model(**batch)
     return outs[0]
+
+
+def _rates(times: Mapping[str, Sequence[float]], tokens: int) -> Row:
+    figures = {f"{name}, tokens/s": 1000 * tokens / ms for name, (ms,) in times.items()}
+    ratios = {f"{OURS} / {name}": ms / times[OURS][0] for name, (ms,) in times.items() if name != OURS}
+    return {"ms": {}, "figures": figures | ratios}
 
 
 def measure(
@@ -75,8 +81,7 @@ def measure(
         optimizer.zero_grad()
 
     times = race({name: functools.partial(step, name) for name in outs}, device, rounds)
-    figures = {f"{name}, tokens/s": 1000 * length / ms for name, (ms,) in times.items()}
-    return {"ms": {}, "figures": figures | {f"{OURS} / {peer}": times[peer][0] / times[OURS][0] for peer in peers}}
+    return _rates(times, length)
 
 
 def generate(
@@ -103,8 +108,7 @@ def generate(
             step(name, lambda: None, max_new_tokens=8, sequence_bias=[[[1], 1e4]])
     check_close(OURS, outs[OURS], "sdpa", outs["sdpa"])
     times = race({name: functools.partial(step, name) for name in names}, device, rounds)
-    figures = {f"{name}, tokens/s": 1000 * len(prompts) * new_tokens / ms for name, (ms,) in times.items()}
-    return {"ms": {}, "figures": figures | {f"{OURS} / sdpa": times["sdpa"][0] / times[OURS][0]}}
+    return _rates(times, len(prompts) * new_tokens)
 
 
 def _batching_peers() -> list[str]:
@@ -148,9 +152,7 @@ def batching(
     for name, out in outs.items():
         check_close(OURS, outs[OURS], name, out)
     times = race({name: uncaptured(functools.partial(serve, name, prompts, new_tokens)) for name in outs}, CPU, rounds)
-    figures = {f"{name}, tokens/s": 1000 * len(prompts) * new_tokens / ms for name, (ms,) in times.items()}
-    ratios = {f"{OURS} / {name}": ms / times[OURS][0] for name, (ms,) in times.items() if name != OURS}
-    return {"ms": {}, "figures": figures | ratios}
+    return _rates(times, len(prompts) * new_tokens)
 
 
 SUITES: dict[str, dict[str, Case]] = {
