@@ -21,7 +21,7 @@ from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.versions import triton_is_older
 from spanwise.attention._backends import load
 from spanwise.attention._options import Options
-from spanwise.attention._problem import Gradients, Origin, Partial, Problem, Stage, allocate_keys
+from spanwise.attention._problem import Alibi, Gradients, Origin, Partial, Problem, Stage, allocate_keys
 from spanwise.cli._workloads import workloads
 from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol as staging
@@ -110,6 +110,8 @@ def launch_paged(backend, dtype, dim, v_dim, variant, chosen):
     shared, options = {"k_scale": scale, "v_scale": scale, "backend": backend}, {"window": 9}
     if "options" in chosen:
         options |= {"sinks": torch.zeros(8), "softcap": 5.0, "draft_mask": torch.ones(1, tokens, tokens).bool()}
+    if "alibi" in chosen:
+        options["alibi_slopes"] = torch.zeros(8)
     sw.paged_append(*caches, *(x[:, 0].to(dtype) for x in caches), table[:, 0], **shared)
     sw.paged_attention(q, *caches, table, table[:, 0], **shared, **options)
 
@@ -155,6 +157,8 @@ def main(target, backend, dtype, dim, v_dim, variant):
         mock.patch("spanwise.attention._triton._blocks._is_miscompiled", return_value=False).start()
     options = Options(0.1, 5.0 if "softcap" in chosen else None, 0.0, q.dtype, "deterministic" in chosen, None)
     problem, kernels = Problem(q, q, v, plan, options, target=target), load(backend)
+    if "alibi" in chosen:
+        problem = problem._replace(alibi=Alibi(torch.zeros(1, 2, 1)))
     if variant in ("unaligned", "transposed"):
         k, values = (torch.zeros(1, 256, 2, x.shape[3] + 1, dtype=x.dtype)[..., 1:] for x in (q, v))
         if variant == "transposed":

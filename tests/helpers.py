@@ -202,6 +202,17 @@ def dropout_factors(seed, dropout, batch, heads, q_len, k_len):
     return survivors(torch.tensor(seed), dropout, *axes).double() / (1 - dropout)
 
 
+def alibi_slopes(*shape, device="cpu"):
+    """From 1/512 to 1/8, so that far keys still count."""
+    return (torch.rand(*shape, device=device) * -6 - 3).exp2()
+
+
+def alibi_bias(slopes, q_len, k_len):
+    """float64 [*slopes.shape, q_len, k_len]."""
+    distances = torch.arange(k_len - q_len, k_len)[:, None] - torch.arange(k_len)
+    return -slopes.double()[..., None, None] * distances.abs().to(slopes.device)
+
+
 def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False, sinks=None, runner=run, **options):
     """Runs the public call forward and backward, holds it to the accuracy contract, and returns its results.
 
@@ -226,6 +237,8 @@ def check(setup, q, k, v, mask=None, *, visible=None, dout=None, lse_loss=False,
         visible = torch.ones(1, 1, q_len, k_len, dtype=torch.bool) if mask is None else mask.to_dense()
     visible = visible.to(q.device).tril(k_len - q_len if options.get("causal") else k_len)
     same = {"scale": options.get("scale"), "softcap": options.get("softcap", setup.softcap)}
+    if "alibi_slopes" in options:
+        same["bias"] = alibi_bias(options["alibi_slopes"], q_len, k_len)
     if options.get("dropout"):
         same["dropout_factors"] = dropout_factors(options["seed"], options["dropout"], batch, heads, q_len, k_len).to(
             q.device

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import spanwise as sw
-from tests.helpers import Setup, assert_accurate, over, poisoned_allocations
+from tests.helpers import Setup, alibi_bias, assert_accurate, over, poisoned_allocations
 
 TORCH = Setup("torch", torch.float32, 64, 64)
 TRITON = Setup("triton", torch.float16, 64, 64)
@@ -131,6 +131,9 @@ def reference(step, q, keys, values, visible):
         scores = (scores * (k_scale * options.get("scale", dim**-0.5))).to(q.dtype)
         if softcap := options.get("softcap"):
             scores = softcap * (scores / softcap).tanh()
+        if (slopes := options.get("alibi_slopes")) is not None:
+            bias = alibi_bias(slopes.expand(len(step.requests), -1)[request], count, length)
+            scores = scores + bias.view(scores.shape).to(q.dtype)
         hidden = ~visible[request].to(q.device)
         scores = scores.masked_fill(hidden, -torch.inf)
         lse[:, rows] = scores.logsumexp(3).flatten(0, 1)
@@ -177,7 +180,7 @@ def op_arguments(step, sharding=(0, 1, 1), out_dtype=None):
     tensors = (step.boundaries, *map(get, ("draft_mask", "sinks", "k_scale", "v_scale")))
     rule = (get("causal", True), get("window"), get("scale", step.q.shape[-1] ** -0.5), get("softcap"), 1.0)
     options = (out_dtype or step.q.dtype, get("batch_invariant", False), *sharding, step.setup.backend)
-    return step.q, *caches, step.table, step.lengths, *tensors, *rule, *options
+    return step.q, *caches, step.table, step.lengths, *tensors, *rule, *options, get("alibi_slopes")
 
 
 def raw_attend(step, sharding=(0, 1, 1), out_dtype=None):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.link import is_checking
-from spanwise._core.checks import check_sinks
+from spanwise._core.checks import check_sinks, check_slopes
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
 from spanwise._runtime.eager import is_plain
 from spanwise._runtime.tracing import Length, Traced
@@ -14,6 +14,7 @@ from spanwise.attention import _checks
 from spanwise.attention._merge import merge
 from spanwise.attention._ops import attend
 from spanwise.attention._options import Options, resolved, shared_by_ranks
+from spanwise.attention._problem import Alibi
 from spanwise.context_parallel._ops import attend_sharded, compare_calls
 from spanwise.context_parallel._placement import Placement
 from spanwise.context_parallel._state import unbound
@@ -35,6 +36,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: Literal[False] = False,
@@ -56,6 +58,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: Literal[True],
@@ -76,6 +79,7 @@ def attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     dropout: float = 0.0,
     seed: int | Tensor | None = None,
     return_lse: bool = False,
@@ -95,6 +99,8 @@ def attention(
         scale: `dim ** -0.5` by default.
         softcap: replaces each scaled score s by `softcap * tanh(s / softcap)`.
         sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        alibi_slopes: [heads] or [batch, heads]. After any cap, a score falls by its slope times the distance between
+            its query and its key, aligned bottom-right. The slopes get no gradient.
         dropout: the probability of dropping a weight.
         seed: decides which weights drop, alike on every back end. By default it is drawn from torch's generator.
         return_lse: also return the log of each row's sum of exponentials: float32 [batch, heads, queries].
@@ -108,12 +114,12 @@ def attention(
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
     options = (causal, return_lse, scale, softcap, dropout, out_dtype, deterministic, backend)
-    if placement is None and seed is None and (mask is None or isinstance(mask, Mask)):
+    if placement is None and seed is None and alibi_slopes is None and (mask is None or isinstance(mask, Mask)):
         plan = _NO_PLAN if mask is None else mask._plan
         if is_plain(q, k, v, sinks, plan.data):
             drops_rows = mask is not None and mask._drops_rows
             return _traced(q, k, v, sinks, plan.data, plan.q_len, plan.k_len, plan.span_count, drops_rows, *options)
-    return _attention(q, k, v, sinks, mask, seed, placement, *options)
+    return _attention(q, k, v, sinks, alibi_slopes, mask, seed, placement, *options)
 
 
 @Traced
@@ -131,7 +137,7 @@ def _traced(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`_attention`, with its mask in the parts that a trace can follow."""
     mask = None if plan is None else wrap(Plan(plan, q_len, k_len, span_count), drops_rows)
-    return _attention(q, k, v, sinks, mask, None, None, *options)
+    return _attention(q, k, v, sinks, None, mask, None, None, *options)
 
 
 def _attention(
@@ -139,6 +145,7 @@ def _attention(
     k: Tensor,
     v: Tensor,
     sinks: Tensor | None,
+    alibi_slopes: Tensor | Alibi | None,
     mask: Mask | None,
     seed: int | Tensor | None,
     placement: Placement | None,
@@ -151,7 +158,8 @@ def _attention(
         q, k, v = autocast(q), autocast(k), autocast(v)
     given = q
     if placement is not None:
-        q, k, v = _padded_shards(placement, mask, options, q=q, k=k, v=v, sinks=sinks, causal=causal)
+        shared = {"sinks": sinks, "alibi_slopes": alibi_slopes, "causal": causal}
+        q, k, v = _padded_shards(placement, mask, options, q=q, k=k, v=v, **shared)
     _checks.check_inputs(q, k, v)
     if placement is not None:
         _checks.check_shards(q, k, len(placement._positions), placement.length)
@@ -170,19 +178,20 @@ def _attention(
         else:
             own_sinks = sinks.to(wide_dtype(q.dtype))
     seed, causal = _seed_tensor(seed, q.device) if options.dropout else None, bool(causal)
+    slopes, positions = (None, None) if alibi_slopes is None else _alibi_of(alibi_slopes, q)
 
     if placement is not None:
         if mask is not None and mask._handle is None:
             raise unbound()
         bound, is_compiled = None if mask is None else mask._handle, torch.compiler.is_compiling()
         out, lse = attend_sharded(
-            q, k, v, placement._handle, bound, own_sinks, seed, causal, is_compiled, options, sinks_later
+            q, k, v, placement._handle, bound, own_sinks, seed, causal, is_compiled, options, sinks_later, slopes
         )
     elif mask is None:
-        out, lse = attend(q, k, v, None, own_sinks, seed, 0, options, causal)
+        out, lse = attend(q, k, v, None, own_sinks, seed, 0, options, causal, slopes, positions)
     else:
         plan = complete(mask, causal, q.shape[1], k.shape[1], q.device)._plan
-        out, lse = attend(q, k, v, plan.data, own_sinks, seed, plan.span_count, options, False)
+        out, lse = attend(q, k, v, plan.data, own_sinks, seed, plan.span_count, options, False, slopes, positions)
     if sinks_later:
         out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
     if placement is not None and out.shape[1] != given.shape[1]:
@@ -211,7 +220,7 @@ def attention_backward(
     scaled, options = resolved(Options(scale, softcap, dropout, q.dtype, False, None), q)
     plan = _NO_PLAN if mask is None else mask._plan
     tensors = (scaled, k, v, plan.data, None, seed, out, lse, dout, None)
-    dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal)
+    dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal, None, None)
     return [dq if scaled is q else dq * (scale / options.scale), dk, dv]
 
 
@@ -225,6 +234,14 @@ def _padded_shards(placement: Any, mask: Any, options: Options, **arguments: Any
         facts = {"masked": mask is not None, "backward": backward} | arguments | shards | shared_by_ranks(options)
         compare_calls(placement._handle, "attention", getattr(mask, "_handle", None), **facts)
     return list(shards.values())
+
+
+def _alibi_of(slopes: Tensor | Alibi, q: Tensor) -> Alibi:
+    """`compat` makes its own, since each of its ragged requests has its slopes and its alignment."""
+    if isinstance(slopes, Alibi):
+        return slopes
+    check_slopes(slopes, q, q.shape[0], q.shape[2])
+    return Alibi(torch.atleast_2d(slopes)[..., None].to(wide_dtype(q.dtype)))
 
 
 def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:

@@ -43,6 +43,7 @@ def options():
     choices = {"sinks": (None, sinks), "softcap": (None, 50.0), "dropout": (0.0, 0.25), "deterministic": (False, True)}
     for dims, values in itertools.product(DIMS, itertools.product(*choices.values())):
         train(333, dims, mask, **dict(zip(choices, values, strict=True)))
+    train(333, DIMS[0], mask, alibi_slopes=torch.ones(1, 12))
 
 
 def ranks():
@@ -82,6 +83,8 @@ def paged():
         sw.paged_attention(zeros(99, 12, dims[0]), *caches, table, table[:, 0] + 4, cu_seqlens_q=boundaries, **options)
         for tokens in (1, 40):
             sw.paged_attention(zeros(5, tokens, 12, dims[0]), *caches, table, table[:, 0] + 4, **options)
+    cache = zeros(7, 32, 3, 128)
+    sw.paged_attention(zeros(5, 1, 12, 128), cache, cache, table, table[:, 0] + 4, alibi_slopes=torch.ones(5, 12))
 
 
 def exchange():
@@ -117,11 +120,11 @@ def collectives():
 
 
 CASES = {
-    "options": (options, "attention", ["sinks", "softcap", "dropout", "deterministic"]),
+    "options": (options, "attention", ["sinks", "alibi", "softcap", "dropout", "deterministic"]),
     "ranks": (ranks, "attention", ["ranks"]),
     "mla": (mla, "mla", ["sinks", "draft-mask"]),
     "ragged-mla": (ragged_mla, "mla", ["ragged", "fp8"]),
-    "paged": (paged, "paged", ["sinks", "softcap", "fp8"]),
+    "paged": (paged, "paged", ["sinks", "alibi", "softcap", "fp8"]),
     "exchange": (exchange, "exchange", []),
     "hadamard": (hadamard, "hadamard", []),
     "collectives": (collectives, "collectives", ["sinks"]),

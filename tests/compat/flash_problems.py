@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from spanwise.testing._reference import dense_attention
-from tests.helpers import assert_accurate
+from tests.helpers import alibi_bias, assert_accurate
 
 E4M3 = torch.float8_e4m3fn
 HEADS, KV_HEADS, DIM = 4, 2, 32
@@ -41,8 +41,18 @@ def visibility(queries, keys, causal=False, window_size=(-1, -1), attention_chun
     return visible & (position // attention_chunk == key // attention_chunk) if attention_chunk else visible
 
 
-def attend_densely(q, k, v, visible, softmax_scale=None, softcap=None, **others):
-    return dense_attention(q, k, v, visible.to(q.device)[None, None], scale=softmax_scale, softcap=softcap)
+def attend_densely(q, k, v, visible, softmax_scale=None, softcap=None, bias=None, **others):
+    bias = None if bias is None else bias.to(q.device)
+    return dense_attention(q, k, v, visible.to(q.device)[None, None], scale=softmax_scale, softcap=softcap, bias=bias)
+
+
+def with_bias(rule, q_counts, k_counts, padding=(0, 0)):
+    """For `attend_densely` on one row of all the requests."""
+    if "alibi_slopes" not in rule:
+        return rule
+    blocks = list(map(alibi_bias, rule["alibi_slopes"].cpu().expand(len(q_counts), -1), q_counts, k_counts))
+    bias = [torch.block_diag(*(block[head] for block in blocks), torch.zeros(padding)) for head in range(HEADS)]
+    return rule | {"bias": torch.stack(bias)}
 
 
 def from_version_2(lse):
@@ -186,7 +196,9 @@ class Step:
         assert not out[total:].any() and (lse[:, total:] == -torch.inf).all()
         got = {"out": out[None, :total].cpu(), "lse": lse[None, :, :total].cpu()}
         descales = [self.arguments[f"{name}_descale"].cpu() for name in "qkv" if self.case.dtype == E4M3]
-        assert_attends(got, q, k, v, visible, self.rule, descales, self.q_counts, k_counts)
+        assert_attends(
+            got, q, k, v, visible, with_bias(self.rule, self.q_counts, k_counts), descales, self.q_counts, k_counts
+        )
 
 
 def assert_attends(got, q, k, v, visible, rule, descales, q_counts, k_counts):

@@ -21,8 +21,9 @@ from tests.compat.flash_problems import (
     from_version_2,
     ints,
     visibility,
+    with_bias,
 )
-from tests.helpers import DEVICES, assert_accurate, differentiate
+from tests.helpers import DEVICES, alibi_bias, alibi_slopes, assert_accurate, differentiate
 
 Q_COUNTS, K_COUNTS = (9, 0, 12, 3, 5), (20, 4, 7, 0, 5)
 VERSIONS_AND_RULES = [pytest.param(fa2, rule, id=f"2-{name}") for name, rule in RULES.items()]
@@ -110,7 +111,7 @@ def check_ragged(version, rule, dtype=torch.float32, device="cpu", used=(None, N
         )
         return out[None], lse[None]
 
-    check(call, tensors, visible, rule)
+    check(call, tensors, visible, with_bias(rule, Q_COUNTS, K_COUNTS, (2, 3)))
 
 
 @pytest.mark.parametrize(("q_len", "k_len"), [(11, 23), (23, 11)])
@@ -131,6 +132,27 @@ def test_each_ragged_request_aligns_bottom_right(version, rule):
 @pytest.mark.parametrize(("version", "rule"), [(fa2, RULES["both"]), (fa3, CHUNKED["causal-chunk"])], ids=["2", "3"])
 def test_ragged_requests_in_16_bits(version, rule, device):
     check_ragged(version, rule, torch.bfloat16, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rule", ["full", "causal-window"])
+@pytest.mark.parametrize("shape", [(HEADS,), (len(Q_COUNTS), HEADS)], ids=["by-head", "by-request"])
+def test_alibi_counts_inside_each_request(shape, rule, device):
+    rule = RULES[rule] | {"alibi_slopes": alibi_slopes(*shape, device=device)}
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    check_ragged(fa2, rule, dtype, device)
+
+    def call(q, k, v):
+        return normalized(fa2, fa2.flash_attn_func(q, k, v, return_attn_probs=True, **rule))
+
+    bias = {"bias": alibi_bias(rule["alibi_slopes"], 11, 23)}
+    check(call, inputs(len(Q_COUNTS), 11, 23, dtype, device), visibility(11, 23, **rule), rule | bias)
+
+
+@pytest.mark.slow
+def test_ragged_alibi_compiles_whole():
+    compile_whole = torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    check_ragged(fa2, {"alibi_slopes": alibi_slopes(len(Q_COUNTS), HEADS)}, wrap=compile_whole)
 
 
 @pytest.mark.parametrize("rule", ["full", "causal", "both", "window-chunk"])
@@ -242,7 +264,7 @@ FP8 = X.to(E4M3)
 @pytest.mark.parametrize(
     ("error", "message", "call"),
     [
-        (NotImplementedError, "alibi_slopes", lambda: fa2.flash_attn_func(X, X, X, alibi_slopes=torch.ones(4))),
+        (ValueError, "alibi_slopes has", lambda: fa2.flash_attn_func(X, X, X, alibi_slopes=torch.ones(3))),
         (NotImplementedError, "S_dmask", lambda: fa2.flash_attn_func(X, X, X, 0.1, return_attn_probs=True)),
         (NotImplementedError, "qv", lambda: fa3.flash_attn_func(X, X, X, qv=X)),
         (ValueError, "dropout_p is 1", lambda: fa2.flash_attn_func(X, X, X, 1.0)),

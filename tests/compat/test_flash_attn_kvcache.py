@@ -10,7 +10,7 @@ from spanwise.compat import _flash_cache
 from spanwise.compat import flash_attn as fa2
 from spanwise.compat import flash_attn_3 as fa3
 from tests.compat.flash_problems import CHUNKED, E4M3, RULES, Case, Step, boundaries, from_version_2, ints
-from tests.helpers import DEVICES, KERNEL_DEVICE
+from tests.helpers import DEVICES, KERNEL_DEVICE, alibi_slopes
 
 BOTH = {
     "append": Case(),
@@ -44,6 +44,14 @@ def check_3(step, function=fa3.flash_attn_with_kvcache):
 @pytest.mark.parametrize("case", BOTH)
 def test_version_2_appends_and_attends(case, rule):
     step = Step(BOTH[case], RULES[rule])
+    out, lse = fa2.flash_attn_with_kvcache(**step.in_version_2())
+    step.check(out, from_version_2(lse))
+
+
+@pytest.mark.parametrize("rule", ["full", "causal", "both"])
+@pytest.mark.parametrize("case", BOTH)
+def test_version_2_has_alibi_slopes_for_each_request(case, rule):
+    step = Step(BOTH[case], RULES[rule] | {"alibi_slopes": alibi_slopes(3, 4)})
     out, lse = fa2.flash_attn_with_kvcache(**step.in_version_2())
     step.check(out, from_version_2(lse))
 
@@ -214,8 +222,8 @@ def test_bad_arguments_are_named_before_anything_is_written(error, message, name
 def test_what_a_cache_cannot_do_raises():
     step = Step(Case(page_size=4, rotary_dim=16), {})
     given = step.in_version_2()
-    with pytest.raises(NotImplementedError, match="alibi_slopes"):
-        fa2.flash_attn_with_kvcache(**given, alibi_slopes=torch.ones(4))
+    with pytest.raises(ValueError, match="alibi_slopes has shape"):
+        fa2.flash_attn_with_kvcache(**given, alibi_slopes=torch.ones(3))
     with pytest.raises(ValueError, match="rotary_cos and rotary_sin need k and v"):
         fa2.flash_attn_with_kvcache(**given | {"k": None, "v": None})
     paged = (given["q"].flatten(0, 1), given["k_cache"], given["v_cache"], boundaries((6, 6, 6)))

@@ -47,6 +47,8 @@ def on_this_rank(step, rank, size, interleave):
     if "sinks" in step.options:
         local = local.using(sinks=step.options["sinks"][own])
         options = {name: step.options[name][theirs] for name in ("k_scale", "v_scale")}
+    if "alibi_slopes" in step.options:
+        options["alibi_slopes"] = step.options["alibi_slopes"][..., own]
     local = local._replace(q=step.q[..., own, :])
     judged = local._replace(keys=step.keys[:, :, theirs], values=step.values[:, :, theirs]).using(**options)
     return local.using(group=dist.group.WORLD, interleave=interleave), judged
@@ -55,6 +57,7 @@ def on_this_rank(step, rank, size, interleave):
 def check_results(rank, size):
     for setup, kind, interleave, options in (
         (TORCH, "plain", 1, {"padding": 3}),
+        (TORCH, "plain", 2, {"alibi_slopes": torch.linspace(0.01, 0.2, 48).view(6, 8)}),
         (TORCH, "plain", 16, {"window": 20, "causal": False}),
         (TORCH._replace(dtype=torch.bfloat16), "fp8", 1, {"ragged": False, "kv_heads": 8}),
         (TORCH._replace(v_dim=24), "fp8+options", 3, {"window": 7, "padding": 1}),

@@ -94,6 +94,17 @@ def check_sinks(sinks: Any, like: Tensor) -> None:
         raise ValueError(f"sinks is on {sinks.device}, and must be on {like.device} with the other tensors")
 
 
+def check_slopes(slopes: Any, q: Tensor, batch: int, heads: int) -> None:
+    check_on_one_device(q=q, alibi_slopes=slopes)
+    if slopes.dtype not in FLOATS:
+        raise TypeError(f"alibi_slopes is {slopes.dtype}, and must be a floating-point tensor")
+    if slopes.shape != (heads,) and slopes.shape != (batch, heads):
+        shapes = f"[heads {heads}] or [batch {batch}, heads {heads}]"
+        raise ValueError(f"alibi_slopes has shape {list(slopes.shape)}, and must be {shapes}")
+    if slopes.requires_grad and torch.is_grad_enabled():
+        raise ValueError("alibi_slopes requires a gradient, and Spanwise computes none for it; pass its detach()")
+
+
 def check_scale(scale: Any) -> None:
     if not -math.inf < check_number("scale", scale) < math.inf:
         raise ValueError(f"scale is {scale}, and must be finite")

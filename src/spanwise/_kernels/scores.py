@@ -1,6 +1,6 @@
 """The one hook through which every attention kernel changes its scores. `torch_softmax.py` has its twin in PyTorch."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import triton
 import triton.language as tl
@@ -13,6 +13,8 @@ class Scoring(NamedTuple):
     """Turns what `modify` returns into a score in base 2. It is left to the softmax, where it costs nothing."""
     squash: tl.tensor
     """The scale over the soft cap, or None for no cap."""
+    alibi: tl.tuple
+    """None, or the factor that `add_bias` applies in place of the softmax, and then where to find its arguments."""
 
 
 class ScoreOptions(Protocol):
@@ -25,11 +27,10 @@ class ScoreOptions(Protocol):
     def softcap(self) -> float | None: ...
 
 
-def scoring_of(options: ScoreOptions) -> Scoring:
+def scoring_of(options: ScoreOptions, alibi: tuple[Any, ...] | None = None) -> Scoring:
     scale, softcap = options.scale, options.softcap
-    if softcap is None:
-        return Scoring(scale * LOG2E.value, None)
-    return Scoring(softcap * LOG2E.value, scale / softcap)
+    factor, squash = (scale * LOG2E.value, None) if softcap is None else (softcap * LOG2E.value, scale / softcap)
+    return Scoring(factor, squash, None) if alibi is None else Scoring(1.0, squash, (factor, *alibi))
 
 
 @triton.jit
@@ -55,6 +56,12 @@ def _tanh(x: tl.tensor, INVERT: tl.constexpr) -> tl.tensor:
 def modify(dots: tl.tensor, scoring: Scoring, INVERT: tl.constexpr = _reciprocal) -> tl.tensor:
     """From the products of q and k to their scores, less `scoring.factor`."""
     return dots if scoring.squash is None else _tanh(dots * scoring.squash, INVERT)
+
+
+@triton.jit
+def add_bias(modified: tl.tensor, scoring: Scoring, slopes: tl.tensor, distances: tl.tensor) -> tl.tensor:
+    """ALiBi. A call that has it must pass what `modify` returned through this."""
+    return modified * scoring.alibi[0] - (slopes * LOG2E) * tl.abs(distances)
 
 
 @triton.jit

@@ -23,6 +23,11 @@ def modify(scores: Tensor, softcap: float | None) -> Tensor:
     return scores if softcap is None else scores.div_(softcap).tanh_().mul_(softcap)
 
 
+def add_bias(scores: Tensor, slopes: Tensor, distances: Tensor) -> Tensor:
+    """`scores.add_bias` in PyTorch, in place."""
+    return scores.addcmul_(slopes.to(scores.dtype), distances.abs().to(scores.dtype), value=-1)
+
+
 def slope_at(scores: Tensor, softcap: float | None) -> Tensor | None:
     """The derivative of `modify`, from what it returned. None stands for 1."""
     return None if softcap is None else 1 - (scores / softcap).square_()

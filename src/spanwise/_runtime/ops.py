@@ -111,7 +111,7 @@ class Differentiable:
     def __call__(self, *arguments: Any) -> tuple[Tensor, Tensor]:
         """Takes all the forward's arguments. It goes past the dispatcher where nothing could tell."""
         forward = self.forward
-        if not is_unobserved(*arguments[: len(forward.tensors)]):
+        if not is_unobserved(*[arguments[i] for i in forward.tensors]):
             # A transform would wrap a handle, and the wrapper has no value to read.
             is_transformed = not self._has_handles and is_differentiating()
             return (self._transformable_forward if is_transformed else forward.registered)(*forward.spread(arguments))
@@ -132,7 +132,7 @@ class Differentiable:
         known = (*saved, torch.zeros_like(saved[-2]) if dout is None else dout, dlse, *ctx.held)
         arguments = [known[i] for i in self._for_backward]
         # With gradients on, the op is needed to refuse a second derivative.
-        if not torch.is_grad_enabled() and is_unobserved(*arguments[: len(backward.tensors)]):
+        if not torch.is_grad_enabled() and is_unobserved(*[arguments[i] for i in backward.tensors]):
             found = backward.run(*arguments)
         else:
             op = self._transformable_backward if is_differentiating() else backward.registered

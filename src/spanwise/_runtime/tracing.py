@@ -137,7 +137,8 @@ class Traced(Generic[_Result]):
 
     Its work depends on nothing but its arguments, and changes nothing but through a `Launcher`. If it runs an op of
     PyTorch's or uses a view, other than an argument's `transpose`, calls that take that branch are not traced.
-    Call it inside a registered op, or where `eager.is_unobserved`.
+    Nor are those that pass a tensor as an option. Call it inside a registered op, or where
+    `eager.is_unobserved`.
     """
 
     def __init__(self, function: Callable[..., _Result]) -> None:

@@ -16,17 +16,25 @@ from spanwise._runtime.transforms import (
 )
 from spanwise.attention._backends import Kernels
 from spanwise.attention._options import Options, needs_of
-from spanwise.attention._problem import NO_PLAN, Backend, Gradients, Partial, Passes, Problem
+from spanwise.attention._problem import NO_PLAN, Alibi, Backend, Gradients, Partial, Passes, Problem
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import choose, target_for
 
 
 def prepare(
-    q: Tensor, k: Tensor, v: Tensor, plan: Plan, seed: Tensor | None, options: Options, causal: bool = False
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    plan: Plan,
+    seed: Tensor | None,
+    options: Options,
+    causal: bool = False,
+    slopes: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Backend, Problem]:
-    needs = needs_of(options, q, v)
+    needs, alibi = needs_of(options, q, v), None if slopes is None else Alibi(slopes, positions)
     target = target_for(choose(needs, options.backend), q.device)
-    return Kernels(needs, options.backend), Problem(q, k, v, plan, options, seed, target, None, causal)
+    return Kernels(needs, options.backend), Problem(q, k, v, plan, options, seed, target, None, causal, alibi)
 
 
 def _allocate_result(q: Tensor, v: Tensor, options: Options) -> Partial:
@@ -94,12 +102,14 @@ def _forward(
     span_count: int,
     options: Options,
     causal: bool = False,
+    slopes: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """(out, lse). Unlike the public call's, this LSE includes the sinks.
 
-    With no plan, `span_count` is 0 and `causal` says what is visible.
+    With no plan, `span_count` is 0 and `causal` says what is visible. The last two are an `Alibi`.
     """
-    kernels, problem = prepare(q, k, v, _plan_of(plan, q, k, span_count), seed, options, causal)
+    kernels, problem = prepare(q, k, v, _plan_of(plan, q, k, span_count), seed, options, causal, slopes, positions)
     return run_forward(kernels, problem, sinks)
 
 
@@ -117,9 +127,11 @@ def _backward(
     span_count: int,
     options: Options,
     causal: bool = False,
+    slopes: Tensor | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of q, k, v and sinks. The last is empty if there are no sinks."""
-    kernels, problem = prepare(q, k, v, _plan_of(plan, q, k, span_count), seed, options, causal)
+    kernels, problem = prepare(q, k, v, _plan_of(plan, q, k, span_count), seed, options, causal, slopes, positions)
     return run_backward(kernels, problem, sinks, out, lse, dout, dlse)
 
 
@@ -133,8 +145,8 @@ attend = Differentiable(
 def _vmap(op: Any, axes: tuple[int, ...], result_axes: tuple[int, ...], info: Any, mapped: Any, *inputs: Any) -> Any:
     """`axes` are those of the heads of the tensors that follow the seed."""
     (q, k, v, plan, sinks, seed, *rest), size = inputs, info.batch_size
-    if seed is not None:
-        # Which weights drop depends on the index of their head.
+    if seed is not None or any(isinstance(x, Tensor) for x in rest[len(axes) :]):
+        # Which weights drop depends on the index of their head, and so do ALiBi's slopes.
         return sample_by_sample(op, size, mapped, inputs)
     q, k, v = (fold(x, axis, 2, size) for x, axis in zip((q, k, v), mapped, strict=False))
     if plan is not None and (mapped[3] is not None or plan.shape[1] > 1):

@@ -16,11 +16,20 @@ NO_PLAN = torch.empty(1, 1, 0, dtype=torch.int32, device="cpu")
 
 
 class Origin(NamedTuple):
-    """The global index of each of a problem's query heads, rows and keys, by which dropout draws. All are int32."""
+    """The global index of each of a problem's query heads, rows and keys, for dropout and ALiBi. All are int32."""
 
     heads: Tensor
     rows: Tensor
     keys: Tensor
+
+
+class Alibi(NamedTuple):
+    """A pair's score falls by its row's slope times the distance between the row's position and the key."""
+
+    slopes: Tensor
+    """[B|1, H, Sq|1], in the LSE's dtype."""
+    positions: Tensor | None = None
+    """int [Sq]. By default the last row is at the last key."""
 
 
 class Problem(NamedTuple):
@@ -39,9 +48,15 @@ class Problem(NamedTuple):
     target: Target | None = None
     """None where Triton cannot run."""
     origin: Origin | None = None
-    """None if the problem is the whole, or has no dropout."""
+    """None if the problem is the whole, or has no use for one."""
     causal: bool = False
     """Stands in for a plan with no spans. A forward may do without one; all else gets it from `planned`."""
+    alibi: Alibi | None = None
+    """That of the whole, if there is an origin."""
+
+    @property
+    def uses_origin(self) -> bool:
+        return bool(self.options.dropout) or self.alibi is not None
 
     @property
     def lead(self) -> int:
@@ -54,6 +69,18 @@ def planned(problem: Problem) -> Problem:
     if plan.span_count:
         return problem
     return problem._replace(plan=build_plan(None, None, plan.q_len, plan.k_len, problem.causal, problem.q.device))
+
+
+def alibi_terms(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
+    """(the slopes as [B, H, Sq], the rows' positions, the keys')."""
+    assert problem.alibi is not None
+    (slopes, rows), (batch, q_len, heads, _), k_len = problem.alibi, problem.q.shape, problem.k.shape[1]
+    if origin := problem.origin:
+        slopes, rows, keys = slopes.index_select(1, origin.heads), origin.rows, origin.keys
+    else:
+        keys = torch.arange(k_len, device=slopes.device)
+        rows = torch.arange(k_len - q_len, k_len, device=slopes.device) if rows is None else rows
+    return slopes.expand(batch, heads, q_len), rows, keys
 
 
 class Partial(NamedTuple):

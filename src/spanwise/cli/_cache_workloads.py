@@ -36,6 +36,7 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
     q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
     options = _options(q, chosen)
     options |= {"softcap": 30.0 if "softcap" in chosen else None}
+    options |= {"alibi_slopes": torch.zeros(16) if "alibi" in chosen else None}
     # Hopper has a loader for pages of whole boxes, and one for the rest.
     for scale, page_size in product(_scales(chosen), (16, 1)):
         k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))

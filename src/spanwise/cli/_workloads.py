@@ -15,7 +15,7 @@ from spanwise.platform._choice import Needs, choose
 from spanwise.testing._replay import replay_links
 
 PARTS = ("attention", "paged", "mla", "exchange", "collectives", "hadamard")
-OPTIONS = ("sinks", *VARIANTS, "draft-mask", "fp8", "ragged", "ranks")
+OPTIONS = ("sinks", "alibi", *VARIANTS, "draft-mask", "fp8", "ragged", "ranks")
 _HOST = torch.device("cpu")
 
 
@@ -42,7 +42,7 @@ def workloads(
             label = _label("paged", dtype, "head dim {}/{}".format(*dim), *chosen)
             yield Workload(label, partial(caches.serve, dtype, *dim, chosen))
     if "mla" in parts:
-        subsets = _subsets(options, *VARIANTS)
+        subsets = _subsets(options, "alibi", *VARIANTS)
         for dtype, cache, heads, chosen in itertools.product(dtypes, caches.MLA_CACHES, (16, 128), subsets):
             yield Workload(
                 _label("mla", dtype, cache, f"{heads} heads", *chosen),
@@ -85,6 +85,7 @@ def _attend(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -
     # Naming the back end makes a failure to build an error, not a warning.
     options["backend"] = choose(Needs("attention", _HOST, dtype, dim, v_dim, tuple(options)))
     mask, heads = sw.masks.causal(1024), 16
+    options["alibi_slopes"] = torch.zeros(heads) if "alibi" in chosen else None
     placements: list[sw.Placement | None] = [None]
     if "ranks" in chosen:
         links, strategies = replay_links(4, _HOST), ("ring", "gather", "heads")

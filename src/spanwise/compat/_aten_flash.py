@@ -17,9 +17,9 @@ from spanwise.compat._flash_options import Options, read_options
 _PAGED = Names("block_table", "key", "value", "seqused_k")
 
 
-def _options(dropout_p: float, is_causal: bool, scale: float | None, *sides: int | None, slopes: Any = None) -> Options:
+def _options(dropout_p: float, is_causal: bool, scale: float | None, *sides: int | None) -> Options:
     window = [-1 if side is None else side for side in sides]
-    return read_options(scale, is_causal, window, 0.0, dropout_p=dropout_p, alibi_slopes=slopes)
+    return read_options(scale, is_causal, window, 0.0, dropout_p=dropout_p)
 
 
 def _laid_out(result: Tensor, like: Tensor) -> Tensor:
@@ -51,7 +51,11 @@ def _forward(
     num_splits: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """(out, lse, the dropout's seed and a spare word, a word that PyTorch does not use, an empty debug mask)."""
-    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right, slopes=alibi_slopes)
+    options = _options(dropout_p, is_causal, scale, window_size_left, window_size_right)
+    if alibi_slopes is not None:
+        raise NotImplementedError(
+            "alibi_slopes is refused, as PyTorch's backward operator has none; call spanwise.attention with them"
+        )
     if dropout_p and (return_debug_mask or block_table is not None):
         other = "return_debug_mask" if return_debug_mask else "block_table"
         raise NotImplementedError(f"dropout_p is {dropout_p}, and Spanwise has no dropout with {other}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import check_dtype, check_layout, count, is_readable, refuse
+from spanwise._core.checks import check_dtype, check_layout, check_slopes, count, is_readable, refuse
 from spanwise._core.dtypes import autocast_for_cache
 from spanwise._kernels.cache_calls import given
 from spanwise._kernels.page_checks import INTEGERS, check_reach, check_rows, check_tensors
@@ -65,6 +65,8 @@ def attend_to_cache(
     if table is not None and is_readable(table):
         is_used = _pages_in_use(cache, queries, cached, ends, cache_leftpad, options)
         _check_pages(names.table, table, cache_batch_idx, is_used, len(k_cache))
+    if options.slopes is not None:
+        check_slopes(options.slopes, q, queries.batch, q.shape[-2])
     longest = _longest(queries, max_seqlen_q if options.right or options.chunk else None)
     descales = descales.checked(q, queries.batch, k_cache.shape[2])
 
@@ -99,6 +101,7 @@ def attend_to_cache(
         cu_seqlens_q=cu_seqlens_q,
         scale=options.scale,
         softcap=options.softcap,
+        alibi_slopes=options.slopes,
         out_dtype=descales.out_dtype,
         **visibility(options, longest, q.device),
     )

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from spanwise import masks
 from spanwise._api import attention, attention_backward
-from spanwise._core.checks import MAX_TOKENS, check_are_tensors, check_dtype
+from spanwise._core.checks import MAX_TOKENS, check_are_tensors, check_dtype, check_slopes
+from spanwise._core.dtypes import wide_dtype
 from spanwise._kernels.torch_fp8 import E4M3
+from spanwise.attention._problem import Alibi
 from spanwise.compat._flash_fp8 import NO_DESCALES, Descales, widened
 from spanwise.compat._flash_options import Options
 from spanwise.compat._flash_tokens import Tokens, as_batch, check_counts, check_heads, tokens_of
@@ -53,7 +55,9 @@ def attend(
 
     is_one_row = any(x is not None for x in (cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k))
     mask: Mask | None
+    alibi = options.slopes
     if is_one_row:
+        alibi = None if alibi is None else _ragged_alibi(alibi, q, queries, keys)
         q, k, v = (x.flatten(0, -3)[None] for x in (q, k, v))
         cuts = (queries.boundaries(), keys.boundaries())
         mask = _ragged_mask(q.shape[1], k.shape[1], *cuts, seqused_q, seqused_k, options)
@@ -67,6 +71,7 @@ def attend(
         causal=mask is None and options.right == 0,
         scale=options.scale,
         softcap=options.softcap,
+        alibi_slopes=alibi,
         dropout=options.dropout,
         seed=seed,
         return_lse=return_lse,
@@ -101,6 +106,15 @@ def differentiate(
     causal, numbers = mask is None and options.right == 0, (options.scale, options.softcap, options.dropout)
     gradients = attention_backward(q, k, v, out, lse, dout, mask, causal, seed, *numbers)
     return [x[0] for x in gradients] if is_ragged else gradients
+
+
+def _ragged_alibi(slopes: Any, q: Tensor, queries: Tokens, keys: Tokens) -> Alibi:
+    """For the row of all the requests. Each one's last query is at its last key."""
+    check_slopes(slopes, q, queries.batch, q.shape[-2])
+    request = queries.locate()[0]
+    leads = (keys.boundaries() - queries.boundaries())[1:]
+    by_row = slopes[:, None] if slopes.ndim == 1 else slopes[request].T
+    return Alibi(by_row[None].to(wide_dtype(q.dtype)), torch.arange(len(request), device=q.device) + leads[request])
 
 
 def _window(options: Options) -> tuple[int, int]:

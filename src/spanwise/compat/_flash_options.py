@@ -1,4 +1,4 @@
-"""FlashAttention's arguments that are no tensors, checked under their own names."""
+"""FlashAttention's options, checked under their own names."""
 
 import math
 import operator
@@ -21,6 +21,8 @@ class Options(NamedTuple):
     """A query sees only the keys whose position, divided by this and rounded down, equals its own."""
     dropout: float
     deterministic: bool
+    slopes: Any
+    """ALiBi's, unchecked."""
 
     @property
     def hides_keys(self) -> bool:
@@ -38,8 +40,6 @@ def read_options(
     deterministic: bool = False,
     alibi_slopes: Any = None,
 ) -> Options:
-    if alibi_slopes is not None:
-        raise NotImplementedError("alibi_slopes is not supported, since Spanwise's kernels have no ALiBi")
     if softmax_scale is not None and not -math.inf < check_number("softmax_scale", softmax_scale) < math.inf:
         raise ValueError(f"softmax_scale is {softmax_scale}, and must be finite")
     if not check_number("softcap", softcap) < math.inf:
@@ -49,7 +49,9 @@ def read_options(
     left, right = (None if side < 0 else min(side, MAX_TOKENS) for side in _sides(window_size))
     chunk = min(count("attention_chunk", attention_chunk), MAX_TOKENS) or None
     cap = softcap if softcap > 0 else None
-    return Options(softmax_scale, cap, left, 0 if causal else right, chunk, dropout_p, deterministic)
+    # FlashAttention gives the slopes no gradient, and says nothing.
+    slopes = alibi_slopes.detach() if isinstance(alibi_slopes, torch.Tensor) else alibi_slopes
+    return Options(softmax_scale, cap, left, 0 if causal else right, chunk, dropout_p, deterministic, slopes)
 
 
 def _sides(window_size: Any) -> list[Any]:

@@ -35,6 +35,7 @@ def _prepare(
     causal: bool,
     seed: Tensor | None,
     options: Options,
+    slopes: Tensor | None,
     has_sinks: bool = False,
 ) -> tuple[Passes, Problem]:
     state: State = handles.resolve(placement)
@@ -42,7 +43,7 @@ def _prepare(
     if not link.carries(q.device):
         raise ValueError(f"q is on {q.device}, but the placement's group only moves tensors on {link.device}")
     planned = state.planned(mask, causal, q.device)
-    kernels, problem = local.prepare(q, k, v, planned.mask._plan, seed, options)
+    kernels, problem = local.prepare(q, k, v, planned.mask._plan, seed, options, slopes=slopes)
     if planned.schedule is None or (planned.is_lopsided and q.shape[2] % link.world_size == 0):
         return Ulysses(kernels, link, state.shard(q.device), has_sinks), problem
     return Ring(kernels, state.key_link, planned.schedule, state.spare_sms), problem
@@ -60,6 +61,7 @@ def _forward(
     is_compiled: bool,
     options: Options,
     sinks_later: bool = False,
+    slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`spanwise::attention` on one rank's tokens. `placement` and `mask` are handles.
 
@@ -67,9 +69,9 @@ def _forward(
     """
     has_sinks = sinks_later or sinks is not None
     if is_compiled:
-        facts = shared_by_ranks(options) | ({"out_dtype": None} if has_sinks else {})
+        facts = shared_by_ranks(options) | {"alibi_slopes": slopes} | ({"out_dtype": None} if has_sinks else {})
         compare_calls(placement, "attention", mask, q=q, k=k, v=v, causal=causal, sinks=has_sinks, **facts)
-    return local.run_forward(*_prepare(q, k, v, placement, mask, causal, seed, options, has_sinks), sinks)
+    return local.run_forward(*_prepare(q, k, v, placement, mask, causal, seed, options, slopes, has_sinks), sinks)
 
 
 def _backward(
@@ -86,8 +88,9 @@ def _backward(
     dlse: Tensor | None,
     causal: bool,
     options: Options,
+    slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, options)
+    passes, problem = _prepare(q, k, v, placement, mask, causal, seed, options, slopes)
     return local.run_backward(passes, problem, sinks, out, lse, dout, dlse)
 
 

@@ -32,7 +32,7 @@ class Ring(NamedTuple):
         target, origin = whole.target, None
         if target and is_overlapped:
             target = dataclasses.replace(target, sm_count=max(target.sm_count - self.spare_sms, 1))
-        if whole.options.dropout:
+        if whole.uses_origin:
             heads = torch.arange(whole.q.shape[2], dtype=torch.int32, device=k.device)
             origin = Origin(heads, self.schedule.own.positions.int(), keys.positions.int())
         return whole._replace(k=k, v=v, plan=keys.plan, target=target, origin=origin)

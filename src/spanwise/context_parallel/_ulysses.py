@@ -110,7 +110,7 @@ class Ulysses(NamedTuple):
             planes = planes.narrow(1, heads.start, len(heads))
         elif planes.shape[1] > 1:
             planes = _picked(planes.narrow(1, kv_heads.start, len(kv_heads)), 1, deal.picks)
-        if whole.options.dropout:
+        if whole.uses_origin:
             tokens = torch.arange(q.shape[1], dtype=torch.int32, device=q.device)
             origin = Origin(torch.arange(heads.start, heads.stop, dtype=torch.int32, device=q.device), tokens, tokens)
         k, v = _picked(k, 2, deal.picks), _picked(v, 2, deal.picks)

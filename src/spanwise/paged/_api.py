@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.group import compare_calls, ranks_of, request_digests
-from spanwise._core.checks import cap_in_range, check_layout, check_scale, check_sinks, count
+from spanwise._core.checks import cap_in_range, check_layout, check_scale, check_sinks, check_slopes, count
 from spanwise._core.dtypes import autocast_for_cache, wide_dtype
 from spanwise._kernels.cache_calls import by_kind, delivered, given
 from spanwise._kernels.page_checks import (
@@ -43,6 +43,7 @@ def paged_attention(
     scale: float | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     out: Tensor | None = None,
@@ -69,6 +70,8 @@ def paged_attention(
         scale: `dim ** -0.5` by default.
         softcap: replaces each scaled score s by `softcap * tanh(s / softcap)`.
         sinks: [heads], one more logit for each head. It takes weight but has no value, and is left out of the LSE.
+        alibi_slopes: [heads] or [batch, heads]. After any cap, a score falls by its slope times the distance between
+            its query and its key in the cache. With `group` it has the heads of all the ranks, in order.
         k_scale, v_scale: an FP8 value times its scale is the real one. A number, or a float32 tensor of one value or
             one for each KV head.
         out: where to write the output.
@@ -84,7 +87,7 @@ def paged_attention(
     """
     (k_scale, k_number), (v_scale, v_number) = by_kind(k_scale), by_kind(v_scale)
     caches = _ops.as_bytes(k_cache, v_cache)
-    tensors = (q, *caches, block_table, lengths, cu_seqlens_q, draft_mask, sinks, k_scale, v_scale, out)
+    tensors = (q, *caches, block_table, lengths, cu_seqlens_q, draft_mask, sinks, alibi_slopes, k_scale, v_scale, out)
     options = (causal, window, scale, softcap, k_number, v_number, out_dtype, batch_invariant, interleave, backend)
     if group is None and is_plain(*tensors):
         result, lse = _traced_attend(*tensors, *options)
@@ -102,6 +105,7 @@ def _attend(
     cu_seqlens_q: Tensor | None,
     draft_mask: Tensor | None,
     sinks: Tensor | None,
+    alibi_slopes: Tensor | None,
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     out: Tensor | None,
@@ -142,6 +146,8 @@ def _attend(
         backend,
     )
     _checks.check_requests(q, k_cache, block_table, lengths, cu_seqlens_q, draft_mask, options)
+    if alibi_slopes is not None:
+        check_slopes(alibi_slopes, q, lengths.shape[0], q.shape[-2] * ranks.size)
     keys = (k_cache, v_cache, block_table, lengths, cu_seqlens_q, draft_mask)
     if ranks.size > 1:
         # A rank attends for all the heads, so its options shape the others' results. Its cache's scales are its own.
@@ -151,20 +157,21 @@ def _attend(
             "window": options.window,
             "scale": scale,
             "softcap": options.softcap,
+            "alibi_slopes": alibi_slopes,
         }
         shared |= {"interleave": options.interleave, "kv_heads": k_cache.shape[2], "v_dim": v_cache.shape[3]}
         compare_calls(
             ranks, "paged_attention", "q", q, lambda: shared | request_digests(lengths, cu_seqlens_q, draft_mask)
         )
-        partial = (*keys, None, k_scale, v_scale, options._replace(out_dtype=wide_dtype(q.dtype)))
+        partial = (*keys, None, k_scale, v_scale, options._replace(out_dtype=wide_dtype(q.dtype)), alibi_slopes)
         result, lse = attend_across(
             q, sinks, ranks, lambda whole: _ops.attend_op.registered(*_ops.attend_op.spread((whole, *partial)))
         )
         return result.to(options.out_dtype), lse
     tensors = (q, *keys, sinks, k_scale, v_scale)
-    if not is_unobserved(*tensors, out):
-        return _ops.attend_op.registered(*_ops.attend_op.spread((*tensors, options)))
-    return _ops.attend(*tensors, options, out)
+    if not is_unobserved(*tensors, alibi_slopes, out):
+        return _ops.attend_op.registered(*_ops.attend_op.spread((*tensors, options, alibi_slopes)))
+    return _ops.attend(*tensors, options, alibi_slopes, out)
 
 
 _traced_attend = Traced(_attend)

@@ -19,7 +19,7 @@ _SHORTEST_STRIP = 64
 
 
 def can_fuse(problem: Problem) -> bool:
-    q, has_rule = problem.q, problem.draft_mask is not None or problem.options.softcap
+    q, has_rule = problem.q, problem.draft_mask is not None or problem.slopes is not None or problem.options.softcap
     if q.device.type != "cpu" or has_rule or q.shape[-1] != problem.v_cache.shape[3]:
         return False
     if not cpu_attention:

@@ -73,6 +73,7 @@ def attend(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     options: Options,
+    slopes: Tensor | None,
     into: Tensor | None = None,
 ) -> tuple[Any, Tensor]:
     """(out, lse) over the keys that this rank holds. The output is None if it could go straight `into` a tensor."""
@@ -86,11 +87,12 @@ def attend(
     lse = _new_lse(q)
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
+        slopes = None if slopes is None else slopes.float().contiguous()
         # A copy between two launches that run side by side would order neither, so all are made here.
         cu_seqlens_q, draft_mask = (None if x is None else x.contiguous() for x in (cu_seqlens_q, draft_mask))
         keys = (*as_bytes(k_cache, v_cache), block_table.contiguous(), lengths.contiguous(), cu_seqlens_q, draft_mask)
         q, scale = with_positive_scale(q, options.scale)
-        problem = Problem(q, *keys, sinks, k_scale, v_scale, options._replace(scale=scale), target)
+        problem = Problem(q, *keys, sinks, k_scale, v_scale, options._replace(scale=scale), target, slopes)
         with made_current(q.device):
             serve(needs, options.backend, lambda name: _load(name).attend(problem, out, lse))
     return None if out is into else out, lse
@@ -108,8 +110,10 @@ def _attend_anew(
     k_scale: Tensor | None,
     v_scale: Tensor | None,
     options: Options,
+    slopes: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    return attend(q, k_cache, v_cache, block_table, lengths, cu_seqlens_q, draft_mask, sinks, k_scale, v_scale, options)
+    keys = (k_cache, v_cache, block_table, lengths, cu_seqlens_q, draft_mask)
+    return attend(q, *keys, sinks, k_scale, v_scale, options, slopes)
 
 
 attend_op = Op(

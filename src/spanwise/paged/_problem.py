@@ -54,6 +54,8 @@ class Problem(NamedTuple):
     """float32 [], [1] or [kv_heads]."""
     options: Options
     target: Target | None
+    slopes: Tensor | None
+    """ALiBi's: float32 [H] or [B, H], contiguous."""
 
 
 class Written(NamedTuple):

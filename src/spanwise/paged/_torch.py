@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype, without_autocast
 from spanwise._kernels.torch_fp8 import quantize
-from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero, modify
+from spanwise._kernels.torch_softmax import add_bias, exponentiate, finite_or_zero, modify
 from spanwise.paged._fused_decode import can_fuse, fused_decode
 from spanwise.paged._problem import Problem, Written
 from spanwise.paged._readers import MOST_TOKENS, Reader, reader_of
@@ -43,13 +43,18 @@ def _key_range(problem: Problem, request: _Request, rows: range, is_causal: bool
     return options.sharding.local_count(torch.tensor([start, stop], device="cpu")).clamp(max=listed).tolist()
 
 
+def _distances(problem: Problem, request: _Request, rows: range, local: Tensor) -> tuple[Tensor, Tensor]:
+    """(each key's position among the new tokens, how far it is behind each row)."""
+    among_new = problem.options.sharding.global_position(local) - (request.length - request.queries)
+    return among_new, torch.arange(rows.start, rows.stop, device=local.device)[:, None] - among_new
+
+
 def _hidden(problem: Problem, request: _Request, rows: range, local: Tensor, drafts: Tensor | None) -> Tensor | None:
     """bool [rows, keys]. None if `_key_range` has said it all."""
     options = problem.options
     if drafts is None and len(rows) == 1:
         return None
-    among_new = options.sharding.global_position(local) - (request.length - request.queries)
-    behind = torch.arange(rows.start, rows.stop, device=local.device)[:, None] - among_new
+    among_new, behind = _distances(problem, request, rows, local)
     if drafts is None:
         hidden = (behind < 0) & options.causal
     else:
@@ -79,6 +84,11 @@ def _attend(
         offset = local % page_size
         (keys,), (values,) = (read(page, offset, [len(page)]) for read in readers)
         scores = modify(torch.bmm(q, keys.mT).mul_(scale), options.softcap)
+        if problem.slopes is not None:
+            slopes = problem.slopes.expand(len(problem.lengths), -1)[request.entry].view(kv_heads, 1, -1, 1)
+            add_bias(
+                scores.unflatten(1, (len(rows), -1)), slopes, _distances(problem, request, rows, local)[1][:, None]
+            )
         if (hidden := _hidden(problem, request, rows, local, drafts)) is not None:
             scores.unflatten(1, (len(rows), -1)).masked_fill_(hidden[:, None], -torch.inf)
         last_max, row_max = row_max, torch.maximum(row_max, scores.amax(2, keepdim=True))

@@ -14,14 +14,17 @@ def dense_attention(
     softcap: float | None = None,
     sinks: Tensor | None = None,
     dropout_factors: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """(out, lse), all in q's dtype. `visible` is bool [B|1, Hm, Sq, Sk], and `dropout_factors` [B, H, Sq, Sk]."""
+    """(out, lse), all in q's dtype. `visible` is bool [B|1, Hm, Sq, Sk], and the last two [B, H, Sq, Sk]."""
     heads = q.shape[2]
     k, v = (x.repeat_interleave(heads // x.shape[2], 2) for x in (k, v))
     visible = visible.repeat_interleave(heads // visible.shape[1], 1)
     scores = torch.einsum("bihd,bjhd->bhij", q, k) * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * torch.tanh(scores / softcap)
+    if bias is not None:
+        scores = scores + bias.to(q.dtype)
     # An empty row is computed as if it saw every key and then cleared, which keeps NaN out of its gradient.
     is_empty = ~visible.any(3, keepdim=True)
     scores = scores.masked_fill(~(visible | is_empty), -torch.inf)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import padded_dim
-from spanwise._kernels.scores import scoring_of
 from spanwise._runtime.launcher import Launcher
+from spanwise.attention._alibi import scoring_for
 from spanwise.attention._few_queries._kernels import combine_kernel, few_queries_kernel
 from spanwise.attention._problem import Partial, Problem
 from spanwise.attention._sizes import sizes_of
@@ -64,7 +64,7 @@ def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _B
     (_attend.build if only_build else _attend)(
         (batch_heads * splits,),
         *(q, k, v, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], problem.plan.data, *sizes, problem.lead),
-        *(scoring_of(problem.options), *outputs, rows, keys, dim, v_dim, bool(pdl)),
+        *(scoring_for(problem), *outputs, rows, keys, dim, v_dim, bool(pdl)),
         num_stages=stages,
         **pdl,
     )
@@ -83,8 +83,8 @@ def forward_by(general: General, problem: Problem, result: Partial, sinks: Tenso
     q, v = problem.q, problem.v
     (_, q_len, heads, _), kv_heads, dim, v_dim = q.shape, v.shape[2], int(q.shape[3]), int(v.shape[3])
     low, high = _choose_blocks(problem.target, padded_dim(dim), padded_dim(v_dim))
-    scoring = scoring_of(problem.options)
-    kind = (general, q.device, q.dtype, dim, v_dim, result.out.dtype, sinks is None, scoring.squash is None)
+    absent = (sinks is None, problem.options.softcap is None, problem.alibi is None)
+    kind = (general, q.device, q.dtype, dim, v_dim, result.out.dtype, absent)
     if kind not in _built:
         general(problem, result, sinks, False, True)
         for blocks in (low, high):

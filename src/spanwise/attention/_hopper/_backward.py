@@ -25,7 +25,7 @@ from spanwise.attention._hopper._dq_sum import DQ_BLOCK, add_block, reserve_stag
 from spanwise.attention._hopper._key_gradients import Outlet, write
 from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._scoring import guard, weigh
+from spanwise.attention._hopper._scoring import corner_of, guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane
@@ -86,14 +86,15 @@ def _step(
     scores = start_product(only_tile(shared.k, step).slice(WORKER * PART, PART), q.permute((1, 0)))
     v = only_tile(shared.v, step).slice(WORKER * PART, PART)
     dprobs = warpgroup_mma(v, dout.permute((1, 0)), dprobs, is_async=True)  # less delta, which it starts from
+    corner = corner_of(number, tile_of(visit), first_key, ROWS)
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
         visible = visible_rows(plane, first_key, tile_of(visit) * ROWS, ROWS)
-        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring)
+        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring, corner, True)
         probs = zero_hidden_rows(probs, visible)
         slopes = probs if scoring.squash is None else zero_hidden_rows(slopes, visible)
     else:
-        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring)
+        probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring, corner, True)
     dprobs = warpgroup_mma_wait(0, deps=[dprobs])
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)

@@ -27,20 +27,22 @@ from spanwise._runtime.triton_private import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
+from spanwise.attention._alibi import first_slope
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
-from spanwise.attention._hopper._scoring import score
+from spanwise.attention._hopper._scoring import Corner, score
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
 
 
 class Visibility(NamedTuple):
-    """Which keys a worker's rows see."""
+    """Which keys a worker's rows see, and where their ALiBi slopes are."""
 
     plane: Plane
     rule: Rule
     first_row: gl.tensor
+    first_slope: gl.tensor
 
 
 @gluon.jit
@@ -59,11 +61,11 @@ def _start_scores(
 
 @gluon.jit
 def _finish_scores(
-    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, BEHIND: gl.constexpr
+    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, corner: Corner, BEHIND: gl.constexpr
 ) -> gl.tensor:
     scores = warpgroup_mma_wait(BEHIND, deps=[pending])
     shared.keys.release(shared.keys.slot(step))
-    return score(scores, scoring)
+    return score(scores, scoring, corner)
 
 
 @gluon.jit
@@ -79,15 +81,16 @@ def _update(
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
+    corner = Corner(visibility.first_slope, visibility.first_row, tile_of(visit) * shared.k.shape[1])
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
         visible = visible_keys(
             visibility.plane, visibility.rule, spans, visibility.first_row, tile_of(visit), shared.k.shape[1]
         )
-        scores = hide_keys(_finish_scores(shared, step, pending, scoring, BEHIND), visible, -INF)
+        scores = hide_keys(_finish_scores(shared, step, pending, scoring, corner, BEHIND), visible, -INF)
         softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
     else:
-        scores = _finish_scores(shared, step, pending, scoring, BEHIND)
+        scores = _finish_scores(shared, step, pending, scoring, corner, BEHIND)
         softmax, weights, rescale = exponentiate(softmax, scores, scoring.factor)
     return softmax, weights, rescale
 
@@ -160,7 +163,8 @@ def _work(
             kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        softmax, values, step = _attend(shared, q, step, Visibility(plane, rule, first_row), scoring)
+        visibility = Visibility(plane, rule, first_row, first_slope(sizes, batch, head))
+        softmax, values, step = _attend(shared, q, step, visibility, scoring)
         if IS_WIDEST:
             shared.items.release(0)
 

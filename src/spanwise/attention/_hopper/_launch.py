@@ -9,9 +9,9 @@ from torch import Tensor
 from spanwise._kernels.blocks import padded_dim, strided
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import describe, readable
-from spanwise._kernels.scores import scoring_of
 from spanwise._runtime.launcher import Launcher, Tiled
 from spanwise._runtime.triton_private import gl
+from spanwise.attention._alibi import scoring_for
 from spanwise.attention._hopper._backward import backward_kernel
 from spanwise.attention._hopper._dq_pass import dq_kernel
 from spanwise.attention._hopper._dq_sum import unpack_kernel
@@ -86,7 +86,7 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: boo
         grid,
         *_describe_inputs(problem, TILE),
         result.out if is_float32 or v_width == 256 else describe(result.out, TILE // 2, v_width),
-        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_of(problem.options)),
+        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_for(problem)),
         *(problem.v.shape[3], sinks is not None, is_float32, resume),
         **_OPTIONS,
     )
@@ -131,14 +131,14 @@ def key_pass(
         *_describe_inputs(problem, rows, dout),
         Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
         *(*for_dq, *outlets, mode.value, *schedule, together),
-        *(problem.options.scale, scoring_of(problem.options), dk.shape[3], dv.shape[3]),
+        *(problem.options.scale, scoring_for(problem), dk.shape[3], dv.shape[3]),
         **_OPTIONS,
     )
 
 
 def dq_pass(problem: Problem, dout: Tensor, stats: Tensor, dq: Tensor) -> None:
     grid, schedule = _schedule(problem, _row_items(problem))
-    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_of(problem.options)
+    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_for(problem)
     _dq(grid, *inputs, stats, dq, *schedule, problem.options.scale, scoring, dq.shape[3], **_OPTIONS)
 
 

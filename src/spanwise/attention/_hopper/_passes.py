@@ -87,7 +87,8 @@ def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | Non
         q, k, v, out, lse, dq, dk, dv = (x[part] for x in (problem.q, problem.k, problem.v, *result, *grads))
         plan = problem.plan if len(problem.plan.data) == 1 else problem.plan.with_data(problem.plan.data[part])
         upstream = (dout[part], None if dlse is None else dlse[part])
-        entries = problem._replace(q=q, k=k, v=v, plan=plan)
+        alibi = problem.alibi and problem.alibi._replace(slopes=problem.alibi.slopes.expand(batch, -1, -1)[part])
+        entries = problem._replace(q=q, k=k, v=v, plan=plan, alibi=alibi)
         deltas.append(_backward(entries, Partial(out, lse), *upstream, Gradients(dq, dk, dv)).clone())
     return torch.cat(deltas)
 

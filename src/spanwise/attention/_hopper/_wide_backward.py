@@ -14,7 +14,7 @@ from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tens
 from spanwise.attention._hopper._key_gradients import ADD, Outlet, write
 from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._scoring import guard, weigh
+from spanwise.attention._hopper._scoring import corner_of, guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import Plane
@@ -46,12 +46,13 @@ def _add_dv(
     slot = shared.rows.take(step)
     scores = start_product(only_tile(shared.k, step), shared.q.index(slot).permute((1, 0)))
     visit, lse = shared.rows.metadata(slot, 0), shared.lse.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
+    corner = corner_of(shared.rows.metadata(slot, 1), tile_of(visit), first_key, PART)
     if is_masked(visit):
         visible = visible_rows(plane, first_key, tile_of(visit) * PART, PART)
-        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
+        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring, corner, True)
         probs, slopes = zero_hidden_rows(probs, visible), zero_hidden_rows(slopes, visible)
     else:
-        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring)
+        probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring, corner, True)
     place = handover.pipeline.reserve(step)
     handover.slopes.index(place).store(slopes)
     handover.pipeline.post(place)

@@ -26,7 +26,7 @@ def _attend(tile: RowTile, blocks: list[Block], k: Tensor, v: Tensor) -> tuple[T
     row_max = tile.q.new_full((*tile.q.shape[:2], 1), -torch.inf)
     row_sum, values = torch.zeros_like(row_max), tile.q.new_zeros(*tile.q.shape[:2], v.shape[2])
     for block in blocks:
-        scores = tile.fill(tile.scores(k[:, block.keys]), tile.hidden(block), -torch.inf)
+        scores = tile.fill(tile.with_alibi(tile.scores(k[:, block.keys]), block), tile.hidden(block), -torch.inf)
         last_max, row_max = row_max, torch.maximum(row_max, scores.amax(2, keepdim=True))
         shift = finite_or_zero(row_max)
         weights, rescale = exponentiate(scores.sub_(shift)), (last_max - shift).exp_()
@@ -71,7 +71,7 @@ def _differentiate(
     for block in blocks:
         hidden, scores = tile.hidden(block), tile.scores(k[:, block.keys])
         slope = tile.slope(scores)
-        probs = tile.fill(exponentiate(scores.sub_(lse)), hidden, 0)
+        probs = tile.fill(exponentiate(tile.with_alibi(scores, block).sub_(lse)), hidden, 0)
         dprobs, used = dout @ v[:, block.keys].mT, probs
         if tile.problem.options.dropout:
             factors = tile.dropout_factors(block)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from spanwise._kernels.torch_softmax import modify, slope_at
+from spanwise._kernels.torch_softmax import add_bias, modify, slope_at
 from spanwise.attention._dropout import survivors
-from spanwise.attention._problem import Problem
+from spanwise.attention._problem import Problem, alibi_terms
 from spanwise.attention._torch._schedule import Block, Slab
 from spanwise.masks._spans import rows_inside
 
@@ -21,6 +21,7 @@ class RowTile:
         self.problem, self.slab, self.rows, self.dtype = problem, slab, rows, dtype
         self.shape = (_size(slab.batch), _size(slab.heads), _size(rows))
         self.q = self.read(problem.q)
+        self.alibi = None if problem.alibi is None else alibi_terms(problem)
 
     def tokens(self, x: Tensor) -> Tensor:
         """A view of [B, Sq, H, D] as [batch, heads, rows, D]."""
@@ -43,6 +44,12 @@ class RowTile:
     def scores(self, k: Tensor) -> Tensor:
         scores = torch.baddbmm(self.q.new_empty(()), self.q, k.mT, beta=0, alpha=self.problem.options.scale)
         return modify(scores, self.problem.options.softcap)
+
+    def with_alibi(self, scores: Tensor, block: Block) -> Tensor:
+        if self.alibi is not None:
+            slopes, rows, keys = self.alibi
+            add_bias(self.unstack(scores), self.stats(slopes), rows[self.rows, None] - keys[block.keys])
+        return scores
 
     def slope(self, scores: Tensor) -> Tensor | None:
         return slope_at(scores, self.problem.options.softcap)

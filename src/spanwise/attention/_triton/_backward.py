@@ -8,6 +8,7 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
 from spanwise._kernels.scores import Scoring, modify, times_slope
 from spanwise._kernels.softmax import INF
+from spanwise.attention._alibi import first_slope, with_alibi
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
@@ -41,13 +42,13 @@ def _load_stats(upstream: Upstream, at: Place, rows: tl.tensor) -> tuple[tl.tens
 
 @triton.jit
 def _probabilities(
-    scoring: Scoring, dots: tl.tensor, lse: tl.tensor, visible: tl.tensor
+    scoring: Scoring, at: Place, dots: tl.tensor, rows: tl.tensor, keys: tl.tensor, lse: tl.tensor, visible: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """(the probabilities, the same times their scores' slopes). `visible` is None in a full tile."""
     if visible is not None and scoring.squash is not None:
         dots = tl.where(visible, dots, 0.0)
     scores = modify(dots, scoring)
-    exponents = scores * scoring.factor - lse
+    exponents = with_alibi(scores, scoring, first_slope(at.sizes, at.batch, at.head), rows, keys) * scoring.factor - lse
     if visible is not None:
         exponents = tl.where(visible, exponents, -INF)
     probs = tl.exp2(exponents)
@@ -81,7 +82,7 @@ def _dq_run(
         k = load_tokens(inputs.k, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, DIM)
         v = load_tokens(inputs.v, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, V_DIM)
         visible = is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows) if IS_MASKED else None
-        _, sloped = _probabilities(inputs.scoring, product(q, tl.trans(k), None), lse, visible)
+        _, sloped = _probabilities(inputs.scoring, at, product(q, tl.trans(k), None), rows, keys, lse, visible)
         dprobs = product(dout, tl.trans(v), None)
         if inputs.dropout.seed is not None:
             dprobs *= dropout_factors(inputs.dropout, at.dropout_key, rows, keys)
@@ -167,7 +168,8 @@ def _dkv_run(
         dout = load_tokens(upstream.dout, at.batch, at.head, first, at.sizes.q_len if IS_MASKED else None, ROWS, V_DIM)
         lse, delta = _load_stats(upstream, at, rows)
         visible = is_inside(spans, kept_rows(at.plane, first, ROWS)[None, :]) if IS_MASKED else None
-        probs, sloped = _probabilities(inputs.scoring, product(k, tl.trans(q), None), lse[None, :], visible)
+        dots = product(k, tl.trans(q), None)
+        probs, sloped = _probabilities(inputs.scoring, at, dots, rows[None, :], keys, lse[None, :], visible)
         if inputs.dropout.seed is not None:
             factors = dropout_factors(inputs.dropout, at.dropout_key, rows[None, :], keys)
             probs *= factors

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import has_aligned_rows, padded_dim, strided
-from spanwise._kernels.scores import scoring_of
 from spanwise._runtime.launcher import Launcher
 from spanwise.attention import _few_queries
+from spanwise.attention._alibi import scoring_for
 from spanwise.attention._dropout import threshold
 from spanwise.attention._problem import Gradients, Partial, Problem, Stage, planned, split_keys
 from spanwise.attention._row_stats import row_stats
@@ -25,8 +25,8 @@ _forward, _dq, _dkv = map(Launcher, (forward_kernel, dq_kernel, dkv_kernel))
 
 def _dropout(problem: Problem) -> Dropout:
     # The kernels read indices for whole tiles.
-    origin = [torch.nn.functional.pad(x, (0, TILE)) for x in problem.origin] if problem.origin else [None] * 3
     rate = problem.options.dropout
+    origin = [torch.nn.functional.pad(x, (0, TILE)) for x in problem.origin] if rate and problem.origin else [None] * 3
     return Dropout(problem.seed, float(threshold(rate)), 1 / (1 - rate), *origin)
 
 
@@ -40,7 +40,7 @@ def _launch(launch: Callable[..., None], step: Pass, problem: Problem, *argument
     launch(
         (batch * heads * tile_count(length) * (TILE // blocks.held),),
         *map(strided, (q, k, v)),
-        scoring_of(problem.options),
+        scoring_for(problem),
         _dropout(problem),
         problem.plan.data,
         *sizes_of(problem),

@@ -12,6 +12,7 @@ from spanwise._kernels.softmax import INF, finite_or_zero
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats
 from spanwise._kernels.split_kv.ranges import Range
 from spanwise._runtime.triton_private import gl, gluon, mma_sync
+from spanwise.paged._alibi import with_alibi
 from spanwise.paged._fp8 import HEADROOM, to_halves
 from spanwise.paged._hopper._shared import Shared, Work, end_of, factors_of
 from spanwise.paged._hopper._visibility import visible_bits
@@ -148,13 +149,14 @@ def attend_few(
     WIDTH: gl.constexpr = shared.v.shape[2]
     BOOST: gl.constexpr = HEADROOM if IS_FP8 else 0
     job, runs, step = work.job, _count(WARPS, 0, LAYOUT) * (KEYS // WARPS), 0
+    rows, columns = _count(FEW_ROWS, 1, LAYOUT), _count(KEYS // WARPS, 2, LAYOUT)
     k_factor, v_factor = factors_of(work, k_scale, v_scale, item.kv_head)
     start_item(job, item, work.partials)
     while kv_range.left > 0:
         task, kv_range = next_task(job, item, kv_range, KEYS)
         start_task(job, task, kv_range, work.partials)
         queries, factors = _load_queries(job, task, work.q, shared.k.shape[2], DIM, IS_FP8)
-        own_queries = queries_of(job, task, _count(FEW_ROWS, 1, LAYOUT))
+        own_queries = queries_of(job, task, rows)
         row_max = gl.full([WARPS, FEW_ROWS], -INF, gl.float32, gl.SliceLayout(2, LAYOUT))
         row_sum = gl.zeros([WARPS, FEW_ROWS], gl.float32, gl.SliceLayout(2, LAYOUT))
         zeros = gl.zeros([WARPS, FEW_ROWS, WIDTH], gl.float32, LAYOUT)
@@ -168,7 +170,8 @@ def attend_few(
                 dots = mma_sync(queries[1], keys[1], dots) * (factors * k_factor)[:, :, None]
             shared.keys.release(slot)
             bits = visible_bits(job, task.block, draft_mask, own_queries, present, runs, first, KEYS)
-            scores = _hide(modify(dots, scoring, approximate_reciprocal), bits)
+            scores, own_keys = modify(dots, scoring, approximate_reciprocal), first + runs + columns
+            scores = _hide(with_alibi(scores, scoring, job, task, rows, own_keys), bits)
 
             last_max, row_max = row_max, gl.maximum(row_max, gl.max(scores, 2) * scoring.factor)
             shift = finite_or_zero(row_max)

@@ -10,6 +10,7 @@ from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify
 from spanwise._kernels.softmax import INF
 from spanwise._kernels.split_kv.partials import Outputs, Stats, normalize, store_acc
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, reinterpret, warpgroup_mma_wait
+from spanwise.paged._alibi import with_alibi
 from spanwise.paged._fp8 import powers_for
 from spanwise.paged._hopper._orders import Orders, read_order, take_order
 from spanwise.paged._hopper._shared import RUN, Shared, Work, end_of, factors_of, is_filled_by_tma
@@ -72,19 +73,31 @@ def _start_scores(
 
 @gluon.jit
 def _finish_scores(
-    shared: Shared, step: gl.tensor, pending: gl.tensor, scoring: Scoring, factors: gl.tensor, BEHIND: gl.constexpr
+    shared: Shared,
+    step: gl.tensor,
+    first: gl.tensor,
+    pending: gl.tensor,
+    visibility: Visibility,
+    scoring: Scoring,
+    factors: gl.tensor,
+    BEHIND: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """(the scores, the factor that they still lack). `factors` is None, or has one for each row's products."""
     dots = warpgroup_mma_wait(BEHIND, deps=[pending])
     shared.keys.release(shared.keys.slot(step))
     factor = scoring.factor
     if factors is not None:
-        if scoring.squash is None:
+        if scoring.squash is None and scoring.alibi is None:
             # It must not underflow to 0, by which a hidden score would become NaN.
             factor = factors * scoring.factor + _LEAST_NORMAL
         else:
             dots = scale_rows(dots, factors)
-    return modify(dots, scoring, approximate_reciprocal), factor
+    scores = modify(dots, scoring, approximate_reciprocal)
+    if scoring.alibi is not None:
+        rows = visibility.first_row + gl.arange(0, PART, gl.SliceLayout(1, dots.type.layout))[:, None]
+        keys = first + gl.arange(0, dots.shape[1], gl.SliceLayout(0, dots.type.layout))[None, :]
+        scores = with_alibi(scores, scoring, visibility.job, _task_of(visibility), rows, keys)
+    return scores, factor
 
 
 @gluon.jit
@@ -130,10 +143,10 @@ def _update(
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked:
         bits = _visible(shared, step, first, visibility, draft_mask)
-        scores, factor = _finish_scores(shared, step, dots, scoring, factors, BEHIND)
+        scores, factor = _finish_scores(shared, step, first, dots, visibility, scoring, factors, BEHIND)
         softmax, weights, rescale = exponentiate(softmax, _hide(scores, bits), factor, BOOST)
     else:
-        scores, factor = _finish_scores(shared, step, dots, scoring, factors, BEHIND)
+        scores, factor = _finish_scores(shared, step, first, dots, visibility, scoring, factors, BEHIND)
         softmax, weights, rescale = exponentiate(softmax, scores, factor, BOOST)
     return softmax, weights, rescale
 

@@ -14,6 +14,7 @@ from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, star
 from spanwise._kernels.split_kv.lists import Schedule, end_key_of, first_key_of
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats
 from spanwise._kernels.split_kv.ranges import SCAN
+from spanwise.paged._alibi import with_alibi
 from spanwise.paged._fp8 import HEADROOM
 from spanwise.paged._job import (
     Job,
@@ -94,6 +95,7 @@ def _attend_tile(
     k_tile = load_tile(k_cache, k_tokens + kv_head * k_cache.head_stride, exists, queries[0], DIM, FORM, True)
     dots = dots_of(queries, k_tile)
     scores = modify(dots if FORM == PLAIN else dots * factors[:, None], scoring)
+    scores = with_alibi(scores, scoring, job, task, tl.arange(0, dots.shape[0])[:, None], keys[None, :])
     if MASKED:
         scores = tl.where(_is_visible(job, task, draft_mask, tl.where(exists, keys, -1), dots.shape[0]), scores, -INF)
     v_tile = load_tile(v_cache, v_tokens, exists, queries[0], V_DIM, FORM, False)
