@@ -122,6 +122,10 @@ def _causal_with(rounds: int, **options: Any) -> Row:
     return _compare(calls, inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU), TOKENS * HEADS * 8193 // 2, rounds)
 
 
+def _with_alibi(rounds: int) -> Row:
+    return _causal_with(rounds, alibi_slopes=torch.linspace(-8 / HEADS, -8, HEADS, device=GPU).exp2())
+
+
 def _family(name: str, rounds: int) -> Row:
     return _against_flex(sample(name, TOKENS, heads=HEADS, device=GPU), rounds)
 
@@ -229,6 +233,7 @@ SUITES: dict[str, dict[str, Case]] = {
     },
     "options": {
         "causal 4 x 8K, softcap": functools.partial(_causal_with, softcap=50.0),
+        "causal 4 x 8K, ALiBi": _with_alibi,
         "causal 4 x 8K, deterministic": functools.partial(_causal_with, deterministic=True),
     },
     "short-spans": {

@@ -172,7 +172,7 @@ def main(target, backend, dtype, dim, v_dim, variant):
         kernels.backward(problem, Partial(v, lse), v, None, Gradients(q, q, v))
     else:
         if backend == "triton":
-            origin = Origin(*torch.zeros(3, 256, dtype=torch.int32))
+            origin = Origin(*(torch.zeros(count, dtype=torch.int32) for count in (2, 256, 256)))
             options = options._replace(softcap=5.0, dropout=0.1)
             problem = problem._replace(options=options, seed=torch.tensor(0), origin=origin)
         fill_with_kernels(plan, plan.spans, plan.kept, 0)

@@ -23,9 +23,11 @@ KNOWN_SPILLS = {
     "backward_kernel 64": (87, 76, 66, 98),
     "backward_kernel 96 softcap": (23, 41, 27, 27),
     "backward_kernel 128": (0, 1, 0, 6),
+    "backward_kernel 128 alibi": (79, 81, 43, 52),
     "backward_kernel 128 deterministic": (0, 0, 0, 2),
     "forward_kernel 96 softcap": (0, 0, 0, 10),
     "forward_kernel 128": (0, 0, 0, 10),
+    "forward_kernel 128 alibi": (0, 0, 0, 55),
     "forward_kernel 128 deterministic": (0, 0, 0, 10),
     "forward_kernel 192": (0, 0, 0, 2),
     "forward_kernel 256 softcap": (0, 0, 0, 2),
@@ -43,6 +45,7 @@ KNOWN_SPILLS = {
     "attend_kernel paged 64 many": (2, 2, 0, 0),
     "attend_kernel paged 64 many+fp8": (0, 2, 2, 0),
     "attend_kernel paged 128 many": (2, 2, 0, 8),
+    "attend_kernel paged 128 many+alibi": (6, 8, 6, 183),
     "attend_kernel paged 128 many+fp8": (0, 2, 2, 0),
     "attend_kernel paged 128 many+gather": (0, 0, 0, 2),
     "attend_kernel paged 128 many+options": (4, 4, 4, 25),
@@ -95,15 +98,16 @@ def compile_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "variant"),
-    [("bfloat16", 128, 128, "plain"), ("float16", 256, 192, "everything"), ("float32", 256, 256, "plain")],
+    [("bfloat16", 128, 128, "plain"), ("float16", 256, 192, "everything+alibi"), ("float32", 256, 256, "plain")],
 )
 def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
+    helpers = HELPERS[variant.split("+")[0]]
     for_few = FEW_QUERIES if (dtype, variant) == ("bfloat16", "plain") else set()
-    assert set(kernels) == HELPERS[variant] | {"forward_kernel", "dq_kernel", "dkv_kernel"} | for_few
+    assert set(kernels) == helpers | {"forward_kernel", "dq_kernel", "dkv_kernel"} | for_few
     for name, kernel in kernels.items():
         assert kernel["shared"] <= shared_bytes(target), name
-        if name not in HELPERS[variant] | {"combine_kernel"} and dtype != "float32":
+        if name not in helpers | {"combine_kernel"} and dtype != "float32":
             assert {"mma", "mfma"} & set(kernel["uses"]), name
 
 
@@ -172,7 +176,7 @@ def test_hopper_mla_kernels(compile_kernels, variant):
     ("target", "dtype", "dim", "v_dim", "chosen"),
     [
         *((target, "bfloat16", 128, 128, "") for target in TARGETS),
-        *((target, "float16", 256, 256, "+fp8+options") for target in ("sm_86", "sm_90", "gfx942")),
+        *((target, "float16", 256, 256, "+fp8+options+alibi") for target in ("sm_86", "sm_90", "gfx942")),
         ("sm_86", "bfloat16", 256, 256, ""),
         ("sm_86", "float32", 256, 256, ""),
         ("sm_90", "float16", 72, 24, ""),
@@ -198,6 +202,7 @@ def test_paged_kernels(compile_kernels, target, dtype, dim, v_dim, variant, chos
         ),
         *((dim, "many+gather", "bfloat16") for dim in (64, 128, 256)),
         (128, "many+options", "float16"),
+        (128, "many+alibi", "bfloat16"),
     ],
 )
 def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
@@ -205,7 +210,7 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
     assert set(kernels) == SPLIT_KV | {"schedule_kernel"}
     kernel, is_many = kernels["attend_kernel"], variant.startswith("many")
     assert kernel["shared"] <= shared_bytes("sm_90")
-    by_tma = variant in ("many", "many+options")
+    by_tma = variant in ("many", "many+options", "many+alibi")
     assert set(kernel["uses"]) == {"mma", "setmaxnreg", *["wgmma"] * is_many, *["cp.async.bulk.tensor"] * by_tma}
     assert_no_new_spills(kernel, "paged", dim, variant)
 
@@ -218,6 +223,7 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
         *(("float16", dim, dim, "everything", ONE_PASS) for dim in (64, 128)),
         ("bfloat16", 96, 96, "plain+softcap", ONE_PASS),
         ("float16", 128, 128, "plain+deterministic", {"backward_kernel", "dq_kernel"}),
+        ("bfloat16", 128, 128, "plain+alibi", ONE_PASS),
         ("float16", 192, 128, "plain", WIDE),
         ("bfloat16", 256, 256, "plain+softcap", WIDE),
         ("bfloat16", 256, 256, "everything+softcap", WIDE),
