@@ -2,6 +2,9 @@
 
 import functools
 import random
+import statistics
+import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -9,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.cases import CPU, GPU, TOKENS, Case, Row, check_close
-from benchmarks.timing import race, uncaptured
+from benchmarks.cases import GPU, TOKENS, Case, Row, check_close
+from benchmarks.timing import race
 from spanwise.testing._families import random_cuts
 
 OURS, PEERS = "spanwise", ("sdpa", "flex_attention")
@@ -112,10 +115,21 @@ def generate(
 
 
 def _batching_peers() -> list[str]:
-    from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
+    from transformers import utils
 
-    flash = {"flash_attention_2": is_flash_attn_2_available(), "flash_attention_3": is_flash_attn_3_available()}
-    return ["sdpa", "eager", *(name for name, is_there in flash.items() if is_there)]
+    flash = [f"flash_attention_{n}" for n in (2, 3, 4) if getattr(utils, f"is_flash_attn_{n}_available")()]
+    return [*flash, "sdpa", "eager"]
+
+
+def _median_seconds(call: Callable[[], bool], rounds: int) -> float | None:
+    """None if the call fails. A slow one gets fewer rounds."""
+    seconds: list[float] = []
+    while len(seconds) < rounds and sum(seconds) < 30:
+        start = time.perf_counter()
+        if not call():
+            return None
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
 
 
 def batching(
@@ -124,35 +138,50 @@ def batching(
     rounds: int,
     new_tokens: int = 128,
     device: torch.device = GPU,
+    peers: Sequence[str] | None = None,
     **settings: Any,
 ) -> Row:
-    """Continuous batching, greedy, with `settings` for its config. Making the cache and any graphs is in the time."""
+    """Continuous batching, greedy, with `settings` for its config. Making the cache and any graphs is in the time.
+
+    None runs Transformers' warm-up. A peer that does not finish, for want of memory or otherwise, has a rate of 0.
+    """
     from transformers import ContinuousBatchingConfig, GenerationConfig
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     from spanwise.integrations.transformers import generate_batch
 
     model = _llama(shape, device, max_position_embeddings=max(lengths) + new_tokens).eval()
     prompts = [torch.randint(model.config.vocab_size, (length,)).tolist() for length in lengths]
 
-    def serve(name: str, inputs: list[list[int]], count: int, **changes: Any) -> None:
-        model.set_attn_implementation("sdpa" if name == OURS else name)
+    def serve(name: str, inputs: list[list[int]], count: int, **changes: Any) -> bool:
+        # Under its plain name, release 5.17 would swap a peer for FlashAttention.
+        paged = f"paged|{name}"
+        model.set_attn_implementation(paged if paged in ALL_ATTENTION_FUNCTIONS else name)
         call = functools.partial(generate_batch, model) if name == OURS else model.generate_batch
         generation = GenerationConfig(max_new_tokens=count, do_sample=False, eos_token_id=-1)
-        results = call(inputs, generation, ContinuousBatchingConfig(**settings | changes), progress_bar=False)
-        if [len(result.generated_tokens) for result in results.values()] != [count] * len(inputs):
-            raise AssertionError(f"{name} did not finish every request")
+        config = ContinuousBatchingConfig(**settings | changes)
+        results = call(inputs, generation, config, progress_bar=False, warmup=False)
+        return [len(result.generated_tokens) for result in results.values()] == [count] * len(inputs)
 
     # Transformers may swap one implementation for another, so each run says which it was.
-    outs = {}
-    for name in (OURS, *_batching_peers()):
+    outs, seconds = {}, dict[str, float | None]()
+    for name in (OURS, *(_batching_peers() if peers is None else peers)):
         with model.model.layers[0].self_attn.register_forward_hook(
             lambda layer, _, out: outs.update({layer.config._attn_implementation.removeprefix("paged|"): out[0]})
         ):
-            serve(name, prompts[:1], 1, use_cuda_graph=False)
-    for name, out in outs.items():
-        check_close(OURS, outs[OURS], name, out)
-    times = race({name: uncaptured(functools.partial(serve, name, prompts, new_tokens)) for name in outs}, CPU, rounds)
-    return _rates(times, len(prompts) * new_tokens)
+            if not serve(name, prompts[:1], 1, use_cuda_graph=False):
+                seconds[name] = None
+        if name in outs and name not in seconds:
+            check_close(OURS, outs[OURS], name, outs[name])
+            # This compiles the kernels of the other steps.
+            serve(name, prompts[:4], 4)
+            seconds[name] = _median_seconds(functools.partial(serve, name, prompts, new_tokens), rounds)
+            print(f"{name}: {seconds[name]} s", file=sys.stderr)
+    if seconds[OURS] is None:
+        raise AssertionError(f"{OURS} did not finish every request")
+    row = _rates({name: [1000 * each] for name, each in seconds.items() if each}, len(prompts) * new_tokens)
+    row["figures"] |= {f"{name}, tokens/s": 0.0 for name, each in seconds.items() if each is None}
+    return row
 
 
 SUITES: dict[str, dict[str, Case]] = {
@@ -168,7 +197,7 @@ SUITES: dict[str, dict[str, Case]] = {
     "batching": {
         "Llama 8B, 64 prompts of 1K to 8K": functools.partial(
             batching,
-            LLAMA_8B_PART | {"num_hidden_layers": 32},
+            LLAMA_8B_PART | {"num_hidden_layers": 32, "vocab_size": 128_256},
             [1024 + 7168 * (index * 37 % 64) // 63 for index in range(64)],
         )
     },

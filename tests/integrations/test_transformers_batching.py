@@ -1,5 +1,6 @@
 """Continuous batching through `generate_batch`, against each prompt decoded alone under eager attention."""
 
+import copy
 from unittest import mock
 
 import pytest
@@ -59,10 +60,50 @@ def calls(monkeypatch):
 )
 def test_greedy_tokens_are_eager_attentions(kind, device, calls):
     (eager, ours), inputs = models(kind, device), prompts()
-    assert_greedy(plugin.generate_batch(ours, inputs, *settings()), eager, inputs)
+    # The spy reads its lengths back, which a graph cannot.
+    assert_greedy(plugin.generate_batch(ours, inputs, *settings(use_cuda_graph=False)), eager, inputs)
     assert any(1 in counts and max(counts) > 1 for _, _, counts in calls)
     # Only a model with no sliding layer gets tables, and then its decodes read whole pages in place.
     assert {page_size for page_size, _, _ in calls} == ({1, 4} if kind == "llama" else {1})
+
+
+@pytest.fixture
+def replay():
+    with mock.patch.object(
+        torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
+    ) as spy:
+        yield spy
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "gpt_oss"])
+def test_a_gpu_replays_graphs_unless_the_model_has_experts(kind, replay):
+    (eager, ours), inputs = models(kind, "cuda"), prompts()
+    assert_greedy(plugin.generate_batch(ours, inputs, *settings()), eager, inputs)
+    assert replay.called == (kind != "gpt_oss")
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_graphs_in_bfloat16_are_as_accurate_as_eager_attention(replay):
+    exact, ours = models("llama", "cuda")
+    plain = copy.deepcopy(exact).bfloat16()
+    exact, errors = copy.deepcopy(plain).float(), []
+    for result in plugin.generate_batch(ours.bfloat16(), prompts(), *settings()).values():
+        row = torch.tensor([result.prompt_ids + result.generated_tokens[:-1]], device="cuda")
+        truth, usual = (
+            model(row).logits[0, -NEW:].float().log_softmax(1)[range(NEW), result.generated_tokens].cpu()
+            for model in (exact, plain)
+        )
+        errors.append(torch.stack((torch.tensor(result.logprobs), usual)) - truth)
+    error, usual_error = torch.cat(errors, 1).abs().amax(1)
+    assert replay.called and error <= 2 * usual_error
+
+
+def test_only_a_model_that_never_waits_for_its_device_is_captured():
+    dynamic = config_of("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    verdicts = [plugin._batching._never_waits(twins(kind)[1]) for kind in ("llama", "mistral", "gpt_oss", dynamic)]
+    assert verdicts == [True, True, False, False]
 
 
 @pytest.mark.slow_except("llama")

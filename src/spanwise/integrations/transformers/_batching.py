@@ -7,6 +7,8 @@ from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedM
 from transformers.generation.continuous_batching import ContinuousBatchingManager, ContinuousMixin
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from spanwise.platform._choice import Needs, refusal
+
 NAME = "paged|spanwise" if "paged|sdpa" in ALL_ATTENTION_FUNCTIONS.valid_keys() else "spanwise"
 """Release 5.17 has a second name for each implementation, under which its models make no mask."""
 
@@ -14,6 +16,27 @@ NAME = "paged|spanwise" if "paged|sdpa" in ALL_ATTENTION_FUNCTIONS.valid_keys() 
 class _Manager(ContinuousBatchingManager):
     def switch_to_cb_friendly_attn(self, *arguments: Any, **options: Any) -> None:
         """The stock manager refuses a name that it does not know, or swaps it for FlashAttention."""
+
+
+def _never_waits(model: Any) -> bool:
+    """Routing to experts may read the device, and so does a rotary embedding that follows the length."""
+    rope_types = str([getattr(module, "rope_type", "") for module in model.modules()])
+    has_experts = any(hasattr(module, "experts") for module in model.modules())
+    is_static = getattr(model, "_can_compile_fullgraph", False)
+    return is_static and not (has_experts or "dynamic" in rope_types or "longrope" in rope_types)
+
+
+def _choose_graphs(batching: Any, model: Any) -> None:
+    """Transformers takes any attention but FlashAttention to need a mask, and so leaves graphs and overlap off."""
+    is_on_one_gpu = model.device.type == "cuda" and all(x.device == model.device for x in model.parameters())
+    if not is_on_one_gpu or refusal("triton", Needs("paged", model.device, model.dtype)):
+        return
+    is_compiled = batching.default_compile_level or batching.varlen_compile_config or batching.decode_compile_config
+    if batching.use_cuda_graph is None and not is_compiled and _never_waits(model):
+        # A step with a prefill seldom repeats its shape. But with a sliding layer, decodes take that path too.
+        batching.use_cuda_graph = (bool(getattr(model.config.get_text_config(), "sliding_window", None)), True)
+    if batching.use_async_batching is None:
+        batching.use_async_batching = any(batching.cuda_graph_booleans)
 
 
 class _Engine(ContinuousMixin):
@@ -30,6 +53,7 @@ class _Engine(ContinuousMixin):
         if generation.eos_token_id is None:
             generation.eos_token_id = -1
         batching = copy.deepcopy(continuous_batching_config or ContinuousBatchingConfig())
+        _choose_graphs(batching, self.model)
         # The manager gives tables to FlashAttention alone, and warns if another asks. So it is told afterwards.
         width, batching.max_blocks_per_request = batching.max_blocks_per_request, 0
         self.manager = _Manager(self.model, generation, batching, workload_hints)
@@ -49,9 +73,11 @@ def generate_batch(
     max_new_tokens: int | None = None,
     record_timestamps: bool = False,
     progress_bar: bool = False,
-    warmup: bool = True,
+    warmup: bool = False,
 ) -> dict[str, Any]:
     """`model.generate_batch`, on `sw.paged_attention`. The model may have been loaded with any attention, and keeps it.
+
+    `warmup` is off by default: Transformers' attends to the whole cache, which can take as long as the work itself.
 
     Returns:
         Transformers' `GenerationOutput` for each request. One that failed by itself has an `error`; an error that stops
