@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._comm.link import is_checking
+from spanwise._comm.link import is_checking, values_of
 from spanwise._core.checks import check_sinks, check_slopes
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
 from spanwise._runtime.eager import is_plain
@@ -232,6 +232,7 @@ def _padded_shards(placement: Any, mask: Any, options: Options, **arguments: Any
     if not torch.compiler.is_compiling() and is_checking():
         backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
         facts = {"masked": mask is not None, "backward": backward} | arguments | shards | shared_by_ranks(options)
+        facts["alibi_slopes"] = values_of(facts["alibi_slopes"])
         compare_calls(placement._handle, "attention", getattr(mask, "_handle", None), **facts)
     return list(shards.values())
 

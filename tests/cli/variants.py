@@ -84,7 +84,8 @@ def paged():
         for tokens in (1, 40):
             sw.paged_attention(zeros(5, tokens, 12, dims[0]), *caches, table, table[:, 0] + 4, **options)
     cache = zeros(7, 32, 3, 128)
-    sw.paged_attention(zeros(5, 1, 12, 128), cache, cache, table, table[:, 0] + 4, alibi_slopes=torch.ones(5, 12))
+    for slopes in (torch.ones(5, 12), torch.ones(18)[6:]):
+        sw.paged_attention(zeros(5, 1, 12, 128), cache, cache, table, table[:, 0] + 4, alibi_slopes=slopes)
 
 
 def exchange():

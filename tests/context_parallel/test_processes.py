@@ -223,6 +223,8 @@ def _disagreeing(rank, setup):
         with disagrees():
             sw.attention(q, k, v, mask, scale=1 + is_odd, placement=placement)
         with disagrees():
+            sw.attention(q, k, v, mask, alibi_slopes=q.new_full((2,), 0.5 + is_odd / 4), placement=placement)
+        with disagrees():
             placement.unshard(q.half() if is_odd else q.bfloat16())
         check(setup, *setup.inputs(300), mask, runner=functools.partial(run_on_placement, placement))
 

@@ -91,6 +91,7 @@ def check_disagreements(rank, size):
             ({}, {"causal": not is_odd}, "causal=False"),
             ({}, {"draft_mask": torch.full((1, 2, 2), is_odd)}, "draft_mask='digest"),
             ({}, {"draft_mask": torch.ones(1, 2, 2).bool() if is_odd else None}, "draft_mask='digest"),
+            ({}, {"alibi_slopes": torch.full((size,), 0.5 + is_odd / 4)}, "alibi_slopes='digest"),
             ({"lengths": step.lengths - int(is_odd)}, {}, "lengths='digest"),
             ({"boundaries": torch.tensor([0, 2 + is_odd, 4])}, {}, "cu_seqlens_q='digest"),
             ({"v_cache": step.v_cache[..., : 8 + is_odd]}, {}, "v_dim=9"),

@@ -148,6 +148,11 @@ def checksum(x: Tensor) -> str:
     return f"{zlib.crc32(x.cpu().numpy().tobytes()):08x}"
 
 
+def values_of(x: Any) -> Any:
+    """For `compare`, which reads only the shape of a tensor. This is for one of floats, or for a bad argument."""
+    return f"digest {checksum(x.detach().double())}" if isinstance(x, Tensor) and not x.is_meta else x
+
+
 def as_bytes(x: Tensor) -> Tensor:
     """[..., n] as [..., n * itemsize]. x is contiguous, and not empty."""
     return x.as_strided([x.numel()], [1]).view(torch.uint8).view(*x.shape[:-1], -1)

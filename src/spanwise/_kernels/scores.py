@@ -14,7 +14,9 @@ class Scoring(NamedTuple):
     squash: tl.tensor
     """The scale over the soft cap, or None for no cap."""
     alibi: tl.tuple
-    """None, or the factor that `add_bias` applies in place of the softmax, and then where to find its arguments."""
+    """None, or the operation's record of where its slopes are."""
+    early_factor: tl.tensor
+    """With ALiBi, `add_bias` applies this in place of `factor`, which is then 1. Otherwise it is None."""
 
 
 class ScoreOptions(Protocol):
@@ -30,7 +32,7 @@ class ScoreOptions(Protocol):
 def scoring_of(options: ScoreOptions, alibi: tuple[Any, ...] | None = None) -> Scoring:
     scale, softcap = options.scale, options.softcap
     factor, squash = (scale * LOG2E.value, None) if softcap is None else (softcap * LOG2E.value, scale / softcap)
-    return Scoring(factor, squash, None) if alibi is None else Scoring(1.0, squash, (factor, *alibi))
+    return Scoring(factor, squash, None, None) if alibi is None else Scoring(1.0, squash, alibi, factor)
 
 
 @triton.jit
@@ -61,7 +63,7 @@ def modify(dots: tl.tensor, scoring: Scoring, INVERT: tl.constexpr = _reciprocal
 @triton.jit
 def add_bias(modified: tl.tensor, scoring: Scoring, slopes: tl.tensor, distances: tl.tensor) -> tl.tensor:
     """ALiBi. A call that has it must pass what `modify` returned through this."""
-    return modified * scoring.alibi[0] - (slopes * LOG2E) * tl.abs(distances)
+    return modified * scoring.early_factor - (slopes * LOG2E) * tl.abs(distances)
 
 
 @triton.jit

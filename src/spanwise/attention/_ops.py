@@ -107,7 +107,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     """(out, lse). Unlike the public call's, this LSE includes the sinks.
 
-    With no plan, `span_count` is 0 and `causal` says what is visible. The last two are an `Alibi`.
+    With no plan, `span_count` is 0 and `causal` says what is visible. The last two are an `Alibi`'s fields.
     """
     kernels, problem = prepare(q, k, v, _plan_of(plan, q, k, span_count), seed, options, causal, slopes, positions)
     return run_forward(kernels, problem, sinks)

@@ -71,9 +71,13 @@ def planned(problem: Problem) -> Problem:
     return problem._replace(plan=build_plan(None, None, plan.q_len, plan.k_len, problem.causal, problem.q.device))
 
 
-def alibi_terms(problem: Problem) -> tuple[Tensor, Tensor, Tensor]:
-    """(the slopes as [B, H, Sq], the rows' positions, the keys')."""
-    assert problem.alibi is not None
+AlibiTerms = tuple[Tensor, Tensor, Tensor]
+"""(the slopes as [B, H, Sq], the rows' positions, the keys')."""
+
+
+def alibi_terms(problem: Problem) -> AlibiTerms | None:
+    if problem.alibi is None:
+        return None
     (slopes, rows), (batch, q_len, heads, _), k_len = problem.alibi, problem.q.shape, problem.k.shape[1]
     if origin := problem.origin:
         slopes, rows, keys = slopes.index_select(1, origin.heads), origin.rows, origin.keys

@@ -36,9 +36,11 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
     q, lengths = torch.zeros(64, 16, dim, dtype=dtype), torch.zeros(2, dtype=torch.int32)
     options = _options(q, chosen)
     options |= {"softcap": 30.0 if "softcap" in chosen else None}
-    options |= {"alibi_slopes": torch.zeros(16) if "alibi" in chosen else None}
+    # A rank's slice of the slopes may be at any address, and Triton compiles for the aligned ones apart.
+    slopes = (torch.zeros(16), torch.zeros(17)[1:]) if "alibi" in chosen else (None,)
     # Hopper has a loader for pages of whole boxes, and one for the rest.
-    for scale, page_size in product(_scales(chosen), (16, 1)):
+    for scale, page_size, own_slopes in product(_scales(chosen), (16, 1), slopes):
+        options["alibi_slopes"] = own_slopes
         k_cache, v_cache = (torch.zeros(2, page_size, 2, size, dtype=stored) for size in (dim, v_dim))
         shared: dict[str, Any] = {"k_scale": scale, "v_scale": scale, "backend": backend}
         attend = partial(sw.paged_attention, k_cache=k_cache, v_cache=v_cache, block_table=table, lengths=lengths)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._comm.link import is_checking
+from spanwise._comm.link import is_checking, values_of
 from spanwise._runtime import handles
 from spanwise._runtime.ops import Differentiable, Op
 from spanwise.attention import _ops as local
@@ -68,8 +68,10 @@ def _forward(
     With `sinks_later` the caller merges its sinks into a wide output, where other ranks may be passing theirs.
     """
     has_sinks = sinks_later or sinks is not None
-    if is_compiled:
-        facts = shared_by_ranks(options) | {"alibi_slopes": slopes} | ({"out_dtype": None} if has_sinks else {})
+    if is_compiled and is_checking():
+        facts = (
+            shared_by_ranks(options) | {"alibi_slopes": values_of(slopes)} | ({"out_dtype": None} if has_sinks else {})
+        )
         compare_calls(placement, "attention", mask, q=q, k=k, v=v, causal=causal, sinks=has_sinks, **facts)
     return local.run_forward(*_prepare(q, k, v, placement, mask, causal, seed, options, slopes, has_sinks), sinks)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.group import compare_calls, ranks_of, request_digests
+from spanwise._comm.link import values_of
 from spanwise._core.checks import cap_in_range, check_layout, check_scale, check_sinks, check_slopes, count
 from spanwise._core.dtypes import autocast_for_cache, wide_dtype
 from spanwise._kernels.cache_calls import by_kind, delivered, given
@@ -157,12 +158,14 @@ def _attend(
             "window": options.window,
             "scale": scale,
             "softcap": options.softcap,
-            "alibi_slopes": alibi_slopes,
         }
         shared |= {"interleave": options.interleave, "kv_heads": k_cache.shape[2], "v_dim": v_cache.shape[3]}
-        compare_calls(
-            ranks, "paged_attention", "q", q, lambda: shared | request_digests(lengths, cu_seqlens_q, draft_mask)
-        )
+
+        def describe() -> dict[str, Any]:
+            digests = request_digests(lengths, cu_seqlens_q, draft_mask)
+            return shared | digests | {"alibi_slopes": values_of(alibi_slopes)}
+
+        compare_calls(ranks, "paged_attention", "q", q, describe)
         partial = (*keys, None, k_scale, v_scale, options._replace(out_dtype=wide_dtype(q.dtype)), alibi_slopes)
         result, lse = attend_across(
             q, sinks, ranks, lambda whole: _ops.attend_op.registered(*_ops.attend_op.spread((whole, *partial)))

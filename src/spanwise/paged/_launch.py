@@ -11,7 +11,7 @@ from spanwise._kernels.split_kv.launch import Launch, split_launches
 from spanwise._kernels.split_kv.lists import FAR, Schedule, new_schedule
 from spanwise._kernels.split_kv.partials import Outputs, Rows
 from spanwise._kernels.split_kv.scheduler import Listing, fill_lists
-from spanwise.paged._alibi import alibi_arguments
+from spanwise.paged._alibi import slopes_of
 from spanwise.paged._problem import Problem
 from spanwise.platform._target import Target
 
@@ -128,9 +128,9 @@ def launches(problem: Problem, out: Tensor, lse: Tensor, blocks: Blocks) -> tupl
     mask = problem.draft_mask
     draft_stride = 0 if mask is None or mask.shape[0] == 1 else mask.shape[1] * mask.shape[2]
     scales = (problem.k_scale, problem.v_scale, scale_stride(problem.k_scale), scale_stride(problem.v_scale))
-    alibi = None if problem.slopes is None else alibi_arguments(problem.slopes, out)
+    scoring = scoring_of(options, slopes_of(problem, out))
     arguments = (
-        *(problem.block_table, mask, *scales, options.v_factor, scoring_of(options, alibi), blocks.schedule),
+        *(problem.block_table, mask, *scales, options.v_factor, scoring, blocks.schedule),
         *(*attend.arguments, int(blocks.is_listed), problem.k_cache.shape[2], draft_stride, *_rule_and_pages(problem)),
     )
     grid = (_resident_ctas(problem.target, blocks.tiling),) if blocks.is_queued else attend.grid

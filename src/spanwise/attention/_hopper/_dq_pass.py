@@ -8,7 +8,7 @@ from spanwise._kernels.hopper.wgmma import PART, accumulator, add_product, by_ro
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
-from spanwise.attention._alibi import first_slope
+from spanwise.attention._alibi import alibi_offset
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._scoring import Corner, guard, weigh
@@ -20,7 +20,7 @@ from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
 class Rows(NamedTuple):
     first_row: gl.tensor
     """The first of a worker's rows."""
-    first_slope: gl.tensor
+    alibi_offset: gl.tensor
     lse: gl.tensor
     delta: gl.tensor
     """Both [64, 1], from `row_stats`."""
@@ -36,7 +36,7 @@ def _step(
     scores = start_product(only_tile(shared.q, step).slice(WORKER * PART, PART), k.permute((1, 0)))
     v = shared.v.index(shared.vals.take(step))
     dprobs = start_product(only_tile(shared.dout, step).slice(WORKER * PART, PART), v.permute((1, 0)))
-    corner = Corner(rows.first_slope, rows.first_row, tile_of(visit) * k.shape[0])
+    corner = Corner(rows.alibi_offset, rows.first_row, tile_of(visit) * k.shape[0])
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
         spans = first_spans(plane, tile_of(visit), None, k.shape[0])
@@ -76,7 +76,7 @@ def _work(
         indices = first_row + gl.arange(0, PART, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
         own_stats = stats + 2 * (batch.to(gl.int64) * sizes.heads + head) * padded_len + indices
         lse, delta = gl.load(own_stats)[:, None], gl.load(own_stats + padded_len)[:, None]
-        rows = Rows(first_row, first_slope(sizes, batch, head), lse, delta)
+        rows = Rows(first_row, alibi_offset(sizes, batch, head), lse, delta)
         dq, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
         while not is_last(visit):
             dq, visit = _step(shared, step, dq, rows, plane, scoring, WORKER)

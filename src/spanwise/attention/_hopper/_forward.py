@@ -27,7 +27,7 @@ from spanwise._runtime.triton_private import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from spanwise.attention._alibi import first_slope
+from spanwise.attention._alibi import alibi_offset
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._scoring import Corner, score
@@ -42,7 +42,7 @@ class Visibility(NamedTuple):
     plane: Plane
     rule: Rule
     first_row: gl.tensor
-    first_slope: gl.tensor
+    alibi_offset: gl.tensor
 
 
 @gluon.jit
@@ -81,7 +81,7 @@ def _update(
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
-    corner = Corner(visibility.first_slope, visibility.first_row, tile_of(visit) * shared.k.shape[1])
+    corner = Corner(visibility.alibi_offset, visibility.first_row, tile_of(visit) * shared.k.shape[1])
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
         visible = visible_keys(
@@ -163,7 +163,7 @@ def _work(
             kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        visibility = Visibility(plane, rule, first_row, first_slope(sizes, batch, head))
+        visibility = Visibility(plane, rule, first_row, alibi_offset(sizes, batch, head))
         softmax, values, step = _attend(shared, q, step, visibility, scoring)
         if IS_WIDEST:
             shared.items.release(0)

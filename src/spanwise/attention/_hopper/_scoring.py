@@ -10,8 +10,7 @@ from spanwise.attention._alibi import with_alibi
 class Corner(NamedTuple):
     """Where a worker's tile of scores begins."""
 
-    slope: gl.tensor
-    """The `first_slope` of its head."""
+    alibi_offset: gl.tensor
     row: gl.tensor
     key: gl.tensor
 
@@ -27,7 +26,7 @@ def _biased(x: gl.tensor, scoring: Scoring, corner: Corner, TRANSPOSED: gl.const
     down = gl.arange(0, x.shape[0], gl.SliceLayout(1, x.type.layout))[:, None]
     across = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     rows, keys = across if TRANSPOSED else down, down if TRANSPOSED else across
-    return with_alibi(x, scoring, corner.slope, corner.row + rows, corner.key + keys)
+    return with_alibi(x, scoring, corner.alibi_offset, corner.row + rows, corner.key + keys)
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from spanwise._core.dtypes import without_autocast
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
-from spanwise.attention._problem import Gradients, Partial, Problem, Stage, planned, split_keys
+from spanwise.attention._problem import Gradients, Partial, Problem, Stage, alibi_terms, planned, split_keys
 from spanwise.attention._torch._schedule import Block, Slab, row_tiles, slabs
 from spanwise.attention._torch._scores import RowTile
 
@@ -38,12 +38,12 @@ def _attend(tile: RowTile, blocks: list[Block], k: Tensor, v: Tensor) -> tuple[T
 
 
 def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
-    problem, dtype = planned(problem), result.lse.dtype
+    problem, dtype, alibi = planned(problem), result.lse.dtype, alibi_terms(problem)
     with without_autocast(problem.q.device):
         for slab in slabs(problem):
             k, v = _read_keys(problem.k, slab, dtype), _read_keys(problem.v, slab, dtype)
             for rows, blocks in row_tiles(slab):
-                tile = RowTile(problem, slab, rows, dtype)
+                tile = RowTile(problem, slab, rows, dtype, alibi)
                 out, lse = tile.tokens(result.out), tile.stats(result.lse)
                 row_max, row_sum, values = _attend(tile, blocks, k, v)
                 absent = row_max.new_full((), -torch.inf)
@@ -88,7 +88,7 @@ def _differentiate(
 def backward(
     problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | None, grads: Gradients, *, add_dq: bool = False
 ) -> Tensor:
-    dtype = result.lse.dtype
+    dtype, alibi = result.lse.dtype, alibi_terms(problem)
     write_dq = Tensor.add_ if add_dq else Tensor.copy_
     deltas = torch.empty_like(result.lse)
     with without_autocast(problem.q.device):
@@ -96,7 +96,7 @@ def backward(
             k, v = _read_keys(problem.k, slab, dtype), _read_keys(problem.v, slab, dtype)
             dk, dv = torch.zeros_like(k), torch.zeros_like(v)
             for rows, blocks in row_tiles(slab):
-                tile = RowTile(problem, slab, rows, dtype)
+                tile = RowTile(problem, slab, rows, dtype, alibi)
                 tile_dout, lse = tile.read(dout), tile.stack(tile.stats(result.lse))
                 delta = (tile.read(result.out) * tile_dout).sum(2, keepdim=True)
                 if dlse is not None:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spanwise._kernels.torch_softmax import add_bias, modify, slope_at
 from spanwise.attention._dropout import survivors
-from spanwise.attention._problem import Problem, alibi_terms
+from spanwise.attention._problem import AlibiTerms, Problem
 from spanwise.attention._torch._schedule import Block, Slab
 from spanwise.masks._spans import rows_inside
 
@@ -17,11 +17,10 @@ def _size(part: slice) -> int:
 class RowTile:
     """Some rows of a slab. The query heads that share a KV head are stacked, so K and V are never repeated."""
 
-    def __init__(self, problem: Problem, slab: Slab, rows: slice, dtype: torch.dtype) -> None:
-        self.problem, self.slab, self.rows, self.dtype = problem, slab, rows, dtype
+    def __init__(self, problem: Problem, slab: Slab, rows: slice, dtype: torch.dtype, alibi: AlibiTerms | None) -> None:
+        self.problem, self.slab, self.rows, self.dtype, self.alibi = problem, slab, rows, dtype, alibi
         self.shape = (_size(slab.batch), _size(slab.heads), _size(rows))
         self.q = self.read(problem.q)
-        self.alibi = None if problem.alibi is None else alibi_terms(problem)
 
     def tokens(self, x: Tensor) -> Tensor:
         """A view of [B, Sq, H, D] as [batch, heads, rows, D]."""

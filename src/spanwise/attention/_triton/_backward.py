@@ -8,7 +8,7 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
 from spanwise._kernels.scores import Scoring, modify, times_slope
 from spanwise._kernels.softmax import INF
-from spanwise.attention._alibi import first_slope, with_alibi
+from spanwise.attention._alibi import alibi_offset, with_alibi
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
@@ -48,7 +48,9 @@ def _probabilities(
     if visible is not None and scoring.squash is not None:
         dots = tl.where(visible, dots, 0.0)
     scores = modify(dots, scoring)
-    exponents = with_alibi(scores, scoring, first_slope(at.sizes, at.batch, at.head), rows, keys) * scoring.factor - lse
+    exponents = (
+        with_alibi(scores, scoring, alibi_offset(at.sizes, at.batch, at.head), rows, keys) * scoring.factor - lse
+    )
     if visible is not None:
         exponents = tl.where(visible, exponents, -INF)
     probs = tl.exp2(exponents)

@@ -6,7 +6,7 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, start_softmax
-from spanwise.attention._alibi import first_slope, with_alibi
+from spanwise.attention._alibi import alibi_offset, with_alibi
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
@@ -32,7 +32,7 @@ def _attend_run(
         keys = first + tl.arange(0, KEYS)[None, :]
         k = load_tokens(inputs.k, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, DIM)
         scores = modify(product(q, tl.trans(k), None), inputs.scoring)
-        scores = with_alibi(scores, inputs.scoring, first_slope(at.sizes, at.batch, at.head), rows, keys)
+        scores = with_alibi(scores, inputs.scoring, alibi_offset(at.sizes, at.batch, at.head), rows, keys)
         if IS_MASKED:
             scores = tl.where(is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows), scores, -INF)
         softmax, weights = add_scores(softmax, scores, inputs.scoring.factor)
