@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from vllm import envs
 from vllm.v1.attention import backend as base
@@ -51,11 +52,12 @@ class Impl(base.AttentionImpl):  # type: ignore[misc]
         kv_sharing_target_layer_name: str | None = None,
         sinks: Tensor | None = None,
     ) -> None:
-        is_encoder = attn_type != base.AttentionType.DECODER
-        check_layer(NAME, kv_cache_dtype, ALiBi=alibi_slopes is not None, encoders=is_encoder)
+        check_layer(NAME, kv_cache_dtype, encoders=attn_type != base.AttentionType.DECODER)
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, float(scale)
         self.kv_cache_dtype, self.sinks, self.logits_soft_cap = kv_cache_dtype, sinks, logits_soft_cap or None
         self._window = None if sliding_window is None else sliding_window - 1
+        # vLLM builds a model with its device as the default one, and its dtype too.
+        self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes, dtype=torch.float32)
 
     def _caches(self, kv_cache: Tensor) -> tuple[Tensor, Tensor]:
         """From [pages, kv_heads, page_size, K then V]."""
@@ -97,6 +99,7 @@ class Impl(base.AttentionImpl):  # type: ignore[misc]
             scale=self.scale,
             softcap=self.logits_soft_cap,
             sinks=self.sinks,
+            alibi_slopes=self.alibi_slopes,
             out=output[:count],
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             **self._scales(layer),
