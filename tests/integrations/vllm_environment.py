@@ -15,6 +15,17 @@ OTHERS = ["torch==2.13.0", "transformers==5.17.0", "loguru", "mistral_common", "
 LEFT_OUT = re.compile(
     "torch|opencv|mistral|xgrammar|compressed|PyNv|flashinfer|tilelang|nvidia|nvtx|fastsafe|instant|quack|tokenspeed|humming"
 )
+VARIABLES = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_NO_USAGE_STATS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # Without this, vLLM finds its own address by aiming at a public one.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+"""To be set before vLLM is imported."""
 
 
 def build(folder):
