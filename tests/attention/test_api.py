@@ -26,7 +26,7 @@ X = torch.zeros(2, 8, 4, 16)
         (ValueError, "k is on meta", {"k": X.to("meta")}),
         (ValueError, "k has batch size 1", {"k": X[:1]}),
         (ValueError, "k has head dim 8", {"k": X[..., :8]}),
-        (ValueError, "v has head dim 257", {"v": torch.zeros(2, 8, 4, 257)}),
+        (ValueError, "v has head dim 513", {"v": torch.zeros(2, 8, 4, 513)}),
         (ValueError, "k has 3 heads, which does not divide q's 4", {"k": X[:, :, :3], "v": X[:, :, :3]}),
         (ValueError, "v has 7 tokens", {"v": X[:, :7]}),
         (ValueError, "q's length is 16,777,217 tokens", {"q": X[:, :1].expand(2, 2**24 + 1, 4, 16)}),

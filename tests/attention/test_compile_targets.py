@@ -98,7 +98,12 @@ def compile_kernels():
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "dim", "v_dim", "variant"),
-    [("bfloat16", 128, 128, "plain"), ("float16", 256, 192, "everything+alibi"), ("float32", 256, 256, "plain")],
+    [
+        ("bfloat16", 128, 128, "plain"),
+        ("float16", 256, 192, "everything+alibi"),
+        ("float32", 256, 256, "plain"),
+        ("bfloat16", 512, 512, "plain"),
+    ],
 )
 def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
@@ -177,6 +182,7 @@ def test_hopper_mla_kernels(compile_kernels, variant):
     [
         *((target, "bfloat16", 128, 128, "") for target in TARGETS),
         *((target, "float16", 256, 256, "+fp8+options+alibi") for target in ("sm_86", "sm_90", "gfx942")),
+        *((target, "bfloat16", 512, 512, "") for target in ("sm_86", "sm_90", "gfx942")),
         ("sm_86", "bfloat16", 256, 256, ""),
         ("sm_86", "float32", 256, 256, ""),
         ("sm_90", "float16", 72, 24, ""),

@@ -153,7 +153,7 @@ def test_a_mistake_is_one_line(monkeypatch, capsys, arguments, variable, cause):
     assert [cause in line for line in capsys.readouterr().err.splitlines()] == [True]
 
 
-@pytest.mark.parametrize("option", ["--dtype=int8", "--head-dim=300", "--head-dim=1/2/3", "--with=rope", "--only="])
+@pytest.mark.parametrize("option", ["--dtype=int8", "--head-dim=513", "--head-dim=1/2/3", "--with=rope", "--only="])
 def test_a_bad_option_is_named(capsys, option):
     with pytest.raises(SystemExit, match="2"):
         main(["precompile", option])

@@ -12,6 +12,7 @@ from tests.paging import (
     SETUPS,
     TORCH,
     TRITON,
+    TRITON_BF16,
     attend,
     check,
     every_backend,
@@ -228,3 +229,12 @@ def test_a_nan_stays_nan_where_pytorchs_fused_kernel_would_give_zero(setup, leng
 def test_a_decode_in_several_pieces_and_strips(monkeypatch, setup, kind, threads):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     check(make_step(setup, [(1, 3100), (1, 1025), (1, 131)], kind, heads=16, kv_heads=16, sinks=setup.randn(16)))
+
+
+@pytest.mark.slow_except("torch-")
+@over(
+    *(setup._replace(dim=512, v_dim=512) for setup in (TORCH, TRITON, TRITON_BF16)), TRITON._replace(dim=320, v_dim=48)
+)
+@pytest.mark.parametrize("kind", ["plain", "fp8+options"])
+def test_heads_up_to_512(setup, kind):
+    check(make_step(setup, [(1, 300), (3, 9), (40, 70)], kind, heads=8, kv_heads=1, padding=2))

@@ -116,7 +116,7 @@ def test_requires_skips_a_class_before_its_set_up(monkeypatch, feature, ran):
         (lambda: sw.platform.supports("flash_attention", 0), TypeError, "device must be"),
         (lambda: sw.platform.describe("hpu"), ValueError, "no such device"),
         (lambda: sw.platform.describe(dtype="float16"), TypeError, "dtype must be"),
-        (lambda: sw.platform.describe(head_dim=512), ValueError, "head_dim is 512"),
+        (lambda: sw.platform.describe(head_dim=513), ValueError, "head_dim is 513"),
     ],
 )
 def test_bad_arguments_are_named(call, error, cause):

@@ -12,7 +12,7 @@ from spanwise._core.dtypes import FLOATS
 from spanwise._runtime.transforms import refuse_tangent
 
 MAX_TOKENS = 2**24
-MAX_DIM = 256
+MAX_DIM = 512
 """The widest head of attention."""
 _LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
 

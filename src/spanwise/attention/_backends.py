@@ -9,11 +9,11 @@ from torch import Tensor
 
 from spanwise.attention import _hopper
 from spanwise.attention._problem import Backend, Gradients, Partial, Problem, Stage, planned
-from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve
+from spanwise.platform._choice import BackendName, Needs, portable_heads_refusal, register, serve
 
 register(
     "attention",
-    {"hopper": _hopper.refusal, "triton": portable_refusal},
+    {"hopper": _hopper.refusal, "triton": portable_heads_refusal},
     lambda device, dtype, head_dim: Needs("attention", device, dtype, head_dim, head_dim),
 )
 

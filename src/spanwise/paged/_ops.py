@@ -15,11 +15,20 @@ from spanwise._runtime.warn import warn_once
 from spanwise.paged import _hopper
 from spanwise.paged._checks import is_aligned
 from spanwise.paged._problem import FP8_LABELS, Backend, Options, Problem, Written
-from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
+from spanwise.platform._choice import (
+    BackendName,
+    Needs,
+    choose,
+    portable_heads_refusal,
+    refusal,
+    register,
+    serve,
+    target_for,
+)
 
 register(
     "paged",
-    {"hopper": _hopper.refusal, "triton": portable_refusal},
+    {"hopper": _hopper.refusal, "triton": portable_heads_refusal},
     lambda device, dtype, dim: Needs("paged", device, dtype, dim, dim),
 )
 

@@ -64,6 +64,14 @@ def portable_refusal(target: Target, needs: Needs) -> str | None:
     return None
 
 
+def portable_heads_refusal(target: Target, needs: Needs) -> str | None:
+    """What the portable kernels of attention refuse, paged or not."""
+    # float32 products use no tensor cores, and at this width they keep most of their operands in local memory.
+    if needs.dtype == torch.float32 and max(needs.dim, needs.v_dim) > 256:
+        return f"in float32 it takes head dims up to 256, not {needs.dim} with {needs.v_dim} for v"
+    return portable_refusal(target, needs)
+
+
 def wgmma_refusal(target: Target, needs: Needs) -> str | None:
     """What any Gluon kernel that is built on Hopper's 16-bit wgmma refuses."""
     if not target.is_hopper:

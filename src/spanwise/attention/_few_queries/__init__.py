@@ -48,7 +48,8 @@ def _choose_blocks(target: Target, dim: int, v_dim: int) -> tuple[_Blocks, _Bloc
         return _Blocks(rows, keys, stages, min(max(target.shared_bytes // held, 1), 4))
 
     # Under two swizzles a wgmma can be miscompiled: see `_triton/_blocks.py`. Blocks of under 64 rows use none.
-    return largest(16, 128), largest(64 if min(dim, 64) == min(v_dim, 64) else 32, 64)
+    is_safe = min(dim, 64) == min(v_dim, 64)
+    return largest(16, 128), largest(64 if is_safe and max(dim, v_dim) <= 256 else 32, 64)
 
 
 def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _Blocks, only_build: bool) -> None:
@@ -65,6 +66,7 @@ def _forward(problem: Problem, result: Partial, sinks: Tensor | None, blocks: _B
         (batch_heads * splits,),
         *(q, k, v, *q.stride()[:3], *k.stride()[:3], *v.stride()[:3], problem.plan.data, *sizes, problem.lead),
         *(scoring_for(problem), *outputs, rows, keys, dim, v_dim, bool(pdl)),
+        num_warps=8 if max(dim, v_dim) > 256 else 4,
         num_stages=stages,
         **pdl,
     )

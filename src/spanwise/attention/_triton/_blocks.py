@@ -22,6 +22,12 @@ _CANDIDATES = {
     "dq": [Blocks(128, 64, 8, 3), Blocks(64, 32, 4, 3), Blocks(64, 32, 4, 2)],
     "dkv": [Blocks(64, 32, 4, 3), Blocks(64, 32, 4, 2), Blocks(64, 32, 8, 2)],
 }
+# The same at head dim 512, for heads over 256.
+_FOR_WIDE_HEADS = {
+    "forward": [Blocks(64, 32, 8, 2)],
+    "dq": [Blocks(32, 64, 8, 1)],
+    "dkv": [Blocks(32, 32, 8, 2), Blocks(32, 32, 8, 1), Blocks(16, 16, 8, 1)],
+}
 _SMALL = [Blocks(32, 32, 4, 2), Blocks(32, 16, 4, 1), Blocks(16, 16, 4, 1)]
 
 
@@ -47,8 +53,9 @@ def choose_blocks(
         return Blocks(128, 128, 4, 1) if element_bytes == 2 else Blocks(64, 64, 4, 1)
     sums = {"forward": v_dim, "dq": dim, "dkv": dim + v_dim}[step]
     held_dims = dim if step == "forward" else dim + v_dim
+    candidates = (_FOR_WIDE_HEADS if max(dim, v_dim) > 256 else _CANDIDATES)[step]
     # float32 products do not run on tensor cores, and large blocks of them only spill.
-    for blocks in _CANDIDATES[step] + _SMALL if element_bytes == 2 else _SMALL:
+    for blocks in candidates + _SMALL if element_bytes == 2 else _SMALL:
         if target.is_hopper and step == "forward" and _is_miscompiled(blocks, (dim, v_dim), are_transposed):
             continue
         elements = blocks.held * (held_dims + blocks.streamed) + blocks.stages * blocks.streamed * (dim + v_dim)

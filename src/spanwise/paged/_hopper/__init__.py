@@ -8,8 +8,8 @@ def refusal(target: Target, needs: Needs) -> str | None:
     if reason := wgmma_refusal(target, needs):
         return reason
     unit = 16 if "fp8" in needs.features else 8
-    if needs.dim % unit or needs.v_dim % unit:
-        return f"it takes head dims that are multiples of {unit}, not {needs.dim} with {needs.v_dim} for v"
+    if needs.dim % unit or needs.v_dim % unit or max(needs.dim, needs.v_dim) > 256:
+        return f"it takes head dims that are multiples of {unit}, up to 256, not {needs.dim} with {needs.v_dim} for v"
     if "unaligned cache" in needs.features:
         return "it needs each head of each token of a cache in one piece, at a multiple of 16 bytes"
     return None

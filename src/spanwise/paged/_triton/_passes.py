@@ -22,6 +22,7 @@ _MANY = [
     Tiling(64, 32, 4, 3, 2),
     Tiling(64, 32, 8, 3, 1),
     Tiling(32, 32, 4, 2, 1),
+    Tiling(32, 32, 8, 2, 1),
     Tiling(32, 16, 4, 2, 1),
 ]
 """Fastest first. Half of the stages go to the look-ups in the block table."""
@@ -36,7 +37,8 @@ def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: 
         return Tiling(16, 16, 4, 1, 2), Tiling(32, 16, 8, 1, 1)
     token_bytes, budget = (dim + v_dim) * (1 if is_fp8 else 2), target.shared_bytes - 4096
     ctas = min(max(budget // (32 * token_bytes + 4096), 1), 8)
-    few = Tiling(16, 32, 1 if dim + v_dim <= 256 else 4, 5 if is_fp8 else 3, ctas)
+    warps = 1 if dim + v_dim <= 256 else 4 if dim + v_dim <= 512 else 8
+    few = Tiling(16, 32, warps, 5 if is_fp8 else 3, ctas)
     # Under two swizzles a wgmma can be miscompiled: see `attention/_triton/_blocks.py`. Under 64 rows there is none.
     is_safe = not target.is_hopper or dim == v_dim or min(dim, v_dim) >= (128 if is_fp8 else 64)
     for many in _MANY:
