@@ -18,13 +18,14 @@ from benchmarks import (
     model,
     overlap,
     paged,
+    peers,
     projection,
     ranks,
     report,
     small_calls,
 )
 
-_MODULES = (cases, small_calls, ranks, overlap, projection, paged, decode, collectives, hadamard, model)
+_MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, collectives, hadamard, model)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "placing-cpu"]
 
@@ -67,6 +68,7 @@ def main() -> None:
             failed.append(f"{suite}: {name}")
             continue
         results["suites"].setdefault(suite, {})[name] = row
+        failed += [f"{suite}: {name} ({peer} only)" for peer in row.get("failed", ())]
         # Written after every case, so a run that is cut short keeps what it measured.
         (args.out / "results.json").write_text(json.dumps(results, indent=1) + "\n")
     tables = report.tables(results)

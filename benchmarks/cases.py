@@ -80,11 +80,15 @@ def _compare(
     `checked` stands in for calls whose results are random.
     """
     _check_alike(checked or calls, tensors)
-    steps = {name: training_step(attend, tensors) for name, attend in calls.items()}
+    return timed_row({name: training_step(attend, tensors) for name, attend in calls.items()}, tensors, pairs, rounds)
+
+
+def timed_row(steps: Mapping[str, Step], tensors: list[Tensor], pairs: int, rounds: int) -> Row:
+    """A step of one phase is a forward alone."""
     times = race(steps, tensors[0].device, rounds)
     return {
         "forward_flop": 2 * (tensors[0].shape[3] + tensors[2].shape[3]) * pairs,
-        "ms": {name: dict(zip(("forward", "backward"), phases, strict=True)) for name, phases in times.items()},
+        "ms": {name: dict(zip(("forward", "backward"), phases, strict=False)) for name, phases in times.items()},
     }
 
 

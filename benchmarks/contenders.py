@@ -16,7 +16,7 @@ from spanwise.testing._families import Sample
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def _heads_first(call: Attend) -> Attend:
+def heads_first(call: Attend) -> Attend:
     return lambda *qkv: call(*(x.transpose(1, 2) for x in qkv)).transpose(1, 2)
 
 
@@ -26,7 +26,7 @@ def spanwise(backend: str, mask: sw.Mask | None, causal: bool = False, **options
 
 def sdpa() -> Attend:
     """With no mask, on the kernel that PyTorch chooses."""
-    return _heads_first(functools.partial(scaled_dot_product_attention, enable_gqa=True))
+    return heads_first(functools.partial(scaled_dot_product_attention, enable_gqa=True))
 
 
 def cudnn(causal: bool, dropout: float = 0.0) -> Attend:
@@ -34,11 +34,11 @@ def cudnn(causal: bool, dropout: float = 0.0) -> Attend:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return scaled_dot_product_attention(q, k, v, None, dropout, causal, enable_gqa=q.shape[1] != k.shape[1])
 
-    return _heads_first(call)
+    return heads_first(call)
 
 
 def dense_sdpa(mask: sw.Mask) -> Attend:
-    return _heads_first(functools.partial(scaled_dot_product_attention, attn_mask=mask.to_dense()))
+    return heads_first(functools.partial(scaled_dot_product_attention, attn_mask=mask.to_dense()))
 
 
 def flex(sample: Sample) -> Attend:
@@ -58,4 +58,4 @@ def flex(sample: Sample) -> Attend:
         mask_mod=lambda b, h, i, j: rule(h, i, j),
     )
     compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
-    return _heads_first(functools.partial(compiled, block_mask=blocks))
+    return heads_first(functools.partial(compiled, block_mask=blocks))
