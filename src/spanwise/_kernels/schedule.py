@@ -18,6 +18,8 @@ def schedule_item(
     what they read stays in L2. The last to run are as many as give every SM a light item to end on.
     """
     leading = tl.minimum((batch_heads + (_LEADING_ITEMS - 1)) // batch_heads, lines)
+    # Among many short heads no line is an outlier, and running one apart would read its head from memory twice.
+    leading = tl.where(batch_heads >= 4 * lines, 0, leading)
     is_leading = item < leading * batch_heads
     rest = tl.maximum(item - leading * batch_heads, 0)
     last_first = tl.maximum(batch_heads - (lines + (_TRAILING_ITEMS - 1)) // lines, 0) // TOGETHER * TOGETHER
