@@ -21,6 +21,8 @@ HOMES = {SOURCE / "_runtime" / "torch_private.py", SOURCE / "_runtime" / "triton
 PUBLIC_TRITON = ("triton", "triton.language", "triton.runtime", "triton.tools.tensor_descriptor")
 # Those of NamedTuple, os, Paddle and Transformers.
 OF_OTHER_LIBRARIES = {"_asdict", "_fields", "_make", "_replace", "_exit", "_is_initialized", "_attn_implementation"}
+# What a model of Transformers declares of itself. Without it, no graph is captured by default.
+OF_OTHER_LIBRARIES |= {"_can_compile_fullgraph"}
 # vLLM's `AttentionLayer` protocol, which it offers to back ends.
 OF_OTHER_LIBRARIES |= {"_k_scale", "_v_scale"}
 
