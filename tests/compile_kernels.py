@@ -157,6 +157,8 @@ def main(target, backend, dtype, dim, v_dim, variant):
         mock.patch("spanwise.attention._triton._blocks._is_miscompiled", return_value=False).start()
     options = Options(0.1, 5.0 if "softcap" in chosen else None, 0.0, q.dtype, "deterministic" in chosen, None)
     problem, kernels = Problem(q, q, v, plan, options, target=target), load(backend)
+    if "dropout" in chosen:
+        problem = problem._replace(options=options._replace(dropout=0.1), seed=torch.tensor(0))
     if "alibi" in chosen:
         problem = problem._replace(alibi=Alibi(torch.zeros(1, 2, 1)))
     if variant in ("unaligned", "transposed"):

@@ -141,6 +141,23 @@ def test_dropout(setup, options):
     check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, **options)
 
 
+@over(HOPPER, HOPPER_64, *HOPPER_OTHERS)
+def test_hopper_drops_the_same_weights(setup):
+    mask, options = sw.masks.documents([[90, 150], [10, 200]], length=260), {"dropout": 0.3, "seed": -(2**40) + 7}
+    check(setup, *setup.inputs(260, batch=2, heads=4, kv_heads=2), mask, lse_loss=True, **options)
+    for q_len, k_len in ((3, 300), (200, 70)):
+        check(setup, *setup.inputs(q_len, k_len), causal=True, **options)
+
+
+@pytest.mark.slow_except("torch-")
+@over(TORCH, TRITON, HOPPER_64)
+def test_a_rate_near_1_overflows_no_weight(setup):
+    """Later keys score higher, which `hopper` meets with weights of up to 256 before it rescales."""
+    q, k, v = setup.inputs(300, heads=4)
+    q[..., 0], k[:, :128, :, 0], k[:, 128:, :, 0] = 4, 0, 9
+    check(setup, q / 4, k, v / 4, scale=0.5, dropout=0.998, seed=1, dout=setup.dout(300, heads=4) / 16)
+
+
 @pytest.mark.slow_except("torch-", "40-72")
 @over(
     *(

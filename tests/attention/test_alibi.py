@@ -49,9 +49,10 @@ def test_the_bias_follows_the_cap_whatever_the_scale(setup):
 
 
 @over(HOPPER)
-def test_a_batch_of_short_rows_keeps_its_slopes_in_parts(setup):
+def test_a_batch_of_short_rows_keeps_its_slopes_and_its_dropout_in_parts(setup):
     with mock.patch("spanwise.attention._hopper._passes._SHORT_SUM_ELEMENTS", 1):
-        check(setup, *setup.inputs(20, batch=3), alibi_slopes=alibi_slopes(3, 2, device=setup.device))
+        slopes = alibi_slopes(3, 2, device=setup.device)
+        check(setup, *setup.inputs(20, batch=3), alibi_slopes=slopes, dropout=0.3, seed=2)
 
 
 @pytest.mark.slow_except("torch-")

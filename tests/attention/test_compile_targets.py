@@ -15,6 +15,7 @@ from tests.compile_kernels import END, MLA_VARIANTS, TARGETS
 HELPERS = {"plain": {"_plan_keys", "_plan_rows", "_sort_lines", "_row_stats_kernel"}}
 HELPERS["everything"] = HELPERS["plain"] | {"_spread_kernel", "_collect_kernel"}
 FEW_QUERIES = {"few_queries_kernel", "combine_kernel"}
+DROPOUT = {"_dropout_tables_kernel"}
 SPLIT_KV = {"attend_kernel", "combine_kernel", "append_kernel"}
 ONE_PASS, WIDE = {"backward_kernel", "unpack_kernel"}, {"wide_backward_kernel", "dq_kernel"}
 
@@ -107,7 +108,7 @@ def compile_kernels():
 )
 def test_triton_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "triton", dtype, dim, v_dim, variant)
-    helpers = HELPERS[variant.split("+")[0]]
+    helpers = HELPERS[variant.split("+")[0]] | (DROPOUT if "everything" in variant else set())
     for_few = FEW_QUERIES if (dtype, variant) == ("bfloat16", "plain") else set()
     assert set(kernels) == helpers | {"forward_kernel", "dq_kernel", "dkv_kernel"} | for_few
     for name, kernel in kernels.items():
@@ -230,6 +231,7 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
         ("bfloat16", 96, 96, "plain+softcap", ONE_PASS),
         ("float16", 128, 128, "plain+deterministic", {"backward_kernel", "dq_kernel"}),
         ("bfloat16", 128, 128, "plain+alibi", ONE_PASS),
+        ("bfloat16", 128, 128, "plain+dropout", ONE_PASS),
         ("float16", 192, 128, "plain", WIDE),
         ("bfloat16", 256, 256, "plain+softcap", WIDE),
         ("bfloat16", 256, 256, "everything+softcap", WIDE),
@@ -237,8 +239,9 @@ def test_hopper_paged_kernels(compile_kernels, dim, variant, dtype):
 )
 def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
     kernels = compile_kernels("sm_90", "hopper", dtype, dim, v_dim, variant)
-    for_few = FEW_QUERIES if variant.startswith("plain") else set()
-    assert set(kernels) == HELPERS[variant.split("+")[0]] | {"forward_kernel"} | backward | for_few
+    for_few = FEW_QUERIES if variant.startswith("plain") and "dropout" not in variant else set()
+    helpers = HELPERS[variant.split("+")[0]] | (DROPOUT if "dropout" in variant else set())
+    assert set(kernels) == helpers | {"forward_kernel"} | backward | for_few
     assert all(kernels[name]["shared"] <= shared_bytes("sm_90") for name in for_few)
     for name in {"forward_kernel"} | backward - {"unpack_kernel"}:
         # The two staging buffers for dQ are outside Triton's count.

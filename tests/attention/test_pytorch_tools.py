@@ -102,10 +102,10 @@ def test_selective_checkpointing_saves_the_forward(setup, saves_attention, untra
     torch.testing.assert_close(got, with_gradients(layer, tensors))
 
 
-@over(TORCH, TRITON._replace(on="cuda"))
+@on_any_device
 def test_checkpointing_replays_dropout(setup):
     tensors = leaves(setup, 140)
-    call = functools.partial(sw.attention, dropout=0.5, backend=setup.backend)
+    call = functools.partial(sw.attention, dropout=0.5, deterministic=True, backend=setup.backend)
     torch.manual_seed(1)
     got = with_gradients(functools.partial(checkpoint, call, use_reentrant=False), tensors)
     torch.manual_seed(1)

@@ -53,9 +53,9 @@ def test_the_twelve_families(setup, strategy, family):
 
 
 @pytest.mark.slow_except("heads")
-@over(TRITON._replace(dim=24, v_dim=16))
+@over(TRITON._replace(dim=24, v_dim=16), HOPPER)
 @every_strategy
-def test_the_triton_kernels_with_dropout_and_softcap(setup, strategy):
+def test_the_kernels_with_dropout_and_softcap(setup, strategy):
     mask = sw.masks.documents([250, 20], device=setup.device)
     options = {"softcap": 3.0, "dropout": 0.25, "seed": 7, "sinks": setup.randn(2), "runner": replayed(2, strategy)}
     check(setup, *setup.inputs(270, kv_heads=1), mask, **options)

@@ -86,7 +86,7 @@ def _convert(modifiers, to, source):
         return lambda x: _narrow(x, to), "b16", [source]
     if source in ("f16", "bf16"):
         return lambda x: widen(x, source), to, ["b16"]
-    if (source == "f32" or modifiers not in ([], ["rn"])) and (modifiers, to) != (["rzi"], "s32"):
+    if (source == "f32" or modifiers not in ([], ["rn"])) and not (modifiers == ["rzi"] and to in ("s32", "u32")):
         raise NotImplementedError
     return lambda x: x.astype(TYPES[to]), to, [source]
 

@@ -46,7 +46,7 @@ def forgetful():
         (H100, {"dim": 128, "v_dim": 512}, "triton", "up to 256, not 128 with 512"),
         (H100, {"dim": 512, "dtype": torch.float32}, "torch", "float32"),
         (H100, {"v_dim": 4}, "triton", "4 for v"),
-        (H100, {"features": ("dropout",)}, "triton", "dropout"),
+        (H100, {"features": ("dropout",)}, "hopper", None),
         (A100, {}, "triton", "sm_90"),
         (Target("hip", "gfx942"), {}, "triton", "gfx942"),
     ],

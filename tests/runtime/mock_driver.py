@@ -157,7 +157,8 @@ def others(inputs, mask):
     for dout in (q, odd, q[:1, :1, :1, :1].expand_as(q)):
         yield from torch.autograd.grad(sw.attention(leaf, q, q, mask, backend="hopper"), leaf, dout)
     for x in (q, odd, wide[..., 8:72]):
-        yield sw.attention(x, x, x, dropout=0.5, seed=table[0, 0], backend="triton")
+        for backend in ("triton", "hopper"):
+            yield sw.attention(x, x, x, dropout=0.5, seed=table[0, 0], backend=backend)
     yield sw.attention(odd, q, q, mask, backend="hopper")
     yield from torch.autograd.grad(sw.attention(leaf, q, q, causal=True, backend="hopper"), leaf, q)
     yield from sw.mla_decode(cache[:2, :3].transpose(1, 2), cache, table, table[:, 0], scale=1.0, backend="hopper")

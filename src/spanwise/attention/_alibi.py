@@ -9,8 +9,8 @@ from torch import Tensor
 
 from spanwise._kernels.scores import Scoring, add_bias, scoring_of
 from spanwise.attention._problem import Problem, alibi_terms
-from spanwise.attention._sizes import Sizes
-from spanwise.masks._plan_reader import TILE, tile_count
+from spanwise.attention._sizes import Sizes, table_offset
+from spanwise.masks._plan_reader import TILE
 
 
 class Tables(NamedTuple):
@@ -32,16 +32,13 @@ def scoring_for(problem: Problem) -> Scoring:
 
 
 @triton.jit
-def alibi_offset(sizes: Sizes, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
-    """Where a head's rows begin among the slopes."""
-    return (batch.to(tl.int64) * sizes.heads + head) * (tile_count(sizes.q_len) * TILE)
-
-
-@triton.jit
-def with_alibi(scores: tl.tensor, scoring: Scoring, offset: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Takes what `modify` returned, the `alibi_offset` of its head, and its indices. A row of -1 gets any bias."""
+def with_alibi(
+    scores: tl.tensor, scoring: Scoring, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """Takes what `modify` returned, and its indices, which broadcast. A row of -1 gets any bias."""
     if scoring.alibi is not None:
         tables, rows = scoring.alibi, tl.maximum(rows, 0)
         distances = tl.load(tables.rows + rows) - tl.load(tables.keys + keys)
-        scores = add_bias(scores, scoring, tl.load(tables.slopes + offset + rows), distances)
+        slopes = tl.load(tables.slopes + table_offset(batch_head, sizes.q_len) + rows)
+        scores = add_bias(scores, scoring, slopes, distances)
     return scores

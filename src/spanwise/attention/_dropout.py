@@ -1,4 +1,4 @@
-"""Dropout's counter-based generator, in plain PyTorch. `_triton/_scores.py` computes the same bits in a kernel.
+"""Dropout's counter-based generator, in plain PyTorch. `_dropout_kernels.py` computes the same bits.
 
 A weight's number is a hash of the seed, batch, head, row and key alone, so it does not depend on tiles or back ends.
 Every value is a 32-bit word, and arithmetic wraps.
@@ -15,7 +15,7 @@ BITS = 24
 
 def threshold(dropout: float) -> int:
     """A weight is kept if its number, of `BITS` bits, is at least this."""
-    return round(dropout * 2**BITS)
+    return min(round(dropout * 2**BITS), 2**BITS - 1)
 
 
 def _shifted(x: Tensor, bits: int) -> Tensor:

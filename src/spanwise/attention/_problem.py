@@ -53,6 +53,8 @@ class Problem(NamedTuple):
     """Stands in for a plan with no spans. A forward may do without one; all else gets it from `planned`."""
     alibi: Alibi | None = None
     """That of the whole, if there is an origin."""
+    first_entry: int = 0
+    """Where its batch begins in the whole's, by which dropout draws. Only `hopper` cuts a batch."""
 
     @property
     def uses_origin(self) -> bool:

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from spanwise.attention._problem import Problem
-from spanwise.masks._plan_reader import Plane, open_plane
+from spanwise.masks._plan_reader import TILE, Plane, open_plane, tile_count
 
 
 class Sizes(NamedTuple):
@@ -27,6 +27,12 @@ def sizes_of(problem: Problem) -> Sizes:
     _, k_len, kv_heads, _ = problem.k.shape
     mask_batch, mask_heads, _ = problem.plan.data.shape
     return Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, problem.plan.span_count)
+
+
+@triton.jit
+def table_offset(batch_head: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """Where a head's tokens begin in a table of [batch, heads, `length` in whole tiles]."""
+    return batch_head.to(tl.int64) * (tile_count(length) * TILE)
 
 
 @triton.jit

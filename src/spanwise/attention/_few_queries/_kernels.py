@@ -7,7 +7,7 @@ from spanwise._kernels.blocks import Strided, load_tokens, padded_dim
 from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, finite_or_zero, start_softmax
-from spanwise.attention._alibi import alibi_offset, with_alibi
+from spanwise.attention._alibi import with_alibi
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, next_run
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, keys_seen, read_line, spans_at
@@ -123,7 +123,7 @@ def few_queries_kernel(
     starts = entry * q_in.batch_stride + tokens * q_in.token_stride + own_heads * q_in.head_stride
     queries = tl.load(q + starts[:, None] + dims, exists[:, None] & (dims < DIM), 0.0)
 
-    softmax, offsets = start_softmax(ROWS, padded_dim(V_DIM)), alibi_offset(sizes, entry, own_heads)[:, None]
+    softmax, batch_heads = start_softmax(ROWS, padded_dim(V_DIM)), (entry * heads + own_heads)[:, None]
     for slot_start in range(0, tl.maximum(plane.span_tiles, 1), plane.key_tiles):
         for base in range(first_key, end_key, SCAN * TILE):
             kinds = _live_tiles(plane, rule, slot_start, base, end_key)
@@ -132,7 +132,8 @@ def few_queries_kernel(
                 for first in range(base + start * TILE, tl.minimum(base + stop * TILE, end_key), KEYS):
                     scores = tl.dot(queries, tl.trans(load_tokens(k_in, entry, kv_head, first, k_len, KEYS, DIM)))
                     keys = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-                    scores = with_alibi(modify(scores, scoring), scoring, offsets, seeing[:, None], keys[None, :])
+                    scores = modify(scores, scoring)
+                    scores = with_alibi(scores, scoring, sizes, batch_heads, seeing[:, None], keys[None, :])
                     scores = tl.where(_is_visible(plane, rule, slot_start, seeing, keys), scores, -INF)
                     softmax, weights = add_scores(softmax, scores, scoring.factor)
                     values = load_tokens(v_in, entry, kv_head, first, k_len, KEYS, V_DIM)

@@ -9,4 +9,4 @@ def refusal(target: Target, needs: Needs) -> str | None:
         return reason
     if needs.dim % 8 or needs.v_dim % 8 or max(needs.dim, needs.v_dim) > 256:
         return f"it takes head dims that are multiples of 8, up to 256, not {needs.dim} with {needs.v_dim} for v"
-    return "it does not support dropout" if "dropout" in needs.features else None
+    return None

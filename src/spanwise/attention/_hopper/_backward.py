@@ -21,14 +21,23 @@ from spanwise._runtime.triton_private import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from spanwise.attention._dropout_kernels import Dropout
 from spanwise.attention._hopper._dq_sum import DQ_BLOCK, add_block, reserve_staging, wait_for_blocks
 from spanwise.attention._hopper._key_gradients import Outlet, write
 from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._scoring import corner_of, guard, weigh
+from spanwise.attention._hopper._scoring import boost, corner_of, drop, guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane
+
+
+class Keys(NamedTuple):
+    """Those that a worker owns."""
+
+    plane: Plane
+    sizes: Sizes
+    first: gl.tensor
 
 
 class ForDq(NamedTuple):
@@ -72,9 +81,9 @@ def _step(
     dv: gl.tensor,
     owed: gl.tensor,
     staging: gl.tensor,
-    plane: Plane,
-    first_key: gl.tensor,
+    keys: Keys,
     scoring: Scoring,
+    dropout: Dropout,
     WORKER: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
     """One tile of rows: (dk, dv, its visit, its number). `owed` is where the last step's dQ goes, if there was one."""
@@ -82,14 +91,19 @@ def _step(
     slot = shared.rows.take(step)
     q, dout = shared.q.index(slot), shared.dout.index(slot)
     visit, number = shared.rows.metadata(slot, 0), shared.rows.metadata(slot, 1)
-    lse, dprobs = _by_column(shared.lse.index(slot)), _negated(_by_column(shared.delta.index(slot)))
+    lse = _by_column(shared.lse.index(slot))
+    if dropout is None:
+        dprobs = _negated(_by_column(shared.delta.index(slot)))
+    else:
+        dprobs = gl.zeros([PART, ROWS], gl.float32, accumulator(ROWS))
     scores = start_product(only_tile(shared.k, step).slice(WORKER * PART, PART), q.permute((1, 0)))
     v = only_tile(shared.v, step).slice(WORKER * PART, PART)
-    dprobs = warpgroup_mma(v, dout.permute((1, 0)), dprobs, is_async=True)  # less delta, which it starts from
-    corner = corner_of(number, tile_of(visit), first_key, ROWS)
+    # Without dropout it starts from -delta, which saves a subtraction.
+    dprobs = warpgroup_mma(v, dout.permute((1, 0)), dprobs, use_acc=dropout is None, is_async=True)
+    corner = corner_of(keys.sizes, number, tile_of(visit), keys.first, ROWS)
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
-        visible = visible_rows(plane, first_key, tile_of(visit) * ROWS, ROWS)
+        visible = visible_rows(keys.plane, keys.first, tile_of(visit) * ROWS, ROWS)
         probs, slopes = weigh(warpgroup_mma_wait(1, deps=[scores]), lse, scoring, corner, True)
         probs = zero_hidden_rows(probs, visible)
         slopes = probs if scoring.squash is None else zero_hidden_rows(slopes, visible)
@@ -98,6 +112,10 @@ def _step(
     dprobs = warpgroup_mma_wait(0, deps=[dprobs])
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
+    if dropout is not None:
+        # The compiler finds that the two share their random numbers.
+        probs, dprobs = drop(probs, dropout, corner, True), boost(drop(dprobs, dropout, corner, True), dropout)
+        dprobs -= _by_column(shared.delta.index(slot))
     dscores = as_operand(narrow(slopes * dprobs, q.dtype), q)
     probs = as_operand(narrow(probs, q.dtype), dout)
 
@@ -138,6 +156,7 @@ def _work(
     sizes: Sizes,
     scale: gl.tensor,
     scoring: Scoring,
+    dropout: Dropout,
     WORKER: gl.constexpr,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
@@ -149,15 +168,14 @@ def _work(
     while key_tile >= 0:
         plane = plane_of(plan, sizes, shared.items.metadata(0, 1), shared.items.metadata(0, 2))
         first_key = key_tile * TILE + WORKER * PART
+        keys = Keys(plane, sizes, first_key)
         dk = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
         dv = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
-        dk, dv, visit, number = _step(shared, for_dq, step, dk, dv, None, staging, plane, first_key, scoring, WORKER)
+        dk, dv, visit, number = _step(shared, for_dq, step, dk, dv, None, staging, keys, scoring, dropout, WORKER)
         while not is_last(visit):
             step += 1
             owed = None if for_dq is None else _dq_block(for_dq, number, WORKER)
-            dk, dv, visit, number = _step(
-                shared, for_dq, step, dk, dv, owed, staging, plane, first_key, scoring, WORKER
-            )
+            dk, dv, visit, number = _step(shared, for_dq, step, dk, dv, owed, staging, keys, scoring, dropout, WORKER)
         if for_dq is not None:
             dq = warpgroup_mma_wait(0, deps=[_start_dq(shared, for_dq, step, WORKER)])
         batch, head = shared.items.metadata(0, 1), shared.items.metadata(0, 2)
@@ -165,7 +183,7 @@ def _work(
         if for_dq is not None:
             add_block(_dq_block(for_dq, number, WORKER), dq, staging)
         write(outlets[0], dk * scale, sizes, batch, head, first_key, DIM, V_DIM)
-        write(outlets[1], dv, sizes, batch, head, first_key, V_DIM, DIM)
+        write(outlets[1], boost(dv, dropout), sizes, batch, head, first_key, V_DIM, DIM)
         turn += 1
         step += 1
         key_tile = shared.items.metadata(shared.items.take(turn), 0)
@@ -197,6 +215,7 @@ def backward_kernel(
     heads_per_item: gl.int32,
     scale: gl.float32,
     scoring: Scoring,
+    dropout: Dropout,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
 ) -> None:
@@ -216,8 +235,8 @@ def backward_kernel(
     pdl_wait()
     gl.warp_specialize(
         [
-            (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, 0, DIM, V_DIM)),
-            (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, 1, DIM, V_DIM)),
+            (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, dropout, 0, DIM, V_DIM)),
+            (_work, (shared, for_dq, outlets, plan, sizes, scale, scoring, dropout, 1, DIM, V_DIM)),
             (load, (shared, sources, plan, sizes, claimed, heads_per_item)),
         ],
         [4, 1],

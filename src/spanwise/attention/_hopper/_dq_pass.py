@@ -8,10 +8,10 @@ from spanwise._kernels.hopper.wgmma import PART, accumulator, add_product, by_ro
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
-from spanwise.attention._alibi import alibi_offset
+from spanwise.attention._dropout_kernels import Dropout
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
-from spanwise.attention._hopper._scoring import Corner, guard, weigh
+from spanwise.attention._hopper._scoring import Corner, boost, drop, guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
@@ -20,7 +20,8 @@ from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept, tile_count
 class Rows(NamedTuple):
     first_row: gl.tensor
     """The first of a worker's rows."""
-    alibi_offset: gl.tensor
+    sizes: Sizes
+    batch_head: gl.tensor
     lse: gl.tensor
     delta: gl.tensor
     """Both [64, 1], from `row_stats`."""
@@ -28,7 +29,14 @@ class Rows(NamedTuple):
 
 @gluon.jit
 def _step(
-    shared: Shared, step: gl.tensor, dq: gl.tensor, rows: Rows, plane: Plane, scoring: Scoring, WORKER: gl.constexpr
+    shared: Shared,
+    step: gl.tensor,
+    dq: gl.tensor,
+    rows: Rows,
+    plane: Plane,
+    scoring: Scoring,
+    dropout: Dropout,
+    WORKER: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """One tile of keys: (dq, its visit)."""
     slot = shared.keys.take(step)
@@ -36,7 +44,7 @@ def _step(
     scores = start_product(only_tile(shared.q, step).slice(WORKER * PART, PART), k.permute((1, 0)))
     v = shared.v.index(shared.vals.take(step))
     dprobs = start_product(only_tile(shared.dout, step).slice(WORKER * PART, PART), v.permute((1, 0)))
-    corner = Corner(rows.alibi_offset, rows.first_row, tile_of(visit) * k.shape[0])
+    corner = Corner(rows.sizes, rows.batch_head, rows.first_row, tile_of(visit) * k.shape[0])
     # Each arm holds the exponentials. In straight-line code ptxas lifts the next wait above them.
     if is_masked(visit):
         spans = first_spans(plane, tile_of(visit), None, k.shape[0])
@@ -49,6 +57,7 @@ def _step(
     shared.vals.release(shared.vals.slot(step))
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
+    dprobs = boost(drop(dprobs, dropout, corner, False), dropout)
     dq = add_product(dq, slopes * (dprobs - rows.delta), k)
     shared.keys.release(slot)
     return dq, visit
@@ -63,6 +72,7 @@ def _work(
     sizes: Sizes,
     scale: gl.tensor,
     scoring: Scoring,
+    dropout: Dropout,
     WORKER: gl.constexpr,
     DIM: gl.constexpr,
 ) -> None:
@@ -76,10 +86,10 @@ def _work(
         indices = first_row + gl.arange(0, PART, gl.SliceLayout(1, accumulator(shared.k.shape[1])))
         own_stats = stats + 2 * (batch.to(gl.int64) * sizes.heads + head) * padded_len + indices
         lse, delta = gl.load(own_stats)[:, None], gl.load(own_stats + padded_len)[:, None]
-        rows = Rows(first_row, alibi_offset(sizes, batch, head), lse, delta)
+        rows = Rows(first_row, sizes, batch * sizes.heads + head, lse, delta)
         dq, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
         while not is_last(visit):
-            dq, visit = _step(shared, step, dq, rows, plane, scoring, WORKER)
+            dq, visit = _step(shared, step, dq, rows, plane, scoring, dropout, WORKER)
             step += 1
         shared.items.release(0)
         dq = gl.where(by_row(is_kept(plane, indices), dq)[:, None], dq * scale, 0.0)
@@ -112,6 +122,7 @@ def dq_kernel(
     span_count: gl.int32,
     scale: gl.float32,
     scoring: Scoring,
+    dropout: Dropout,
     DIM: gl.constexpr,
 ) -> None:
     """`dq` is contiguous. If it is float32 it holds the sum over earlier stages, and is added to."""
@@ -122,8 +133,8 @@ def dq_kernel(
     pdl_wait()
     gl.warp_specialize(
         [
-            (_work, (shared, stats, dq, plan, sizes, scale, scoring, 0, DIM)),
-            (_work, (shared, stats, dq, plan, sizes, scale, scoring, 1, DIM)),
+            (_work, (shared, stats, dq, plan, sizes, scale, scoring, dropout, 0, DIM)),
+            (_work, (shared, stats, dq, plan, sizes, scale, scoring, dropout, 1, DIM)),
             (load, (shared, sources, plan, rule, sizes, claimed, dq.dtype.element_ty == gl.float32)),
         ],
         [4, 1],

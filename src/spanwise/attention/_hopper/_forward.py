@@ -27,22 +27,28 @@ from spanwise._runtime.triton_private import (
     tma_store_wait,
     warpgroup_mma_wait,
 )
-from spanwise.attention._alibi import alibi_offset
+from spanwise.attention._dropout_kernels import Dropout
 from spanwise.attention._hopper._masking import first_spans, hide_keys, visible_keys
 from spanwise.attention._hopper._row_loader import Shared, Sources, allocate, load
-from spanwise.attention._hopper._scoring import Corner, score
+from spanwise.attention._hopper._scoring import Corner, boost, drop, score
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import TILE, Plane, Rule, is_kept
 
 
 class Visibility(NamedTuple):
-    """Which keys a worker's rows see, and where their ALiBi slopes are."""
+    """Which keys a worker's rows see, and whose rows they are."""
 
     plane: Plane
     rule: Rule
     first_row: gl.tensor
-    alibi_offset: gl.tensor
+    sizes: Sizes
+    batch_head: gl.tensor
+
+
+@gluon.jit
+def _corner(shared: Shared, visibility: Visibility, visit: gl.tensor) -> Corner:
+    return Corner(visibility.sizes, visibility.batch_head, visibility.first_row, tile_of(visit) * shared.k.shape[1])
 
 
 @gluon.jit
@@ -81,7 +87,7 @@ def _update(
     BEHIND: gl.constexpr,
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """Waits for a tile's scores, with BEHIND later products still running, and takes their softmax."""
-    corner = Corner(visibility.alibi_offset, visibility.first_row, tile_of(visit) * shared.k.shape[1])
+    corner = _corner(shared, visibility, visit)
     # Each arm holds the whole softmax. In straight-line code ptxas lifts the next wait above it.
     if is_masked(visit):
         visible = visible_keys(
@@ -102,7 +108,7 @@ def _start_values(shared: Shared, step: gl.tensor, words: gl.tensor, out: gl.ten
 
 @gluon.jit
 def _attend(
-    shared: Shared, q: gl.tensor, step: gl.tensor, visibility: Visibility, scoring: Scoring
+    shared: Shared, q: gl.tensor, step: gl.tensor, visibility: Visibility, scoring: Scoring, dropout: Dropout
 ) -> tuple[Softmax, gl.tensor, gl.tensor]:
     """One item: (softmax, weighted sum of values, next step). A tile's softmax hides behind its forerunner's values."""
     WIDTH: gl.constexpr = shared.v.shape[2]
@@ -110,8 +116,8 @@ def _attend(
     out = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH))
 
     scores, visit, spans = _start_scores(shared, q, step, visibility)
-    softmax, weights, _decay = _update(softmax, shared, step, scores, visit, spans, visibility, scoring, BEHIND=0)
-    words = narrow(weights, q.dtype)
+    softmax, weights, _ = _update(softmax, shared, step, scores, visit, spans, visibility, scoring, BEHIND=0)
+    words = narrow(drop(weights, dropout, _corner(shared, visibility, visit), False), q.dtype)
     while not is_last(visit):
         scores, visit, spans = _start_scores(shared, q, step + 1, visibility)
         pending = _start_values(shared, step, words, out)
@@ -119,7 +125,7 @@ def _attend(
             softmax, shared, step + 1, scores, visit, spans, visibility, scoring, BEHIND=1
         )
         out = finish_values(shared.vals, step, pending)
-        words = narrow(weights, q.dtype)
+        words = narrow(drop(weights, dropout, _corner(shared, visibility, visit), False), q.dtype)
         out = rescale_rows(out, rescale)
         step += 1
     return softmax, finish_values(shared.vals, step, _start_values(shared, step, words, out)), step + 1
@@ -128,14 +134,12 @@ def _attend(
 @gluon.jit
 def _work(
     shared: Shared,
-    out: tensor_descriptor,
-    staging: gl.shared_memory_descriptor,
-    lse: gl.tensor,
-    sinks: gl.tensor,
+    outputs: gl.tuple,
     plan: gl.tensor,
     rule: Rule,
     sizes: Sizes,
     scoring: Scoring,
+    dropout: Dropout,
     WORKER: gl.constexpr,
     V_DIM: gl.constexpr,
     SINKS: gl.constexpr,
@@ -144,6 +148,7 @@ def _work(
 ) -> None:
     SCORES: gl.constexpr = accumulator(shared.k.shape[1])
     IS_WIDEST: gl.constexpr = shared.v.shape[2] == 256
+    out, staging, lse, sinks = outputs
     turn, step = 0, 0
     row_tile = shared.items.metadata(shared.items.take(turn), 0)
     while row_tile >= 0:
@@ -163,8 +168,8 @@ def _work(
             kept = is_kept(plane, rows)
         sink = gl.load(sinks + head) if SINKS else -INF
 
-        visibility = Visibility(plane, rule, first_row, alibi_offset(sizes, batch, head))
-        softmax, values, step = _attend(shared, q, step, visibility, scoring)
+        visibility = Visibility(plane, rule, first_row, sizes, batch * sizes.heads + head)
+        softmax, values, step = _attend(shared, q, step, visibility, scoring, dropout)
         if IS_WIDEST:
             shared.items.release(0)
 
@@ -173,7 +178,7 @@ def _work(
         row_sum = gl.convert_layout(gl.sum(softmax.row_sums, 1), rows.type.layout, assert_trivial=True)
         is_seeing = kept & (row_sum != 0)
         own, earlier, new_lse = close_rows(softmax.row_max, row_sum, is_seeing, sink, earlier_lse)
-        values = scale_rows(gl.where(by_row(is_seeing, values)[:, None], values, 0.0), own)
+        values = scale_rows(gl.where(by_row(is_seeing, values)[:, None], values, 0.0), boost(own, dropout))
         if FLOAT32:
             at, exists = locate(values, batch, head, first_row, sizes.q_len, sizes.heads, V_DIM, V_DIM)
             if RESUME:
@@ -211,6 +216,7 @@ def forward_kernel(
     span_count: gl.int32,
     lead: gl.int32,
     scoring: Scoring,
+    dropout: Dropout,
     V_DIM: gl.constexpr,
     SINKS: gl.constexpr,
     FLOAT32: gl.constexpr,
@@ -222,12 +228,13 @@ def forward_kernel(
     shared = allocate(sources)
     # Where no store passes through it, the compiler drops it.
     staging = gl.allocate_shared_memory(q.dtype, [WORKERS, PART, v.block_shape[3]], shared.q.layout)
+    outputs = (out, staging, lse, sinks)
     fence_async_shared()
     pdl_wait()
     gl.warp_specialize(
         [
-            (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 0, V_DIM, SINKS, FLOAT32, RESUME)),
-            (_work, (shared, out, staging, lse, sinks, plan, rule, sizes, scoring, 1, V_DIM, SINKS, FLOAT32, RESUME)),
+            (_work, (shared, outputs, plan, rule, sizes, scoring, dropout, 0, V_DIM, SINKS, FLOAT32, RESUME)),
+            (_work, (shared, outputs, plan, rule, sizes, scoring, dropout, 1, V_DIM, SINKS, FLOAT32, RESUME)),
             (load, (shared, sources, plan, rule, sizes, claimed, RESUME)),
         ],
         [4, 1],

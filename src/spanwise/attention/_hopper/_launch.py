@@ -12,6 +12,7 @@ from spanwise._kernels.hopper.tma import describe, readable
 from spanwise._runtime.launcher import Launcher, Tiled
 from spanwise._runtime.triton_private import gl
 from spanwise.attention._alibi import scoring_for
+from spanwise.attention._dropout_kernels import dropout_for
 from spanwise.attention._hopper._backward import backward_kernel
 from spanwise.attention._hopper._dq_pass import dq_kernel
 from spanwise.attention._hopper._dq_sum import unpack_kernel
@@ -86,7 +87,8 @@ def forward(problem: Problem, result: Partial, sinks: Tensor | None, resume: boo
         grid,
         *_describe_inputs(problem, TILE),
         result.out if is_float32 or v_width == 256 else describe(result.out, TILE // 2, v_width),
-        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead, scoring_for(problem)),
+        *(result.lse, result.lse if sinks is None else sinks, *schedule, problem.lead),
+        *(scoring_for(problem), dropout_for(problem)),
         *(problem.v.shape[3], sinks is not None, is_float32, resume),
         **_OPTIONS,
     )
@@ -131,15 +133,15 @@ def key_pass(
         *_describe_inputs(problem, rows, dout),
         Tiled(stats, (stats.numel(),), (1,), (rows,), swizzle=0),
         *(*for_dq, *outlets, mode.value, *schedule, together),
-        *(problem.options.scale, scoring_for(problem), dk.shape[3], dv.shape[3]),
+        *(problem.options.scale, scoring_for(problem), dropout_for(problem), dk.shape[3], dv.shape[3]),
         **_OPTIONS,
     )
 
 
 def dq_pass(problem: Problem, dout: Tensor, stats: Tensor, dq: Tensor) -> None:
     grid, schedule = _schedule(problem, _row_items(problem))
-    inputs, scoring = _describe_inputs(problem, TILE, dout), scoring_for(problem)
-    _dq(grid, *inputs, stats, dq, *schedule, problem.options.scale, scoring, dq.shape[3], **_OPTIONS)
+    inputs, scoring = _describe_inputs(problem, TILE, dout), (scoring_for(problem), dropout_for(problem))
+    _dq(grid, *inputs, stats, dq, *schedule, problem.options.scale, *scoring, dq.shape[3], **_OPTIONS)
 
 
 def unpack(dq_sum: Tensor, dq: Tensor, scale: float) -> None:

@@ -20,7 +20,7 @@ _SHORT_SUM_ELEMENTS = 2**27
 def forward(problem: Problem, result: Partial, sinks: Tensor | None, *, resume: bool = False) -> None:
     if not (has_aligned_rows(problem.q) and has_aligned_rows(problem.k) and has_aligned_rows(problem.v)):
         problem = launch.with_readable_inputs(problem)
-    if resume:
+    if resume or problem.options.dropout:
         launch.forward(problem, result, sinks, resume, only_build=False)
     else:
         _few_queries.forward_by(launch.forward, problem, result, sinks)
@@ -88,7 +88,7 @@ def backward(problem: Problem, result: Partial, dout: Tensor, dlse: Tensor | Non
         plan = problem.plan if len(problem.plan.data) == 1 else problem.plan.with_data(problem.plan.data[part])
         upstream = (dout[part], None if dlse is None else dlse[part])
         alibi = problem.alibi and problem.alibi._replace(slopes=problem.alibi.slopes.expand(batch, -1, -1)[part])
-        entries = problem._replace(q=q, k=k, v=v, plan=plan, alibi=alibi)
+        entries = problem._replace(q=q, k=k, v=v, plan=plan, alibi=alibi, first_entry=first)
         deltas.append(_backward(entries, Partial(out, lse), *upstream, Gradients(dq, dk, dv)).clone())
     return torch.cat(deltas)
 

@@ -11,10 +11,11 @@ from spanwise._kernels.hopper.wgmma import PART, accumulator, add_product, only_
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.scores import Scoring
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon, tensor_descriptor, warpgroup_mma_wait
+from spanwise.attention._dropout_kernels import Dropout
 from spanwise.attention._hopper._key_gradients import ADD, Outlet, write
 from spanwise.attention._hopper._key_loader import Shared, Sources, allocate, load
 from spanwise.attention._hopper._masking import visible_rows, zero_hidden_rows
-from spanwise.attention._hopper._scoring import corner_of, guard, weigh
+from spanwise.attention._hopper._scoring import boost, corner_of, drop, guard, weigh
 from spanwise.attention._hopper._visits import is_last, is_masked, tile_of
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.masks._plan_reader import Plane
@@ -40,13 +41,15 @@ def _add_dv(
     step: gl.tensor,
     dv: gl.tensor,
     plane: Plane,
+    sizes: Sizes,
     first_key: gl.tensor,
     scoring: Scoring,
+    dropout: Dropout,
 ) -> tuple[gl.tensor, gl.tensor]:
     slot = shared.rows.take(step)
     scores = start_product(only_tile(shared.k, step), shared.q.index(slot).permute((1, 0)))
     visit, lse = shared.rows.metadata(slot, 0), shared.lse.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
-    corner = corner_of(shared.rows.metadata(slot, 1), tile_of(visit), first_key, PART)
+    corner = corner_of(sizes, shared.rows.metadata(slot, 1), tile_of(visit), first_key, PART)
     if is_masked(visit):
         visible = visible_rows(plane, first_key, tile_of(visit) * PART, PART)
         probs, slopes = weigh(warpgroup_mma_wait(0, deps=[scores]), lse[None, :], scoring, corner, True)
@@ -56,13 +59,21 @@ def _add_dv(
     place = handover.pipeline.reserve(step)
     handover.slopes.index(place).store(slopes)
     handover.pipeline.post(place)
-    dv = add_product(dv, probs, shared.dout.index(slot))
+    dv = add_product(dv, drop(probs, dropout, corner, True), shared.dout.index(slot))
     _release_rows(shared, slot)
     return dv, visit
 
 
 @gluon.jit
-def _add_dk(shared: Shared, handover: Handover, step: gl.tensor, dk: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _add_dk(
+    shared: Shared,
+    handover: Handover,
+    step: gl.tensor,
+    dk: gl.tensor,
+    sizes: Sizes,
+    first_key: gl.tensor,
+    dropout: Dropout,
+) -> tuple[gl.tensor, gl.tensor]:
     slot = shared.rows.take(step)
     dprobs = start_product(only_tile(shared.v, step), shared.dout.index(slot).permute((1, 0)))
     visit, delta = shared.rows.metadata(slot, 0), shared.delta.index(slot).load(gl.SliceLayout(0, accumulator(PART)))
@@ -72,6 +83,8 @@ def _add_dk(shared: Shared, handover: Handover, step: gl.tensor, dk: gl.tensor) 
     handover.pipeline.release(place)
     if is_masked(visit):
         dprobs = guard(dprobs, slopes)
+    corner = corner_of(sizes, shared.rows.metadata(slot, 1), tile_of(visit), first_key, PART)
+    dprobs = boost(drop(dprobs, dropout, corner, True), dropout)
     dk = add_product(dk, slopes * (dprobs - delta[None, :]), shared.q.index(slot))
     _release_rows(shared, slot)
     return dk, visit
@@ -86,6 +99,7 @@ def _work(
     sizes: Sizes,
     scale: gl.tensor,
     scoring: Scoring,
+    dropout: Dropout,
     FOR_DV: gl.constexpr,
     DIM: gl.constexpr,
     OTHER_DIM: gl.constexpr,
@@ -99,12 +113,13 @@ def _work(
         gradient, visit = gl.zeros([PART, WIDTH], gl.float32, accumulator(WIDTH)), 0
         while not is_last(visit):
             if FOR_DV:
-                gradient, visit = _add_dv(shared, handover, step, gradient, plane, first_key, scoring)
+                gradient, visit = _add_dv(shared, handover, step, gradient, plane, sizes, first_key, scoring, dropout)
             else:
-                gradient, visit = _add_dk(shared, handover, step, gradient)
+                gradient, visit = _add_dk(shared, handover, step, gradient, sizes, first_key, dropout)
             step += 1
         shared.items.release(0)
-        write(outlet, gradient if FOR_DV else gradient * scale, sizes, batch, head, first_key, DIM, OTHER_DIM)
+        gradient = boost(gradient, dropout) if FOR_DV else gradient * scale
+        write(outlet, gradient, sizes, batch, head, first_key, DIM, OTHER_DIM)
         turn += 1
         first_key = shared.items.metadata(shared.items.take(turn), 0) * PART
 
@@ -132,6 +147,7 @@ def wide_backward_kernel(
     heads_per_item: gl.int32,
     scale: gl.float32,
     scoring: Scoring,
+    dropout: Dropout,
     DIM: gl.constexpr,
     V_DIM: gl.constexpr,
 ) -> None:
@@ -143,12 +159,13 @@ def wide_backward_kernel(
     slopes = gl.allocate_shared_memory(gl.float32, [2, PART, PART], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
     handover = Handover(open_pipeline(2, READERS=1), slopes)
     stored_heads = gl.where(mode == ADD, kv_heads, heads // heads_per_item)
+    for_dv, for_dk = Outlet(dv, mode, stored_heads), Outlet(dk, mode, stored_heads)
     fence_async_shared()
     pdl_wait()
     gl.warp_specialize(
         [
-            (_work, (shared, handover, Outlet(dv, mode, stored_heads), plan, sizes, scale, scoring, True, V_DIM, DIM)),
-            (_work, (shared, handover, Outlet(dk, mode, stored_heads), plan, sizes, scale, scoring, False, DIM, V_DIM)),
+            (_work, (shared, handover, for_dv, plan, sizes, scale, scoring, dropout, True, V_DIM, DIM)),
+            (_work, (shared, handover, for_dk, plan, sizes, scale, scoring, dropout, False, DIM, V_DIM)),
             (load, (shared, sources, plan, sizes, claimed, heads_per_item)),
         ],
         [4, 1],

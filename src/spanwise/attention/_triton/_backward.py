@@ -8,9 +8,9 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
 from spanwise._kernels.scores import Scoring, modify, times_slope
 from spanwise._kernels.softmax import INF
-from spanwise.attention._alibi import alibi_offset, with_alibi
+from spanwise.attention._alibi import with_alibi
+from spanwise.attention._dropout_kernels import Dropout, survives
 from spanwise.attention._sizes import Sizes, plane_of
-from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import (
     DEAD,
@@ -48,9 +48,7 @@ def _probabilities(
     if visible is not None and scoring.squash is not None:
         dots = tl.where(visible, dots, 0.0)
     scores = modify(dots, scoring)
-    exponents = (
-        with_alibi(scores, scoring, alibi_offset(at.sizes, at.batch, at.head), rows, keys) * scoring.factor - lse
-    )
+    exponents = with_alibi(scores, scoring, at.sizes, at.batch_head, rows, keys) * scoring.factor - lse
     if visible is not None:
         exponents = tl.where(visible, exponents, -INF)
     probs = tl.exp2(exponents)
@@ -86,8 +84,8 @@ def _dq_run(
         visible = is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows) if IS_MASKED else None
         _, sloped = _probabilities(inputs.scoring, at, product(q, tl.trans(k), None), rows, keys, lse, visible)
         dprobs = product(dout, tl.trans(v), None)
-        if inputs.dropout.seed is not None:
-            dprobs *= dropout_factors(inputs.dropout, at.dropout_key, rows, keys)
+        if inputs.dropout is not None:
+            dprobs *= tl.where(survives(inputs.dropout, at.sizes, at.batch_head, rows, keys), inputs.dropout.boost, 0.0)
         dq = product(_dscores(sloped, dprobs, delta, visible), k, dq)
     return dq
 
@@ -122,7 +120,7 @@ def dq_kernel(
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     position, offset, entry, head = find_work(q_len, batch, heads, HELD)
     plane = plane_of(plan, sizes, entry, head)
-    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_key(dropout, entry, head))
+    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), entry * heads + head)
     row_tile, first_key, end_key = read_line(plane.row_lines, position)
     first_row = row_tile * TILE + offset
     rows = first_row + tl.arange(0, HELD)
@@ -172,12 +170,14 @@ def _dkv_run(
         visible = is_inside(spans, kept_rows(at.plane, first, ROWS)[None, :]) if IS_MASKED else None
         dots = product(k, tl.trans(q), None)
         probs, sloped = _probabilities(inputs.scoring, at, dots, rows[None, :], keys, lse[None, :], visible)
-        if inputs.dropout.seed is not None:
-            factors = dropout_factors(inputs.dropout, at.dropout_key, rows[None, :], keys)
+        if inputs.dropout is not None:
+            factors = tl.where(
+                survives(inputs.dropout, at.sizes, at.batch_head, rows[None, :], keys), inputs.dropout.boost, 0.0
+            )
             probs *= factors
         dv = product(probs, dout, dv)
         dprobs = product(v, tl.trans(dout), None)
-        if inputs.dropout.seed is not None:
+        if inputs.dropout is not None:
             dprobs *= factors
         dk = product(_dscores(sloped, dprobs, delta[None, :], visible), q, dk)
     return dk, dv
@@ -227,7 +227,7 @@ def dkv_kernel(
     for member in range(group):
         head = kv_head * group + member
         plane = plane_of(plan, sizes, entry, head)
-        at = Place(sizes, plane, entry, head, kv_head, dropout_key(dropout, entry, head))
+        at = Place(sizes, plane, entry, head, kv_head, entry * heads + head)
         for slot_start in range(0, plane.span_tiles, plane.key_tiles):
             for base in range(first_row, end_row, SCAN * ROWS):
                 kinds = scan_rows(plane, slot_start + key_tile, base, end_row, ROWS)

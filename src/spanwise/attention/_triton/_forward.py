@@ -6,9 +6,9 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, store_tokens
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, start_softmax
-from spanwise.attention._alibi import alibi_offset, with_alibi
+from spanwise.attention._alibi import with_alibi
+from spanwise.attention._dropout_kernels import Dropout, survives
 from spanwise.attention._sizes import Sizes, plane_of
-from spanwise.attention._triton._dropout import Dropout, dropout_factors, dropout_key
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, is_inside, kept_rows, load_spans, next_run, scan_keys
 from spanwise.masks._plan_reader import TILE, read_line
@@ -32,12 +32,14 @@ def _attend_run(
         keys = first + tl.arange(0, KEYS)[None, :]
         k = load_tokens(inputs.k, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, DIM)
         scores = modify(product(q, tl.trans(k), None), inputs.scoring)
-        scores = with_alibi(scores, inputs.scoring, alibi_offset(at.sizes, at.batch, at.head), rows, keys)
+        scores = with_alibi(scores, inputs.scoring, at.sizes, at.batch_head, rows, keys)
         if IS_MASKED:
             scores = tl.where(is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows), scores, -INF)
         softmax, weights = add_scores(softmax, scores, inputs.scoring.factor)
-        if inputs.dropout.seed is not None:
-            weights *= dropout_factors(inputs.dropout, at.dropout_key, rows, keys)
+        if inputs.dropout is not None:
+            weights *= tl.where(
+                survives(inputs.dropout, at.sizes, at.batch_head, rows, keys), inputs.dropout.boost, 0.0
+            )
         v = load_tokens(inputs.v, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, V_DIM)
         softmax = add_values(softmax, weights, v)
     return softmax
@@ -72,7 +74,7 @@ def forward_kernel(
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     position, offset, entry, head = find_work(q_len, batch, heads, HELD)
     plane = plane_of(plan, sizes, entry, head)
-    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), dropout_key(dropout, entry, head))
+    at = Place(sizes, plane, entry, head, head // (heads // kv_heads), entry * heads + head)
     row_tile, first_key, end_key = read_line(plane.row_lines, position)
     first_row = row_tile * TILE + offset
     seeing = kept_rows(plane, first_row, HELD)[:, None]

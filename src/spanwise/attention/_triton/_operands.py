@@ -8,8 +8,8 @@ import triton.language as tl
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.schedule import schedule_item
 from spanwise._kernels.scores import Scoring
+from spanwise.attention._dropout_kernels import Dropout
 from spanwise.attention._sizes import Sizes
-from spanwise.attention._triton._dropout import Dropout
 from spanwise.masks._plan_reader import TILE, Plane, tile_count
 
 _TOGETHER = tl.constexpr(2)
@@ -33,7 +33,7 @@ class Place(NamedTuple):
     batch: tl.tensor
     head: tl.tensor
     kv_head: tl.tensor
-    dropout_key: tl.tensor
+    batch_head: tl.tensor
 
 
 @triton.jit

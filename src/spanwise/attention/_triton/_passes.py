@@ -3,31 +3,22 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import has_aligned_rows, padded_dim, strided
 from spanwise._runtime.launcher import Launcher
 from spanwise.attention import _few_queries
 from spanwise.attention._alibi import scoring_for
-from spanwise.attention._dropout import threshold
+from spanwise.attention._dropout_kernels import dropout_for
 from spanwise.attention._problem import Gradients, Partial, Problem, Stage, planned, split_keys
 from spanwise.attention._row_stats import row_stats
 from spanwise.attention._sizes import sizes_of
 from spanwise.attention._triton._backward import dkv_kernel, dq_kernel
 from spanwise.attention._triton._blocks import Pass, choose_blocks
-from spanwise.attention._triton._dropout import Dropout
 from spanwise.attention._triton._forward import forward_kernel
 from spanwise.masks._plan import TILE, tile_count
 
 _forward, _dq, _dkv = map(Launcher, (forward_kernel, dq_kernel, dkv_kernel))
-
-
-def _dropout(problem: Problem) -> Dropout:
-    # The kernels read indices for whole tiles.
-    rate = problem.options.dropout
-    origin = [torch.nn.functional.pad(x, (0, TILE)) for x in problem.origin] if rate and problem.origin else [None] * 3
-    return Dropout(problem.seed, float(threshold(rate)), 1 / (1 - rate), *origin)
 
 
 def _launch(launch: Callable[..., None], step: Pass, problem: Problem, *arguments: Any) -> None:
@@ -41,7 +32,7 @@ def _launch(launch: Callable[..., None], step: Pass, problem: Problem, *argument
         (batch * heads * tile_count(length) * (TILE // blocks.held),),
         *map(strided, (q, k, v)),
         scoring_for(problem),
-        _dropout(problem),
+        dropout_for(problem),
         problem.plan.data,
         *sizes_of(problem),
         *arguments,
