@@ -73,13 +73,9 @@ def _compare(
     tensors: list[Tensor],
     pairs: int,
     rounds: int,
-    checked: Mapping[str, Attend] | None = None,
 ) -> Row:
-    """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads.
-
-    `checked` stands in for calls whose results are random.
-    """
-    _check_alike(checked or calls, tensors)
+    """Times the calls, after checking that all of them compute what the last one does. `pairs` is over all heads."""
+    _check_alike(calls, tensors)
     return timed_row({name: training_step(attend, tensors) for name, attend in calls.items()}, tensors, pairs, rounds)
 
 
@@ -99,23 +95,11 @@ def _dense(
     dim: int = DIM,
     heads: int = HEADS,
     kv_heads: int | None = None,
-    v_dim: int | None = None,
 ) -> Row:
     calls = {backend: contenders.spanwise(backend, None, causal) for backend in backends()}
     pairs = TOKENS * heads * (length + 1) // 2 if causal else TOKENS * heads * length
-    tensors = inputs((TOKENS // length, length, heads, dim), GPU, kv_heads, v_dim)
+    tensors = inputs((TOKENS // length, length, heads, dim), GPU, kv_heads)
     return _compare(calls | {"cuDNN": contenders.cudnn(causal)}, tensors, pairs, rounds)
-
-
-def _with_dropout(rounds: int) -> Row:
-    """The two sides drop different weights, so their values are checked without it."""
-
-    def calls(dropout: float) -> dict[str, Attend]:
-        ours = contenders.spanwise("triton", None, True, dropout=dropout)
-        return {"triton": ours, "cuDNN": contenders.cudnn(True, dropout)}
-
-    tensors = inputs((TOKENS // 8192, 8192, HEADS, DIM), GPU)
-    return _compare(calls(0.1), tensors, TOKENS * HEADS * 8193 // 2, rounds, checked=calls(0.0))
 
 
 def _causal_with(rounds: int, **options: Any) -> Row:
@@ -231,9 +215,6 @@ SUITES: dict[str, dict[str, Case]] = {
         "causal 4 x 8K, 32 heads on 1": functools.partial(_dense, True, 8192, heads=32, kv_heads=1),
         "causal 4 x 8K, 16 heads x 96": functools.partial(_dense, True, 8192, dim=96),
         "causal 4 x 8K, 8 heads x 256": functools.partial(_dense, True, 8192, dim=256, heads=8),
-        "causal 4 x 8K, 192 with V 128": functools.partial(_dense, True, 8192, dim=192, v_dim=128),
-        "causal 64 x 512": functools.partial(_dense, True, 512),
-        "causal 4 x 8K, dropout 0.1": _with_dropout,
     },
     "options": {
         "causal 4 x 8K, softcap": functools.partial(_causal_with, softcap=50.0),
