@@ -38,7 +38,7 @@ def choose_tilings(target: Target, q_bytes: int, is_fp8: bool, dim: int, v_dim: 
     token_bytes, budget = (dim + v_dim) * (1 if is_fp8 else 2), target.shared_bytes - 4096
     ctas = min(max(budget // (32 * token_bytes + 4096), 1), 8)
     warps = 1 if dim + v_dim <= 256 else 4 if dim + v_dim <= 512 else 8
-    few = Tiling(16, 32, warps, 5 if is_fp8 else 3, ctas)
+    few = Tiling(16, 32 if 2 * 32 * (dim + v_dim) <= budget else 16, warps, 5 if is_fp8 else 3, ctas)
     # Under two swizzles a wgmma can be miscompiled: see `attention/_triton/_blocks.py`. Under 64 rows there is none.
     is_safe = not target.is_hopper or dim == v_dim or min(dim, v_dim) >= (128 if is_fp8 else 64)
     for many in _MANY:
