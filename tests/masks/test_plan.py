@@ -43,6 +43,11 @@ def test_lines_of_documents_are_tight():
     ]
 
 
+def test_many_light_lines_keep_their_order_behind_the_heavy_ones():
+    lines = sw.masks.documents([3 * TILE] * 20 + [9 * TILE])._plan.row_lines[0, 0]
+    assert lines[:, 0].tolist() == [67, 68, *range(67)] and lines[:5, 3].tolist() == [8, 9, 1, 2, 3]
+
+
 def assert_builders_agree(spans, kept, q_len, k_len, causal):
     expected = build_plan(spans, kept, q_len, k_len, causal, torch.device("cpu"))
     got = allocate(spans, q_len, k_len, causal, torch.device(KERNEL_DEVICE))

@@ -8,6 +8,9 @@ from torch import Tensor
 TILE = 128
 WORD = 32
 """Rows to a word of flags."""
+FEW_LINES, COARSENESS = 64, 3
+"""Over FEW_LINES lines are sorted without the low COARSENESS bits of their weights. Light lines then keep their order,
+so neighbours run together and find their data in L2."""
 
 
 def tile_count(length: int) -> int:

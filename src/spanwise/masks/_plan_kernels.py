@@ -12,6 +12,7 @@ _LINES = tl.constexpr(16)
 """Lines to a CTA."""
 _SCAN = tl.constexpr(256)
 """Lines that they are compared with at once."""
+_FEW_LINES, _COARSENESS = tl.constexpr(_plan.FEW_LINES), tl.constexpr(_plan.COARSENESS)
 
 _SIZES = ["q_len", "k_len", "span_count"]
 _STRIDES = ["batch_stride", "head_stride", "key_stride", "slot_stride", "edge_stride"]
@@ -145,11 +146,12 @@ def _sort_lines(plan: tl.tensor, unsorted: tl.tensor, q_len: tl.int32, k_len: tl
     count = tl.where(tl.program_id(1) == 0, row_tiles, key_tiles)
     lines = unsorted + 4 * (index * (row_tiles + key_tiles) + skipped)
     tiles = tl.program_id(0) % ctas * _LINES + tl.arange(0, _LINES)[:, None]
-    weight = tl.load(lines + 4 * tiles + 3, tiles < count, 0)
+    shift = tl.where(count > _FEW_LINES, _COARSENESS, 0)
+    weight = tl.load(lines + 4 * tiles + 3, tiles < count, 0) >> shift
     position = tl.zeros_like(tiles)
     for base in range(0, count, _SCAN):
         others = base + tl.arange(0, _SCAN)[None, :]
-        other_weight = tl.load(lines + 4 * others + 3, others < count, -1)
+        other_weight = tl.load(lines + 4 * others + 3, others < count, -1) >> shift
         is_ahead = (other_weight > weight) | ((other_weight == weight) & (others < tiles))
         position += tl.sum(is_ahead.to(tl.int32), 1, keep_dims=True)
     fields = tl.arange(0, 4)[None, :]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from spanwise._runtime.device import made_current
 from spanwise.masks._flashmask import flashmask_span_count, flashmask_spans
-from spanwise.masks._plan import TILE, Plan, plane_size, tile_count
+from spanwise.masks._plan import COARSENESS, FEW_LINES, TILE, Plan, plane_size, tile_count
 from spanwise.platform._choice import BackendName, Needs, portable_refusal, register, serve
 
 register("masks", {"triton": portable_refusal})
@@ -141,5 +141,5 @@ def fill_with_torch(plan: Plan, spans: Tensor | None, kept: Tensor | None, lead:
 
 
 def _heaviest_first(first: Tensor, end: Tensor, weight: Tensor) -> Tensor:
-    weight, tile = weight.sort(dim=2, descending=True, stable=True)
-    return torch.stack((tile, first.gather(2, tile).long(), end.gather(2, tile).long(), weight), -1)
+    tile = (weight >> COARSENESS * (weight.shape[2] > FEW_LINES)).argsort(dim=2, descending=True, stable=True)
+    return torch.stack((tile, *(x.gather(2, tile).long() for x in (first, end, weight))), -1)
