@@ -30,9 +30,14 @@ class Dropout(NamedTuple):
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def _multiply(x: tl.tensor) -> tl.tensor:
     x = (x ^ (x >> 16)) * _FIRST
-    x = (x ^ (x >> 15)) * _SECOND
+    return (x ^ (x >> 15)) * _SECOND
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    x = _multiply(x)
     return x ^ (x >> 16)
 
 
@@ -84,8 +89,18 @@ def dropout_for(problem: Problem) -> Dropout | None:
 
 
 @triton.jit
-def survives(dropout: Dropout, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """Whether each weight is kept. `rows` and `keys` broadcast against each other. A row of -1 gets either answer."""
+def draw(
+    dropout: Dropout, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """(each weight's number, the least that is kept). `rows` and `keys` broadcast. A row of -1 gets any numbers."""
     of_rows = tl.load(dropout.rows + table_offset(batch_head, sizes.q_len) + tl.maximum(rows, 0))
     of_keys = tl.load(dropout.keys + table_offset(batch_head, sizes.k_len) + keys)
-    return _mix((of_rows + of_keys).to(tl.uint32)) >= tl.cast(dropout.threshold, tl.uint32)
+    threshold = tl.cast(dropout.threshold, tl.uint32)
+    # `_mix` less a shift: its lower half matters only where the upper one equals the threshold's.
+    return _multiply((of_rows + of_keys).to(tl.uint32)) ^ (threshold >> 16), threshold
+
+
+@triton.jit
+def survives(dropout: Dropout, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    numbers, threshold = draw(dropout, sizes, batch_head, rows, keys)
+    return numbers >= threshold

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from spanwise._kernels.scores import Scoring, approximate_reciprocal, modify, times_slope
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.attention._alibi import with_alibi
-from spanwise.attention._dropout_kernels import Dropout, survives
+from spanwise.attention._dropout_kernels import Dropout, draw
 from spanwise.attention._sizes import Sizes
 from spanwise.masks._plan_reader import TILE, tile_count
 
@@ -59,7 +59,16 @@ def drop(x: gl.tensor, dropout: Dropout, corner: Corner, TRANSPOSED: gl.constexp
     """Zeroes the dropped pairs. The others still lack their boost, with which float16 could not hold a weight."""
     if dropout is not None:
         rows, keys = _indices(x, corner, TRANSPOSED)
-        x = gl.where(survives(dropout, corner.sizes, corner.batch_head, rows, keys), x, 0.0)
+        numbers, threshold = draw(dropout, corner.sizes, corner.batch_head, rows, keys)
+        # Given a plain `where`, LLVM computes every predicate first and runs out of them.
+        x = gl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ge.u32 p, $2, $3; selp.f32 $0, $1, 0f00000000, p; }",
+            "=f,f,r,r",
+            [x, numbers, threshold],
+            gl.float32,
+            is_pure=True,
+            pack=1,
+        )
     return x
 
 
