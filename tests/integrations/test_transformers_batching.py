@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from spanwise.platform._target import Target
 from tests.integrations.tiny_models import GROUPED, IS_OLDER, LOCAL, config_of, plugin, tokens, transformers, twins
 
 NEW = 9
@@ -104,6 +105,19 @@ def test_only_a_model_that_never_waits_for_its_device_is_captured():
     dynamic = config_of("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
     verdicts = [plugin._batching._never_waits(twins(kind)[1]) for kind in ("llama", "mistral", "gpt_oss", dynamic)]
     assert verdicts == [True, True, False, False]
+
+
+@pytest.mark.parametrize(("head_dim", "graphs"), [(256, (False, True)), (512, None)])
+def test_heads_that_take_the_torch_back_end_are_not_captured(head_dim, graphs):
+    model, batching = twins("llama", head_dim=head_dim)[1], transformers.ContinuousBatchingConfig()
+    with (
+        mock.patch.object(type(model), "device", torch.device("cuda")),
+        mock.patch.object(model, "parameters", side_effect=lambda: iter([mock.Mock(device=model.device)])),
+        mock.patch.object(type(model), "dtype", torch.float32),
+        mock.patch("spanwise.platform._choice.find_target", return_value=Target("cuda", 90)),
+    ):
+        plugin._batching._choose_graphs(batching, model)
+    assert batching.use_cuda_graph == graphs
 
 
 @pytest.mark.slow_except("llama")

@@ -29,7 +29,9 @@ def _never_waits(model: Any) -> bool:
 def _choose_graphs(batching: Any, model: Any) -> None:
     """Transformers takes any attention but FlashAttention to need a mask, and so leaves graphs and overlap off."""
     is_on_one_gpu = model.device.type == "cuda" and all(x.device == model.device for x in model.parameters())
-    if not is_on_one_gpu or refusal("triton", Needs("paged", model.device, model.dtype)):
+    dim = max(getattr(module, "head_dim", None) or 0 for module in model.modules())
+    # What the kernels refuse goes to the `torch` back end, which waits for the device.
+    if not is_on_one_gpu or refusal("triton", Needs("paged", model.device, model.dtype, dim, dim)):
         return
     is_compiled = batching.default_compile_level or batching.varlen_compile_config or batching.decode_compile_config
     if batching.use_cuda_graph is None and not is_compiled and _never_waits(model):
