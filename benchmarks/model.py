@@ -138,7 +138,6 @@ def batching(
     rounds: int,
     new_tokens: int = 128,
     device: torch.device = GPU,
-    peers: Sequence[str] | None = None,
     **settings: Any,
 ) -> Row:
     """Continuous batching, greedy, with `settings` for its config. Making the cache and any graphs is in the time.
@@ -165,7 +164,7 @@ def batching(
 
     # Transformers may swap one implementation for another, so each run says which it was.
     outs, seconds = {}, dict[str, float | None]()
-    for name in (OURS, *(_batching_peers() if peers is None else peers)):
+    for name in (OURS, *_batching_peers()):
         with model.model.layers[0].self_attn.register_forward_hook(
             lambda layer, _, out: outs.update({layer.config._attn_implementation.removeprefix("paged|"): out[0]})
         ):

@@ -101,6 +101,9 @@ def draw(
 
 
 @triton.jit
-def survives(dropout: Dropout, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor) -> tl.tensor:
+def dropout_factors(
+    dropout: Dropout, sizes: Sizes, batch_head: tl.tensor, rows: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """0 for a dropped weight, and the boost for a kept one."""
     numbers, threshold = draw(dropout, sizes, batch_head, rows, keys)
-    return numbers >= threshold
+    return tl.where(numbers >= threshold, dropout.boost, 0.0)

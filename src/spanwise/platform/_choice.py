@@ -81,6 +81,13 @@ def wgmma_refusal(target: Target, needs: Needs) -> str | None:
     return None
 
 
+def hopper_dims_refusal(needs: Needs, unit: int) -> str | None:
+    """The head dims that the Gluon kernels of attention refuse, paged or not."""
+    if needs.dim % unit or needs.v_dim % unit or max(needs.dim, needs.v_dim) > 256:
+        return f"it takes head dims that are multiples of {unit}, up to 256, not {needs.dim} with {needs.v_dim} for v"
+    return None
+
+
 def refusal(backend: str, needs: Needs) -> str | None:
     """Why one of an operation's back ends cannot serve a call, or None if it can."""
     if backend == "torch":

@@ -9,7 +9,7 @@ from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, 
 from spanwise._kernels.scores import Scoring, modify, times_slope
 from spanwise._kernels.softmax import INF
 from spanwise.attention._alibi import with_alibi
-from spanwise.attention._dropout_kernels import Dropout, survives
+from spanwise.attention._dropout_kernels import Dropout, dropout_factors
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import (
@@ -85,7 +85,7 @@ def _dq_run(
         _, sloped = _probabilities(inputs.scoring, at, product(q, tl.trans(k), None), rows, keys, lse, visible)
         dprobs = product(dout, tl.trans(v), None)
         if inputs.dropout is not None:
-            dprobs *= tl.where(survives(inputs.dropout, at.sizes, at.batch_head, rows, keys), inputs.dropout.boost, 0.0)
+            dprobs *= dropout_factors(inputs.dropout, at.sizes, at.batch_head, rows, keys)
         dq = product(_dscores(sloped, dprobs, delta, visible), k, dq)
     return dq
 
@@ -171,9 +171,7 @@ def _dkv_run(
         dots = product(k, tl.trans(q), None)
         probs, sloped = _probabilities(inputs.scoring, at, dots, rows[None, :], keys, lse[None, :], visible)
         if inputs.dropout is not None:
-            factors = tl.where(
-                survives(inputs.dropout, at.sizes, at.batch_head, rows[None, :], keys), inputs.dropout.boost, 0.0
-            )
+            factors = dropout_factors(inputs.dropout, at.sizes, at.batch_head, rows[None, :], keys)
             probs *= factors
         dv = product(probs, dout, dv)
         dprobs = product(v, tl.trans(dout), None)

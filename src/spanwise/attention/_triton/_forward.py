@@ -7,7 +7,7 @@ from spanwise._kernels.blocks import Strided, load_tokens, padded_dim, product, 
 from spanwise._kernels.scores import Scoring, modify
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, close_rows, start_softmax
 from spanwise.attention._alibi import with_alibi
-from spanwise.attention._dropout_kernels import Dropout, survives
+from spanwise.attention._dropout_kernels import Dropout, dropout_factors
 from spanwise.attention._sizes import Sizes, plane_of
 from spanwise.attention._triton._operands import Inputs, Place, find_work
 from spanwise.attention._triton._runs import DEAD, MASKED, SCAN, is_inside, kept_rows, load_spans, next_run, scan_keys
@@ -37,9 +37,7 @@ def _attend_run(
             scores = tl.where(is_inside(load_spans(at.plane, slot_start, first, KEYS)[None, :], rows), scores, -INF)
         softmax, weights = add_scores(softmax, scores, inputs.scoring.factor)
         if inputs.dropout is not None:
-            weights *= tl.where(
-                survives(inputs.dropout, at.sizes, at.batch_head, rows, keys), inputs.dropout.boost, 0.0
-            )
+            weights *= dropout_factors(inputs.dropout, at.sizes, at.batch_head, rows, keys)
         v = load_tokens(inputs.v, at.batch, at.kv_head, first, at.sizes.k_len if IS_MASKED else None, KEYS, V_DIM)
         softmax = add_values(softmax, weights, v)
     return softmax
