@@ -117,7 +117,7 @@ def differentiate(call, tensors, dout, dlse=None):
 
 
 def run(setup, q, k, v, mask=None, *, dout, dlse=None, sinks=None, **options):
-    """`differentiate` for the public call. The LSE is left out with sinks, unless it has a gradient: see `_api.py`."""
+    """`differentiate` for the public call. The LSE is left out with sinks, unless it has a gradient: see `_api`."""
     return_lse, options = sinks is None or dlse is not None, setup.options | options
 
     def call(**tensors):

@@ -5,7 +5,7 @@ may change.
 """
 
 from spanwise import compat, masks, platform, testing
-from spanwise._api import attention
+from spanwise._api import attention, sparse_attention
 from spanwise.attention._merge import merge
 from spanwise.collectives._exchange import exchange, merge_across
 from spanwise.collectives._matmul import all_gather_matmul, matmul_reduce_scatter
@@ -39,5 +39,6 @@ __all__ = [
     "place",
     "platform",
     "quantize_mla_cache",
+    "sparse_attention",
     "testing",
 ]

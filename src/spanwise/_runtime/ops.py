@@ -144,4 +144,4 @@ class Differentiable:
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:
-    raise NotImplementedError("spanwise.attention has first derivatives only; its gradient cannot be differentiated")
+    raise NotImplementedError("Spanwise's attention has first derivatives only; its gradient cannot be differentiated")

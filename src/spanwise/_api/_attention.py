@@ -1,4 +1,4 @@
-"""The public calls that span operations: `attention`, on one device or across a placement's ranks."""
+"""`attention`, on one device or across a placement's ranks."""
 
 from typing import Any, Literal, overload
 

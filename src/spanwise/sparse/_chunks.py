@@ -1,0 +1,25 @@
+"""Every pass takes its queries a *chunk* at a time, which bounds its scratch memory."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Chunk(NamedTuple):
+    """Some whole batch entries, or a part of one. Its *rows* are their tokens, end to end."""
+
+    batches: slice
+    tokens: slice
+
+    def of(self, x: Tensor) -> Tensor:
+        """[B, Sq, ...] to [rows, ...]. Of a contiguous tensor it is a view."""
+        return x[self.batches, self.tokens].flatten(0, 1)
+
+
+def chunks(q: Tensor, most_rows: int) -> Iterator[Chunk]:
+    (batch, tokens), most_rows = q.shape[:2], max(most_rows, 1)
+    entries = max(most_rows // tokens, 1)
+    for entry in range(0, batch, entries):
+        for first in range(0, tokens, most_rows):
+            yield Chunk(slice(entry, min(entry + entries, batch)), slice(first, min(first + most_rows, tokens)))

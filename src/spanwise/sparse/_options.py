@@ -1,0 +1,50 @@
+"""The options of sparse attention, in one record. Schemas and saved state follow from it."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spanwise._core.checks import MAX_DIM, check_scale, count, token_count, with_positive_scale
+from spanwise.platform._choice import check_backend
+
+
+class Options(NamedTuple):
+    """As the user gave them, or in the form below once they are `resolved`. A new field needs a default."""
+
+    scale: float
+    """Positive."""
+    v_dim: int
+    block: int
+    out_dtype: torch.dtype
+    deterministic: bool
+    backend: str | None
+
+
+def _value_dim(v_dim: int | None, k: Tensor, v: Tensor | None) -> int:
+    most = min(int(k.shape[3]), MAX_DIM) if v is None else int(v.shape[3])
+    if v_dim is None:
+        return most
+    v_dim = count("v_dim", v_dim)
+    if v is not None and v_dim != most:
+        raise ValueError(f"v_dim is {v_dim}, but v has head dim {most}; leave v_dim out, or pass v=None for a latent")
+    if not 1 <= v_dim <= most:
+        raise ValueError(f"v_dim is {v_dim}, and must be from 1 to {MAX_DIM}, and at most k's dim, {k.shape[3]}")
+    return v_dim
+
+
+def resolved(options: Options, q: Tensor, k: Tensor, v: Tensor | None) -> tuple[Tensor, Options]:
+    """Checks what the user gave, and returns it as the ops take it, with a q that makes up for the scale's sign."""
+    scale, v_dim, block, out_dtype, deterministic, backend = options
+    if (block := token_count("block", block)) == 0:
+        raise ValueError("block is 0, and must be at least 1")
+    if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
+        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    check_backend(backend, "sparse_attention")
+    if scale is None:
+        scale = 1 / math.sqrt(q.shape[3])
+    check_scale(scale)
+    q, scale = with_positive_scale(q, float(scale))
+    deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
+    return q, Options(scale, _value_dim(v_dim, k, v), block, out_dtype or q.dtype, deterministic, backend)

@@ -1,0 +1,1 @@
+"""The `triton` back end: portable kernels. `_passes` is its entry."""
