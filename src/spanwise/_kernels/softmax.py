@@ -64,3 +64,12 @@ def close_rows(
     whole = tl.where(is_seeing, row_sum * own, 0.0) + earlier + tl.exp2(sink - peak)
     inverse = tl.where(whole == 0, 0.0, 1 / whole)
     return own * inverse, earlier * inverse, (peak + tl.log2(whole)) * LN2
+
+
+@triton.jit
+def backward_stats(lse: tl.tensor, delta: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """(what to subtract from a row's scores in base 2, its `sum(out * dout) - dlse`). An empty row gets +inf and 0."""
+    shift = lse * LOG2E
+    # Rounding can leave a huge LSE below its row's largest score, by enough to make a probability infinite.
+    shift += tl.where(tl.abs(shift) > 2.0**20, tl.abs(shift) * 2.0**-22, 0.0)
+    return tl.where(lse == -INF, INF, shift), tl.where(lse == -INF, 0.0, delta)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise._kernels.blocks import Strided, load_tokens, strided
-from spanwise._kernels.softmax import INF, LOG2E
+from spanwise._kernels.softmax import INF, backward_stats
 from spanwise._runtime.launcher import Launcher
 from spanwise.attention._problem import NO_PLAN, Partial
 from spanwise.attention._survey import is_due
@@ -44,13 +44,9 @@ def _row_stats_kernel(
     delta = tl.sum(products, 1)
     if dlse is not None:
         delta -= tl.load(dlse + batch_head * q_len + rows, rows < q_len, 0.0)
-    row_lse = tl.load(lse + batch_head * q_len + rows, rows < q_len, -INF)
-    is_empty = row_lse == -INF
-    row_lse *= LOG2E
-    # Rounding can leave a huge LSE below its row's largest score, by enough to make a probability infinite.
-    row_lse += tl.where(tl.abs(row_lse) > 2.0**20, tl.abs(row_lse) * 2.0**-22, 0.0)
-    tl.store(stats + 2 * batch_head * blocks * ROWS + rows, tl.where(is_empty, INF, row_lse))
-    tl.store(stats + (2 * batch_head + 1) * blocks * ROWS + rows, tl.where(is_empty, 0.0, delta))
+    shift, delta = backward_stats(tl.load(lse + batch_head * q_len + rows, rows < q_len, -INF), delta)
+    tl.store(stats + 2 * batch_head * blocks * ROWS + rows, shift)
+    tl.store(stats + (2 * batch_head + 1) * blocks * ROWS + rows, delta)
     if to_clear is not None:
         tl.store(to_clear + tl.program_id(0).to(tl.int64) * CLEARED + tl.arange(0, CLEARED), 0.0, is_cleared)
 
