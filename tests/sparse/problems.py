@@ -43,6 +43,11 @@ def dense_reference(q, k, v, counts, scale=None, sinks=None):
     return torch.einsum("bhgij,bjhd->bihgd", weights.unflatten(1, (kv_heads, -1)), v).flatten(2, 3), lse
 
 
+def random_planes(batch, planes, q_len, k_len):
+    """Each key has up to 3 spans, which differ in every plane."""
+    return sw.Mask.from_spans(torch.randint(q_len + 1, (batch, planes, k_len, 6)).sort()[0].unflatten(3, (3, 2)), q_len)
+
+
 class Layer(NamedTuple):
     """A back end, and a shape that it serves. Tests always name the back end, so no fallback can stand in."""
 

@@ -72,9 +72,7 @@ def test_blocks_of_a_latent(setup, block, n):
 def test_mla_sparse_meets_the_same_reference(setup):
     problem = setup.draw(setup.rows(), 192, 100, scale=0.05)._replace(dout=None)
     cache = problem.k.view(3, 64, 1, setup.dim)
-    # Only the wider latent has a decoding kernel on `hopper`.
-    backend = "triton" if setup == HOPPER_512 else setup.backend
-    out, lse = sw.mla_sparse(problem.q, cache, problem.indices, scale=0.05, backend=backend)
+    out, lse = sw.mla_sparse(problem.q, cache, problem.indices, scale=0.05, backend=setup.backend)
     problem.judge({"out": out, "lse": lse})
     problem.check()
 

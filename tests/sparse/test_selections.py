@@ -15,6 +15,7 @@ from tests.sparse.problems import (
     every_layer,
     every_route,
     quick_on_torch,
+    random_planes,
 )
 
 
@@ -76,11 +77,6 @@ def test_more_than_8192_keys(setup, keys_a_row):
     problem = setup.draw(rows, k_len, keys_a_row // setup.block, sw.masks.window(rows, 8500, k_len=k_len), batch=2)
     problem.indices[:, -1, ..., 0] = (k_len - 1) // setup.block
     problem.check()
-
-
-def random_planes(batch, planes, q_len, k_len):
-    """Each key has up to 3 spans, which differ in every plane."""
-    return sw.Mask.from_spans(torch.randint(q_len + 1, (batch, planes, k_len, 6)).sort()[0].unflatten(3, (3, 2)), q_len)
 
 
 MASKS = {

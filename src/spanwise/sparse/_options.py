@@ -22,14 +22,20 @@ class Options(NamedTuple):
     backend: str | None
 
 
+def _positive(name: str, value: int) -> int:
+    if (isinstance(value, int) and value < 0) or (value := count(name, value)) == 0:
+        raise ValueError(f"{name} is {value}, and must be at least 1")
+    return value
+
+
 def _value_dim(v_dim: int | None, k: Tensor, v: Tensor | None) -> int:
     most = min(int(k.shape[3]), MAX_DIM) if v is None else int(v.shape[3])
     if v_dim is None:
         return most
-    v_dim = count("v_dim", v_dim)
+    v_dim = _positive("v_dim", v_dim)
     if v is not None and v_dim != most:
         raise ValueError(f"v_dim is {v_dim}, but v has head dim {most}; leave v_dim out, or pass v=None for a latent")
-    if not 1 <= v_dim <= most:
+    if v_dim > most:
         raise ValueError(f"v_dim is {v_dim}, and must be from 1 to {MAX_DIM}, and at most k's dim, {k.shape[3]}")
     return v_dim
 
@@ -37,8 +43,7 @@ def _value_dim(v_dim: int | None, k: Tensor, v: Tensor | None) -> int:
 def resolved(options: Options, q: Tensor, k: Tensor, v: Tensor | None) -> tuple[Tensor, Options]:
     """Checks what the user gave, and returns it as the ops take it, with a q that makes up for the scale's sign."""
     scale, v_dim, block, out_dtype, deterministic, backend = options
-    if (block := token_count("block", block)) == 0:
-        raise ValueError("block is 0, and must be at least 1")
+    block = token_count("block", _positive("block", block))
     if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
         raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
     check_backend(backend, "sparse_attention")
