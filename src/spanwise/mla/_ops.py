@@ -34,9 +34,9 @@ def _load(backend: BackendName) -> Backend:
 
 
 def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
-    return Needs(
-        "mla", x.device, x.dtype, int(x.shape[-1]), v_dim, () if is_aligned(cache, 16) else ("unaligned cache",)
-    )
+    features = ("FP8 cache",) * (cache.itemsize == 1 and x.shape[-1] != _format.DIM)
+    features += () if is_aligned(cache, 16) else ("unaligned cache",)
+    return Needs("mla", x.device, x.dtype, int(x.shape[-1]), v_dim, features)
 
 
 def _allocate(q: Tensor, v_dim: int, out_dtype: torch.dtype, into: Tensor | None = None) -> Result:
@@ -62,7 +62,11 @@ def _attend(
     check_alignment(cache)
     needs = _needs(q, cache, int(result.out.shape[-1]))
     target = target_for(choose(needs, backend), q.device)
-    if backend is None and needs.features and refusal("hopper", needs._replace(features=())) is None:
+    if (
+        backend is None
+        and needs.features == ("unaligned cache",)
+        and not refusal("hopper", needs._replace(features=()))
+    ):
         warn_once(
             "spanwise is using its far slower 'triton' back end for MLA, as the cache's tokens are not each in one "
             "piece at a multiple of 16 bytes. Give the cache a tensor of its own, or name backend='triton'"
@@ -145,6 +149,26 @@ def sparse(
     out, lse, row_max = result = _allocate(q, v_dim, out_dtype)
     _attend(q, cache, CacheScale(kv_scale, kv_factor), indices, sinks, scale, batch_invariant, result, backend)
     return out, lse, row_max
+
+
+def attend_lists(
+    q: Tensor,
+    keys: Tensor,
+    slots: Tensor,
+    counts: Tensor,
+    scale: float,
+    sinks: Tensor | None,
+    out: Tensor,
+    backend: str,
+) -> Tensor:
+    """`mla_sparse` with no checks, where each token names the first `counts` of its `slots`. Returns the LSE.
+
+    q is [tokens, heads, dim], `keys` is [slots, dim], and `out` is contiguous. The LSE is [tokens, heads].
+    """
+    paged = Paged(slots, counts, False, None, Sharding(), None, are_lists=True)
+    result = Result(out[:, None], q.new_empty(*q.shape[:2], 1, dtype=torch.float32), None)
+    _attend(q[:, None], keys[:, None, None], CacheScale(None, 1.0), paged, sinks, scale, False, result, backend)
+    return result.lse[..., 0]
 
 
 def _fake_of(function: Callable[..., Any]) -> Callable[..., tuple[Tensor, ...]]:

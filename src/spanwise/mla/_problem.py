@@ -20,6 +20,8 @@ class Paged(NamedTuple):
     """bool [B|1, S, S]. It overrides `causal` in each sequence of at most S queries."""
     sharding: Sharding
     cu_seqlens_q: Tensor | None
+    are_lists: bool = False
+    """Whether the sequences are neighbouring tokens, each with its own list of keys in pages of one."""
 
 
 class CacheScale(NamedTuple):

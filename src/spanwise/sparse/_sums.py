@@ -63,8 +63,8 @@ def add_records_kernel(
             starts = records + tl.load(order + at, at < total, 0) * PITCH
             terms += tl.load(starts[:, None] + dims[None, :], is_own[:, None] & (dims < PITCH)[None, :], 0.0)
             first += STEP
-        sums += target * PITCH + dims
-        tl.store(sums, tl.load(sums, dims < PITCH) + tl.sum(terms, 0), dims < PITCH)
+        to = sums + target * PITCH + dims
+        tl.store(to, tl.load(to, dims < PITCH) + tl.sum(terms, 0), dims < PITCH)
 
 
 _add = Launcher(add_records_kernel)

@@ -112,3 +112,9 @@ def start_product(left: gl.tensor, right: gl.shared_memory_descriptor) -> gl.ten
 def only_tile(tiles: gl.shared_memory_descriptor, step: gl.tensor, slot: gl.tensor = 0) -> gl.shared_memory_descriptor:
     """A loop's one tile, by an index that seems to vary. Otherwise its wgmma descriptors are hoisted, and spill."""
     return tiles.index(slot + (step >> 31))
+
+
+@gluon.jit
+def unknown_zero() -> gl.tensor:
+    """An index that does the same, where the compiler knows the step's sign or there is no step."""
+    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)

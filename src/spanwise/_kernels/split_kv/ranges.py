@@ -194,6 +194,13 @@ def whole_range(pages: Pages, lengths: tl.tensor, sequence: tl.tensor, KEYS: tl.
 
 
 @triton.jit
+def range_in_turn(sequence: tl.tensor, sequences: tl.tensor) -> Range:
+    """For CTAs that take whole sequences in turn: all of that one, or nothing past the last."""
+    zero = sequence * 0
+    return Range(sequence, zero, tl.where(sequence < sequences, 2**30, 0).to(tl.int64), zero + 1, zero)
+
+
+@triton.jit
 def next_split(pages: Pages, lengths: tl.tensor, kv_range: Range, KEYS: tl.constexpr) -> tuple[Split, Range]:
     """For a range with steps left. Returns the rest of it too."""
     count = _key_count(pages, lengths, kv_range.sequence)

@@ -10,7 +10,7 @@ from spanwise._kernels.pages import Pages
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
-from spanwise._kernels.split_kv.ranges import SCAN
+from spanwise._kernels.split_kv.ranges import SCAN, range_in_turn
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._few_rows import attend_few_rows
 from spanwise.mla._hopper._load_fp8 import load_fp8
@@ -54,7 +54,7 @@ def _load(
             load_gather(shared, job, lengths, table, queries, keys)
 
 
-@gluon.jit(**unspecialized("q_entry", "q_token", "q_head", "cache_page", "cache_token"))
+@gluon.jit(**unspecialized("q_entry", "q_token", "q_head", "cache_page", "cache_token", "stride"))
 def attend_kernel(
     q: gl.tensor,
     cache: gl.tensor,
@@ -87,16 +87,19 @@ def attend_kernel(
     world_size: gl.int32,
     interleave: gl.int32,
     scale: gl.float32,
+    stride: gl.int32,
     BLOCK: gl.constexpr,
     BOX: gl.constexpr,
     IS_FP8: gl.constexpr,
     IS_GROUPED: gl.constexpr,
+    HAS_ROPE: gl.constexpr,
+    MAY_TAKE_TURNS: gl.constexpr,
 ) -> None:
     """With a BOX, q and the cache are descriptors. Else their strides are in units of 16 bytes.
 
-    A CTA takes BLOCK rows. The other arguments are as in the portable kernel.
+    A CTA takes BLOCK rows. `stride` is as in `Job.turns`. The other arguments are as in the portable kernel.
     """
-    shared = allocate_shared(BLOCK, q.dtype if BOX > 0 else q.dtype.element_ty, IS_FP8)
+    shared = allocate_shared(BLOCK, q.dtype if BOX > 0 else q.dtype.element_ty, IS_FP8, HAS_ROPE)
     paging, blocks = (
         Pages(pages, page_size, table_width, rank, world_size, interleave),
         (row_count + BLOCK - 1) // BLOCK,
@@ -106,10 +109,14 @@ def attend_kernel(
     pdl_wait()
     offsets = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
     lists: gl.tuple = () if schedule is None else (schedule, draft_size)
-    kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    turns: gl.tuple = (stride, sequences) if MAY_TAKE_TURNS else ()
+    if stride > 0 if MAY_TAKE_TURNS else False:
+        kv_range = range_in_turn(cta, sequences)
+    else:
+        kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     cache_scale: gl.tuple = (factor_of(kv_scale, 0, 0, kv_factor),) if IS_FP8 and not IS_GROUPED else ()
     shape = Rows(tokens, heads, row_count)
-    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale)
+    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale, turns)
     scale = dequantized(job, scale)
     strides = (q_entry, q_token, q_head, cache_page, cache_token)
     out, lse, row_max = outputs.out, outputs.lse, outputs.row_max

@@ -5,7 +5,7 @@ A product has at least 64 rows, but may have 16 columns. So all is transposed (s
 
 from typing import NamedTuple
 
-from spanwise._kernels.hopper.wgmma import accumulator, start_product
+from spanwise._kernels.hopper.wgmma import accumulator, start_product, unknown_zero
 from spanwise._kernels.softmax import INF, finite_or_zero
 from spanwise._kernels.split_kv.partials import (
     Outputs,
@@ -32,7 +32,6 @@ from spanwise.mla._hopper._shared import (
     read_present,
     take_keys,
     take_split,
-    unknown_zero,
 )
 from spanwise.mla._hopper._softmax import HEADROOM
 from spanwise.mla._hopper._visibility import seen_by_all, visible_keys
@@ -62,7 +61,8 @@ def _start_scores(shared: Shared, step: gl.tensor, BOX: gl.constexpr) -> tuple[g
     slot, only = take_keys(shared.low, step, BOX), unknown_zero()
     present = read_present(shared, slot)
     scores = start_product(shared.k.low.index(slot), shared.q.low.index(only).permute((1, 0)))
-    scores = _add_scores(scores, shared.k.rope.index(slot), shared.q.rope.index(only))
+    if len(shared.k.rope):
+        scores = _add_scores(scores, shared.k.rope[0].index(slot), shared.q.rope[0].index(only))
     slot = take_keys(shared.high, step, BOX)
     for part in gl.static_range(len(shared.k.high)):
         scores = _add_scores(scores, shared.k.high[part].index(slot), shared.q.high[part].index(only))

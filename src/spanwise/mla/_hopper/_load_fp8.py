@@ -1,11 +1,12 @@
 """The loader for both FP8 caches: a warpgroup that gathers a tile into its registers, and stores it in 16 bits."""
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.hopper.gather import count_tokens, elements
 from spanwise._kernels.hopper.wgmma import scale_rows
 from spanwise._kernels.pages import locate_keys, look_up
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla import _format
-from spanwise.mla._hopper._load_gather import count_tokens, elements, mark_present, send_queries
+from spanwise.mla._hopper._load_gather import mark_present, send_queries
 from spanwise.mla._hopper._shared import FEW_ROWS, KEYS, LATENT, ROPE, Job, Shared, end_of, take_split
 from spanwise.mla._sequences import table_row_of
 
@@ -145,7 +146,7 @@ def load_fp8(shared: Shared, job: Job, lengths: gl.tensor, table: gl.tensor, q: 
             if not BY_HALVES:
                 slot = shared.low.reserve(step)
             _store_groups(shared.k.low.index(slot), groups[: shared.k.low.shape[2] // _GROUP])
-            _store_rope(shared.k.rope.index(slot), rope)
+            _store_rope(shared.k.rope[0].index(slot), rope)
             mark_present(shared, slot, keys, exists)
             shared.low.post(slot)
             slot = shared.high.reserve(step)

@@ -4,40 +4,12 @@ What does not exist is never read, and becomes zeros: masking its score would no
 """
 
 from spanwise._kernels.blocks import Strided
+from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
 from spanwise._kernels.pages import locate_keys, look_up
 from spanwise._kernels.split_kv.partials import locate_rows
-from spanwise._runtime.triton_private import copy_async, gl, gluon
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn, take_split
 from spanwise.mla._sequences import place_of, table_row_of
-
-
-@gluon.constexpr_function
-def _spread(tokens: int, count: int, element_bits: int) -> gl.DistributedLinearLayout:
-    """Of [tokens, count] elements. A warp has 16 tokens, alone if there are 64, and a lane reads 16 bytes at once.
-
-    Eight neighbouring lanes store to all the banks: 16-bit values as they are, and FP8 words once they are converted.
-    """
-    run, lanes = (3, 3) if element_bits == 16 else (2, 2)
-    columns = [[0, 1 << bit] for bit in range(count.bit_length() - 1)]
-    rows = [[(1 << bit) % tokens, 0] for bit in range(6)]
-    in_lane = columns[:run] + columns[run + lanes :] + rows[5 - lanes : 4]
-    in_warp = columns[run : run + lanes] + rows[: 5 - lanes]
-    return gl.DistributedLinearLayout(in_lane, in_warp, rows[4:], [], [tokens, count])
-
-
-@gluon.jit
-def count_tokens(TOKENS: gl.constexpr, ELEMENT_BITS: gl.constexpr) -> gl.tensor:
-    """Each is in the lanes that will read it."""
-    return gl.arange(0, TOKENS, gl.SliceLayout(1, _spread(TOKENS, 64, ELEMENT_BITS)))
-
-
-@gluon.jit
-def elements(tokens: gl.tensor, exists: gl.tensor, COUNT: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    """Pointers to the COUNT elements from each of `tokens`, and which of them exist."""
-    LAYOUT: gl.constexpr = _spread(tokens.shape[0], COUNT, tokens.dtype.element_ty.primitive_bitwidth)
-    at = gl.convert_layout(tokens, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
-    exists = gl.convert_layout(exists, gl.SliceLayout(1, LAYOUT), assert_trivial=True)[:, None]
-    return at + gl.arange(0, COUNT, gl.SliceLayout(0, LAYOUT))[None, :], exists
 
 
 @gluon.jit
@@ -46,21 +18,16 @@ def mark_present(shared: Shared, slot: gl.tensor, keys: gl.tensor, exists: gl.te
 
 
 @gluon.jit
-def _copy(to: gl.shared_memory_descriptor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    at, inside = elements(tokens, exists, to.shape[1])
-    copy_async(to, at, inside)
-
-
-@gluon.jit
 def _copy_low(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    _copy(to.low.index(slot), tokens, exists)
-    _copy(to.rope.index(slot), tokens + LATENT, exists)
+    copy_tokens(to.low.index(slot), tokens, exists)
+    if len(to.rope):
+        copy_tokens(to.rope[0].index(slot), tokens + LATENT, exists)
 
 
 @gluon.jit
 def _copy_high(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
     for part in gl.static_range(len(to.high)):
-        _copy(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists)
+        copy_tokens(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists)
 
 
 @gluon.jit

@@ -58,7 +58,8 @@ def _load_low(
     to: Tiles, slot: gl.tensor, source: tensor_descriptor, corners: gl.tuple, landed: gl.shared_memory_descriptor
 ) -> None:
     _load_part(to.low, slot, source, corners, 0, landed)
-    _load_part(to.rope, slot, source, corners, LATENT, landed)
+    if len(to.rope):
+        _load_part(to.rope[0], slot, source, corners, LATENT, landed)
 
 
 @gluon.jit
@@ -78,7 +79,7 @@ def _send_high(shared: Shared, turn: gl.tensor, source: tensor_descriptor, corne
 @gluon.jit
 def _send_queries(shared: Shared, turn: gl.tensor, q: tensor_descriptor, corners: gl.tuple) -> None:
     """All but what is to be held."""
-    CHANNELS: gl.constexpr = ROPE + (shared.q.low.shape[2] if len(shared.q.high) == 0 else LATENT)
+    CHANNELS: gl.constexpr = ROPE * len(shared.q.rope) + (shared.q.low.shape[2] if len(shared.q.high) == 0 else LATENT)
     landed = shared.queries.send(turn, (), q.block_shape[1] * 2 * CHANNELS)
     _load_low(shared.q, 0, q, corners, landed)
     _load_high(shared.q, 0, q, corners, landed)
@@ -112,7 +113,7 @@ def _send_low(shared: Shared, step: gl.tensor, cache: tensor_descriptor, corners
     slot = shared.low.reserve(step)
     shared.present.index(slot).store(present)
     barrier()
-    mbarrier.expect(shared.low.full.index(slot), KEYS * 2 * (shared.k.low.shape[2] + ROPE))
+    mbarrier.expect(shared.low.full.index(slot), KEYS * 2 * (shared.k.low.shape[2] + ROPE * len(shared.k.rope)))
     _load_low(shared.k, slot, cache, corners, shared.low.full.index(slot))
 
 

@@ -6,6 +6,7 @@ from spanwise._kernels.blocks import with_batch
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
+from spanwise._kernels.split_kv.launch import Launch
 from spanwise._runtime.launcher import Launcher
 from spanwise.mla._format import is_grouped
 from spanwise.mla._hopper._attend import attend_kernel
@@ -18,6 +19,9 @@ from spanwise.mla._triton._passes import append
 __all__ = ["append", "attend"]
 
 _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
+
+_LEAST_TURNS = 8
+"""With fewer sequences to a CTA, splitting them evens out the work better."""
 
 
 def _box_for(problem: Problem) -> int:
@@ -39,6 +43,12 @@ def _with_even_rows(q: Tensor) -> Tensor:
     return q if tokens == 1 or heads == 1 or token_stride == heads * head_stride else q.contiguous()
 
 
+def _stride_of_turns(q: Tensor, launch: Launch, block: int) -> int:
+    """Neighbouring tokens select many of the same keys, which L2 serves if their CTAs run together."""
+    ctas = launch.grid[0] // -(-q.shape[2] // block)
+    return ctas if len(q) >= _LEAST_TURNS * ctas else 0
+
+
 def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
     q, cache, box = readable(problem.q), problem.cache, _box_for(problem)
@@ -46,8 +56,11 @@ def attend(problem: Problem, result: Result) -> None:
     block = FEW_ROWS.value if rows is not None and rows <= FEW_ROWS.value else ROWS.value
     sources = (describe(_with_even_rows(q), block), describe(cache, box)) if box else (q, cache)
     launch, combine = launches(problem, result, block, problem.target.sm_count)
-    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, block, box)
-    form = (cache.itemsize == 1, is_grouped(cache))
+    are_lists = isinstance(problem.keys, Paged) and problem.keys.are_lists
+    stride = _stride_of_turns(q, launch, block) if are_lists else 0
+    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, stride, block, box)
+    form = (cache.itemsize == 1, is_grouped(cache), q.shape[-1] > LATENT.value, are_lists)
     _attend(launch.grid, *arguments, *form, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
     if combine:
+        # With turns it has nothing to do, but a shorter call will need it.
         _combine(combine.grid, *combine.arguments, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

@@ -1,6 +1,6 @@
 """The score worker: the warpgroup that takes a tile's scores and softmax, and sums the low channels."""
 
-from spanwise._kernels.hopper.wgmma import as_operand, scale_rows, start_product
+from spanwise._kernels.hopper.wgmma import as_operand, scale_rows, start_product, unknown_zero
 from spanwise._kernels.softmax import INF
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Stats, close_partial, close_result, partial_index
 from spanwise._kernels.split_kv.ranges import Split, partial_of
@@ -17,7 +17,6 @@ from spanwise.mla._hopper._shared import (
     read_present,
     take_keys,
     take_split,
-    unknown_zero,
 )
 from spanwise.mla._hopper._softmax import (
     BY_ROW,
@@ -70,7 +69,8 @@ def _start_scores(
     slot, only = take_keys(shared.low, step, BOX), unknown_zero()
     present = read_present(shared, slot)
     scores = start_product(shared.q.low.index(only), shared.k.low.index(slot).permute((1, 0)))
-    scores = _add_scores(scores, shared.q.rope.index(only), shared.k.rope.index(slot))
+    if len(shared.k.rope):
+        scores = _add_scores(scores, shared.q.rope[0].index(only), shared.k.rope[0].index(slot))
     slot = take_keys(shared.high, high_turn(shared, step, turn), BOX)
     for part in gl.static_range(len(shared.k.high)):
         q = held[part] if len(held) > 0 else shared.q.high[part].index(only)

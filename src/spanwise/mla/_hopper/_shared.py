@@ -5,7 +5,7 @@ from typing import NamedTuple
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
 from spanwise._kernels.pages import Pages
 from spanwise._kernels.split_kv.partials import Rows
-from spanwise._kernels.split_kv.ranges import Range, Split, next_split
+from spanwise._kernels.split_kv.ranges import Range, Split, next_split, range_in_turn
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.mla import _format
 from spanwise.mla._sequences import counting
@@ -32,13 +32,16 @@ class Job(NamedTuple):
     """As in `_sequences.py`."""
     cache_scale: gl.tuple
     """That of a plain FP8 cache, or empty. Its tiles hold the values without it, and so exactly."""
+    turns: gl.tuple
+    """(stride, sequences) if the CTAs may take whole sequences in turn, or empty. With a stride of 0 they do not."""
 
 
 class Tiles(NamedTuple):
     """Each is [slots, keys or rows, channels]. The score worker sums `low`, and the value worker `high`."""
 
     low: gl.shared_memory_descriptor
-    rope: gl.shared_memory_descriptor
+    rope: gl.tuple
+    """One, or none where the whole key is the value."""
     high: gl.tuple
     """In parts, since a block is a power of two. q has none if the score worker holds them in registers."""
 
@@ -70,7 +73,7 @@ def _tiles(
 
 
 @gluon.jit
-def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constexpr) -> Shared:
+def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constexpr, HAS_ROPE: gl.constexpr) -> Shared:
     """For blocks of BLOCK rows. There is room for a third slot if q is small, or mostly held in registers.
 
     The FP8 cache's loader needs those registers itself.
@@ -83,8 +86,8 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
         k_high = _tiles(3, KEYS, 256, DTYPE), _tiles(3, KEYS, 128, DTYPE)
         q_high = (_tiles(1, BLOCK, 256, DTYPE), _tiles(1, BLOCK, 128, DTYPE)) if BLOCK == FEW_ROWS else ()
     LOW: gl.constexpr = 256 if IS_TIGHT else 128
-    q = Tiles(_tiles(1, BLOCK, LOW, DTYPE), _tiles(1, BLOCK, ROPE, DTYPE), q_high)
-    k = Tiles(_tiles(2, KEYS, LOW, DTYPE), _tiles(2, KEYS, ROPE, DTYPE), k_high)
+    q = Tiles(_tiles(1, BLOCK, LOW, DTYPE), (_tiles(1, BLOCK, ROPE, DTYPE),) if HAS_ROPE else (), q_high)
+    k = Tiles(_tiles(2, KEYS, LOW, DTYPE), (_tiles(2, KEYS, ROPE, DTYPE),) if HAS_ROPE else (), k_high)
     queries = open_pipeline(1, READERS=1)
     shared = Shared(
         queries,
@@ -105,7 +108,11 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
 
 @gluon.jit
 def take_split(job: Job, lengths: gl.tensor, kv_range: Range) -> tuple[Split, Range]:
-    return next_split(counting(job.lists, job.pages), lengths, kv_range, KEYS)
+    split, rest = next_split(counting(job.lists, job.pages), lengths, kv_range, KEYS)
+    if len(job.turns):  # noqa: SIM102 (one is known when compiling)
+        if job.turns[0] > 0:
+            rest = range_in_turn(split.sequence + job.turns[0], job.turns[1])
+    return split, rest
 
 
 @gluon.jit
@@ -124,12 +131,6 @@ def end_of(split: Split) -> gl.tensor:
 def high_turn(shared: Shared, step: gl.tensor, turn: gl.tensor) -> gl.tensor:
     """The messages in `high` before a tile's, after `step` tiles and `turn` splits. A held q is one of them."""
     return step + turn + 1 if len(shared.q.high) == 0 else step
-
-
-@gluon.jit
-def unknown_zero() -> gl.tensor:
-    """An index for q. With a plain 0, the compiler lifts its many descriptors out of the loop, and spills them."""
-    return gl.inline_asm_elementwise("mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit
