@@ -52,6 +52,12 @@ def test_a_wrong_number_or_an_error_fails(capsys, damage, cause):
     assert not report["devices"][0]["checks"]["attention"]["ok"]
 
 
+def test_a_wrong_gradient_of_selected_keys_fails(capsys):
+    with mock.patch("spanwise.sparse._torch._add"):
+        report = examine(capsys)
+    assert ["sparse_attention on cpu with 'torch' is wrong by" in problem for problem in report["problems"]] == [True]
+
+
 def test_a_driver_that_pytorch_cannot_use_is_a_problem_unless_the_gpus_are_hidden(capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(_doctor, "_NVIDIA_DRIVER", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)

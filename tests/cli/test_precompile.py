@@ -129,8 +129,20 @@ def test_first_calls_compile_nothing(tmp_path, arch):
 
 
 @pytest.mark.slow
+def test_first_sparse_calls_compile_nothing(tmp_path):
+    options = ["--dtype", "bfloat16", "--head-dim", 64, "--group", 4, "--block", 64, "--only", "sparse"]
+    done = precompile(tmp_path, "--arch", 90, *options, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    done = run_python("-m", "tests.platform.first_calls", 90, "sparse", TRITON_CACHE_DIR=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+    seen = json.loads(done.stdout)
+    assert seen["compiled"] == [] and {"list_kernel", "backward_kernel", "by_blocks_kernel"} <= set(seen["cached"])
+
+
+@pytest.mark.slow
 def test_every_part_and_option_covers_the_variants_that_calls_need():
     cases = ("options", "ranks", "mla", "ragged-mla", "paged", "exchange", "hadamard", "collectives")
+    cases += ("sparse", "sparse-ranks")
     done = run_python("-m", "tests.cli.variants", *cases, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)
@@ -154,7 +166,10 @@ def test_a_mistake_is_one_line(monkeypatch, capsys, arguments, variable, cause):
     assert [cause in line for line in capsys.readouterr().err.splitlines()] == [True]
 
 
-@pytest.mark.parametrize("option", ["--dtype=int8", "--head-dim=513", "--head-dim=1/2/3", "--with=rope", "--only="])
+@pytest.mark.parametrize(
+    "option",
+    ["--dtype=int8", "--head-dim=513", "--head-dim=1/2/3", "--with=rope", "--only=", "--group=8,0", "--block=1,"],
+)
 def test_a_bad_option_is_named(capsys, option):
     with pytest.raises(SystemExit, match="2"):
         main(["precompile", option])

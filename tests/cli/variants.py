@@ -13,6 +13,7 @@ import torch
 import triton
 
 import spanwise as sw
+from spanwise._comm.link import Transfer
 from spanwise.cli._workloads import workloads
 from spanwise.collectives._fifo import _merge
 from spanwise.collectives._fifo import _protocol as fifo
@@ -27,6 +28,7 @@ from spanwise.testing._streams import local_workspaces
 
 HOST, DTYPE = torch.device("cpu"), torch.bfloat16
 DIMS, WIDTHS = [(128, 128), (192, 128)], (128, 4096, 14336)
+GROUPS, BLOCKS = (3, 16), (1, 64, 128)
 
 
 def zeros(*shape, dtype=DTYPE, **options):
@@ -88,6 +90,36 @@ def paged():
         sw.paged_attention(zeros(5, 1, 12, 128), cache, cache, table, table[:, 0] + 4, alibi_slopes=slopes)
 
 
+def train_sparsely(tokens, layer, mask, **options):
+    heads, kv_heads, dims, block = layer
+    shapes = ((heads, dims[0]), (kv_heads, dims[0]), (kv_heads, dims[1]))
+    q, k, v = (zeros(2, tokens, *shape, requires_grad=True) for shape in shapes)
+    indices = zeros(2, tokens, kv_heads, 5, dtype=torch.int64 if block == 4 else torch.int32)
+    out = sw.sparse_attention(q, k, v if block else None, indices, mask, block=block or 1, **options)
+    out.backward(torch.zeros_like(out))
+
+
+SPARSE_LAYERS = [
+    *((heads, 1, dims, None) for heads in (8, 24, 128) for dims in ((576, 512), (512, 512))),
+    *((3 * group, 3, dims, block) for group in GROUPS for dims in DIMS for block in (4, 64, 128)),
+]
+
+
+def sparse():
+    masks = (None, sw.masks.documents([20, 13]))
+    for layer, mask, has_sinks, deterministic in itertools.product(SPARSE_LAYERS, masks, *[(False, True)] * 2):
+        sinks = torch.zeros(layer[0], requires_grad=True) if has_sinks else None
+        train_sparsely(33, layer, mask, sinks=sinks, deterministic=deterministic)
+
+
+def sparse_ranks():
+    mask = sw.masks.documents([30, 20])
+    for link, layer in itertools.product(replay_links(3, HOST), SPARSE_LAYERS):
+        link.start_gather = lambda x: Transfer(x, torch.cat([x] * 3), ())
+        placement = sw.place(mask, link)
+        train_sparsely(len(placement.positions), layer, mask, placement=placement)
+
+
 def exchange():
     for size in (1, 2, 3, 4, 8, 16):
         workspace = torch.empty(size, flashinfer.decode_cp_a2a_workspace_size(size) // 8, dtype=torch.int64)
@@ -126,6 +158,8 @@ CASES = {
     "mla": (mla, "mla", ["sinks", "draft-mask"]),
     "ragged-mla": (ragged_mla, "mla", ["ragged", "fp8"]),
     "paged": (paged, "paged", ["sinks", "alibi", "softcap", "fp8"]),
+    "sparse": (sparse, "sparse", ["sinks", "deterministic"]),
+    "sparse-ranks": (sparse_ranks, "sparse", ["ranks"]),
     "exchange": (exchange, "exchange", []),
     "hadamard": (hadamard, "hadamard", []),
     "collectives": (collectives, "collectives", ["sinks"]),
@@ -152,7 +186,7 @@ def main(*names):
     for name in names:
         calls, part, chosen = CASES[name]
         dtypes = [DTYPE] + [torch.float32] * (part == "hadamard")
-        built = variants_of(*(each.run for each in workloads([part], dtypes, DIMS, chosen, WIDTHS)))
+        built = variants_of(*(each.run for each in workloads([part], dtypes, DIMS, chosen, WIDTHS, GROUPS, BLOCKS)))
         needed = variants_of(calls)
         report[name] = {"needed": len(needed), "missing": sorted(needed - built)}
     print(json.dumps(report))

@@ -39,6 +39,15 @@ def mla(device):
         sw.mla_append(cache, q[:, :, :1].clone(), table, table[:, :tokens].long())
 
 
+def sparse(device):
+    mask, options = sw.masks.documents([70, 33], device=device), {"dtype": torch.bfloat16, "device": device}
+    indices = torch.zeros(3, 103, 9, dtype=torch.int32, device=device)
+    q, latent = (torch.zeros(3, 103, heads, 576, requires_grad=True, **options) for heads in (128, 1))
+    sw.sparse_attention(q, latent, None, indices, mask).square().sum().backward()
+    fused = torch.zeros(3, 103, 18, 64, requires_grad=True, **options)
+    sw.sparse_attention(*fused.split([12, 3, 3], 2), indices, mask, block=64).square().sum().backward()
+
+
 def main(arch, *parts):
     seen = {"cached": [], "compiled": []}
 
@@ -49,7 +58,7 @@ def main(arch, *parts):
     if arch != "here":
         compile_instead_of_launching(int(arch), lambda kernel: None)
     for part in parts:
-        {"attention": attention, "mla": mla}[part]("cuda" if arch == "here" else "cpu")
+        {"attention": attention, "mla": mla, "sparse": sparse}[part]("cuda" if arch == "here" else "cpu")
     print(json.dumps(seen))
 
 

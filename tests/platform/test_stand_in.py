@@ -23,6 +23,7 @@ from spanwise.testing._families import FAMILIES, sample
 from tests import decoding, paging, stand_in
 from tests.helpers import TORCH, check, run, with_gradients
 from tests.sharding import STRATEGIES, on_world
+from tests.sparse.problems import ON_TORCH, TORCH_LATENT
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stand-in")]
 
@@ -245,6 +246,13 @@ def sparse_mla_attends(device):
     decoding.assert_attends([brought_back(x, device) for x in got], q, *decoding.gathered(cache.cpu(), indices))
 
 
+def sparse_attention_is_accurate(device):
+    for layer in (*ON_TORCH, TORCH_LATENT._replace(dtype=torch.bfloat16)):
+        problem = layer.draw(9, 70, mask=sw.masks.causal(9, 70), batch=2, sinks=layer.dtype.itemsize == 4)
+        there = problem._make(moved(x, device) for x in problem)._replace(options={"backend": None})
+        problem.judge({name: brought_back(x, device) for name, x in there.run().items()})
+
+
 def the_strategy_equals_one_device(strategy, device):
     documents = sw.masks.documents([[250, 1, 149], [30, 300]])
     inputs, visible = SMALL.inputs(400, batch=2, heads=4, kv_heads=2), documents.to_dense()
@@ -302,6 +310,7 @@ ALONE = _by_name(
     paged_attention_serves_a_mixed_batch,
     mla_decodes,
     sparse_mla_attends,
+    sparse_attention_is_accurate,
 )
 ACROSS = {name: functools.partial(the_strategy_equals_one_device, name) for name in (*STRATEGIES, "auto")} | _by_name(
     placing_there_agrees_with_the_host,

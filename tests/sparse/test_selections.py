@@ -70,11 +70,13 @@ def test_no_row_sees_a_key(setup, hidden_by):
 
 @quick_on_torch
 @every_route
-@pytest.mark.parametrize("keys_a_row", [100, 2300])
-def test_more_than_8192_keys(setup, keys_a_row):
-    """The kernels then sort each row's keys, in segments of 2,048."""
-    rows, k_len = setup.rows(20), 9001
-    problem = setup.draw(rows, k_len, keys_a_row // setup.block, sw.masks.window(rows, 8500, k_len=k_len), batch=2)
+@pytest.mark.parametrize(("most_rows", "k_len", "keys_a_row"), [(70, 9001, 100), (12, 17_001, 2300)])
+def test_more_keys_than_stay_in_l2(setup, most_rows, k_len, keys_a_row):
+    """`hopper` then sorts each row's keys, in segments of 2,048, and launches its backward a wave at a time."""
+    rows = setup.rows(most_rows)
+    problem = setup.draw(
+        rows, k_len, keys_a_row // setup.block, sw.masks.window(rows, k_len - 500, k_len=k_len), batch=2
+    )
     problem.indices[:, -1, ..., 0] = (k_len - 1) // setup.block
     problem.check()
 

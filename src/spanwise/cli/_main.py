@@ -51,6 +51,15 @@ def _head_dims(text: str) -> list[tuple[int, int]]:
     return [(dim(pair[0]), dim(pair[-1])) for pair in pairs]
 
 
+def _sizes(most: int) -> Callable[[str], list[int]]:
+    def sizes(text: str) -> list[int]:
+        if not all(word.strip().isdecimal() for word in text.split(",")):
+            raise argparse.ArgumentTypeError(f"takes a list such as 8,16, not {text!r}")
+        return list(map(_between(1, most), text.split(",")))
+
+    return sizes
+
+
 def _widths(text: str) -> list[int]:
     words = text.split(",")
     if bad := [word for word in words if not (word.strip().isdecimal() and order_of(int(word)))]:
@@ -65,6 +74,8 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     dtypes = ("bfloat16", "float16", "float32")
     add("--dtype", type=_some_of(*dtypes), default="bfloat16,float16", help="of " + ", ".join(dtypes) + default)
     add("--head-dim", type=_head_dims, default="64,128", help="of a head; 192/128 gives v its own" + default)
+    add("--group", type=_sizes(1024), default="8,16", help="heads for each KV head in sparse attention" + default)
+    add("--block", type=_sizes(MAX_TOKENS), default="1,128", help="keys for each index in sparse attention" + default)
     add("--width", type=_widths, default="128", help="of the Hadamard transform" + default)
     about = f"also every combination of these: {', '.join(OPTIONS)}"
     add("--with", dest="options", type=_some_of(*OPTIONS), default=[], help=about)
@@ -148,7 +159,7 @@ def _run(args: argparse.Namespace) -> int:
             return doctor(args.json)
         if args.command == "precompile":
             dtypes = [getattr(torch, name) for name in args.dtype]
-            work = workloads(args.only, dtypes, args.head_dim, args.options, args.width)
+            work = workloads(args.only, dtypes, args.head_dim, args.options, args.width, args.group, args.block)
             return precompile(args.arch, list(work), args.jobs, strict=args.strict, dry_run=args.dry_run)
         if args.command == "demo":
             demo(args.files, args.steps, args.ranks)

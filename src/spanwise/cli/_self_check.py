@@ -62,6 +62,19 @@ def _mla(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
     return list(zip(got, expected, strict=True))
 
 
+def _sparse_attention(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
+    """A latent, which every back end takes. Each row names 100 of the keys, and the mask hides some of those."""
+    *inputs, dout = _draw(dtype, (1, 20, 16, 576), (1, 150, 1, 576), (1, 20, 16, 512))
+    indices, mask = _draw(torch.float32, (1, 20, 150))[0].topk(100).indices, sw.masks.causal(20, 150)
+    q, k = (x.detach().to(device).requires_grad_() for x in inputs)
+    out = sw.sparse_attention(q, k, None, indices.int().to(device), mask.to(device), backend=backend)
+    got = (out, *torch.autograd.grad(out, (q, k), dout.to(device)))
+    q, k = (x.double().requires_grad_() for x in inputs)
+    is_selected = torch.zeros(1, 20, 150, dtype=torch.bool).scatter_(2, indices, True)
+    out, _ = dense_attention(q, k, k[..., :512], mask.to_dense() & is_selected)
+    return list(zip(got, (out, *torch.autograd.grad(out, (q, k), dout.double())), strict=True))
+
+
 def _collectives(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
     x, w = _draw(dtype, (40, 64), (64, 24))
     return [(sw.all_gather_matmul(x.to(device), w.to(device), None, backend=backend), x.double() @ w.double())]
@@ -86,6 +99,7 @@ CHECKS: dict[str, Callable[[torch.device, torch.dtype, Any], Pairs]] = {
     "attention": _attention,
     "paged": _paged,
     "mla": _mla,
+    "sparse_attention": _sparse_attention,
     "collectives": _collectives,
     "workspace_exchange": _workspace_exchange,
     "hadamard": _hadamard,

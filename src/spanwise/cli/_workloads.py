@@ -11,10 +11,11 @@ import spanwise as sw
 from spanwise.attention._options import VARIANTS
 from spanwise.cli import _cache_workloads as caches
 from spanwise.cli import _collective_workloads as collectives
+from spanwise.cli import _sparse_workloads as sparse
 from spanwise.platform._choice import Needs, choose
 from spanwise.testing._replay import replay_links
 
-PARTS = ("attention", "paged", "mla", "exchange", "collectives", "hadamard")
+PARTS = ("attention", "paged", "mla", "sparse", "exchange", "collectives", "hadamard")
 OPTIONS = ("sinks", "alibi", *VARIANTS, "draft-mask", "fp8", "ragged", "ranks")
 _HOST = torch.device("cpu")
 
@@ -30,9 +31,12 @@ def workloads(
     dims: Sequence[tuple[int, int]],
     options: Sequence[str],
     widths: Sequence[int] = (),
+    groups: Sequence[int] = (),
+    blocks: Sequence[int] = (),
 ) -> Iterator[Workload]:
-    if "attention" in parts:
+    if "attention" in parts or "sparse" in parts:
         yield Workload("masks", _plan_masks)
+    if "attention" in parts:
         for dtype, dim, chosen in itertools.product(dtypes, dims, _subsets(options, "draft-mask", "fp8", "ragged")):
             label = _label("attention", dtype, "head dim {}/{}".format(*dim), *chosen)
             yield Workload(label, partial(_attend, dtype, *dim, chosen))
@@ -48,6 +52,14 @@ def workloads(
                 _label("mla", dtype, cache, f"{heads} heads", *chosen),
                 partial(caches.decode, dtype, cache, heads, chosen),
             )
+    if "sparse" in parts:
+        subsets = _subsets([option for option in options if option in ("sinks", "deterministic", "ranks")])
+        latents = itertools.product(sparse.LATENTS, sparse.LATENT_HEADS, [None])
+        layers = [*latents, *itertools.product(dims, groups, blocks)]
+        for dtype, (dim, group, block), chosen in itertools.product(dtypes, layers, subsets):
+            kind = "latent" if block is None else f"blocks of {block}"
+            label = _label("sparse", dtype, "head dim {}/{}".format(*dim), f"groups of {group}", kind, *chosen)
+            yield Workload(label, partial(sparse.train, dtype, dim, group, block, chosen))
     if "exchange" in parts:
         yield Workload("exchange", collectives.exchange_in_a_workspace)
     if "collectives" in parts:
