@@ -5,19 +5,18 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._comm.link import is_checking, values_of
-from spanwise._core.checks import check_sinks, check_slopes
+from spanwise._api._shards import handle_of, padded_shards, unpadded
+from spanwise._api._sinks import merge_sinks, route_sinks
+from spanwise._core.checks import check_slopes
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
 from spanwise._runtime.eager import is_plain
 from spanwise._runtime.tracing import Length, Traced
 from spanwise.attention import _checks
-from spanwise.attention._merge import merge
 from spanwise.attention._ops import attend
-from spanwise.attention._options import Options, resolved, shared_by_ranks
+from spanwise.attention._options import Options, resolved
 from spanwise.attention._problem import Alibi
-from spanwise.context_parallel._ops import attend_sharded, compare_calls
+from spanwise.context_parallel._ops import attend_sharded
 from spanwise.context_parallel._placement import Placement
-from spanwise.context_parallel._state import unbound
 from spanwise.masks._mask import Mask, complete, wrap
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import BackendName
@@ -159,7 +158,7 @@ def _attention(
     given = q
     if placement is not None:
         shared = {"sinks": sinks, "alibi_slopes": alibi_slopes, "causal": causal}
-        q, k, v = _padded_shards(placement, mask, options, q=q, k=k, v=v, **shared)
+        q, k, v = padded_shards("attention", placement, mask, options, {"q": q, "k": k, "v": v}, **shared)
     _checks.check_inputs(q, k, v)
     if placement is not None:
         _checks.check_shards(q, k, len(placement._positions), placement.length)
@@ -168,22 +167,13 @@ def _attention(
     if seed is not None:
         _checks.check_seed(seed)
     q, options = resolved(options, q)
-    out_dtype, own_sinks, sinks_later = options.out_dtype, None, False
-    if sinks is not None:
-        check_sinks(sinks, q)
-        # The op's LSE includes its sinks. A merge adds them instead where the plain LSE is needed: by the caller, or
-        # by the backward of a wider output, which finds the empty rows by it.
-        if sinks_later := bool(return_lse) or out_dtype != q.dtype:
-            options = options._replace(out_dtype=wide_dtype(q.dtype))
-        else:
-            own_sinks = sinks.to(wide_dtype(q.dtype))
+    out_dtype = options.out_dtype
+    own_sinks, sinks_later, options = route_sinks(sinks, q, options, return_lse)
     seed, causal = _seed_tensor(seed, q.device) if options.dropout else None, bool(causal)
     slopes, positions = (None, None) if alibi_slopes is None else _alibi_of(alibi_slopes, q)
 
     if placement is not None:
-        if mask is not None and mask._handle is None:
-            raise unbound()
-        bound, is_compiled = None if mask is None else mask._handle, torch.compiler.is_compiling()
+        bound, is_compiled = handle_of(mask), torch.compiler.is_compiling()
         out, lse = attend_sharded(
             q, k, v, placement._handle, bound, own_sinks, seed, causal, is_compiled, options, sinks_later, slopes
         )
@@ -193,9 +183,9 @@ def _attention(
         plan = complete(mask, causal, q.shape[1], k.shape[1], q.device)._plan
         out, lse = attend(q, k, v, plan.data, own_sinks, seed, plan.span_count, options, False, slopes, positions)
     if sinks_later:
-        out = merge([out], [lse], sinks=sinks)[0].to(out_dtype)
-    if placement is not None and out.shape[1] != given.shape[1]:
-        out, lse = out[:, : given.shape[1]], lse[:, :, : given.shape[1]]
+        out = merge_sinks(out, lse, sinks, out_dtype)
+    if placement is not None:
+        out, lse = unpadded(out, lse, given)
     return (out, lse.float()) if return_lse else out
 
 
@@ -222,19 +212,6 @@ def attention_backward(
     tensors = (scaled, k, v, plan.data, None, seed, out, lse, dout, None)
     dq, dk, dv, _ = attend.backward.run(*tensors, plan.span_count, options, causal, None, None)
     return [dq if scaled is q else dq * (scale / options.scale), dk, dv]
-
-
-def _padded_shards(placement: Any, mask: Any, options: Options, **arguments: Any) -> list[Tensor]:
-    """q, k and v. The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
-    if not isinstance(placement, Placement):
-        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
-    shards = {name: placement._padded(arguments[name], 1) for name in ("q", "k", "v")}
-    if not torch.compiler.is_compiling() and is_checking():
-        backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
-        facts = {"masked": mask is not None, "backward": backward} | arguments | shards | shared_by_ranks(options)
-        facts["alibi_slopes"] = values_of(facts["alibi_slopes"])
-        compare_calls(placement._handle, "attention", getattr(mask, "_handle", None), **facts)
-    return list(shards.values())
 
 
 def _alibi_of(slopes: Tensor | Alibi, q: Tensor) -> Alibi:

@@ -5,11 +5,12 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import check_sinks
-from spanwise._core.dtypes import autocast, wide_dtype
-from spanwise.attention._checks import check_mask
-from spanwise.attention._merge import merge
+from spanwise._api._shards import handle_of, padded_shards, unpadded
+from spanwise._api._sinks import merge_sinks, route_sinks
+from spanwise._core.dtypes import autocast
+from spanwise.attention._checks import check_mask, check_shards
 from spanwise.context_parallel._placement import Placement
+from spanwise.context_parallel._sparse import attend_sharded
 from spanwise.masks._mask import Mask, complete
 from spanwise.platform._choice import BackendName
 from spanwise.sparse._checks import check_indices, check_inputs
@@ -92,26 +93,48 @@ def sparse_attention(
         deterministic: make the gradients bitwise repeatable, as `torch.use_deterministic_algorithms` also does.
         placement: attend across its ranks, which all make this call. The tensors and the results are this rank's
             shards. The entries of `indices` are global, and `mask` is the global one, bound to the placement.
+            Queries and keys are the same tokens, and every rank gathers all the keys.
         backend: "hopper", "triton" or "torch"; by default the fastest that can serve the call.
 
     Returns:
         The output, [batch, queries, heads, v_dim], or (output, lse).
     """
     q, k, v = autocast(q), autocast(k), None if v is None else autocast(v)
+    given, options = q, Options(scale, v_dim, block, out_dtype, deterministic, backend)  # type: ignore[arg-type]
+    if placement is not None:
+        shards = {"q": q, "k": k, "v": v, "indices": indices}
+        q, k, v, indices = padded_shards("sparse_attention", placement, mask, options, shards, sinks=sinks)
     check_inputs(q, k, v)
+    if placement is not None:
+        _check_shards(q, k, placement)
     check_indices(indices, q, k)
-    check_sinks(sinks, q)
     if mask is not None:
-        check_mask(mask, q, k, None)
-    q, options = resolved(Options(scale, v_dim, block, out_dtype, deterministic, backend), q, k, v)  # type: ignore[arg-type]
-    # As in `attention`, a merge adds the sinks where the LSE without them is needed.
-    sinks_later = sinks is not None and (bool(return_lse) or options.out_dtype != q.dtype)
-    own_sinks = None if sinks is None or sinks_later else sinks.to(wide_dtype(q.dtype))
-    own_options = options._replace(out_dtype=wide_dtype(q.dtype)) if sinks_later else options
+        check_mask(mask, q, k, None if placement is None else placement.length)
+    q, options = resolved(options, q, k, v)
+    own_sinks, sinks_later, own_options = route_sinks(sinks, q, options, return_lse)
 
-    plan = None if mask is None else complete(mask, False, q.shape[1], k.shape[1], q.device)._plan
-    data, span_count = (None, 0) if plan is None else (plan.data, plan.span_count)
-    out, lse = attend(q, k, v, own_sinks, indices, data, span_count, own_options)
+    if placement is not None:
+        bound, is_compiled = handle_of(mask), torch.compiler.is_compiling()
+        out, lse = attend_sharded(
+            q, k, v, own_sinks, indices, placement._handle, bound, is_compiled, sinks_later, own_options
+        )
+    else:
+        plan = None if mask is None else complete(mask, False, q.shape[1], k.shape[1], q.device)._plan
+        data, span_count = (None, 0) if plan is None else (plan.data, plan.span_count)
+        out, lse = attend(q, k, v, own_sinks, indices, data, span_count, own_options)
     if sinks_later:
-        out = merge([out], [lse], sinks=sinks)[0].to(options.out_dtype)
+        out = merge_sinks(out, lse, sinks, options.out_dtype)
+    if placement is not None:
+        out, lse = unpadded(out, lse, given)
     return (out, lse.float()) if return_lse else out
+
+
+def _check_shards(q: Tensor, k: Tensor, placement: Placement) -> None:
+    shard = len(placement._positions)
+    if q.shape[1] == shard and k.shape[1] != shard:
+        raise ValueError(
+            f"k has {k.shape[1]} tokens, and needs the {shard} that placement.shard gives each rank of "
+            f"{placement.length}. For keys that are not the placement's tokens, such as compressed ones, leave "
+            "placement out and pass all the keys, from an all-gather whose backward sums over the ranks"
+        )
+    check_shards(q, k, shard, placement.length)

@@ -16,7 +16,7 @@ from spanwise.context_parallel._state import State
 from spanwise.context_parallel._ulysses import Ulysses
 
 # What these ops send changes with their handles, which a graph that Inductor captured would not notice.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+TAGS = (torch.Tag.cudagraph_unsafe,)
 
 
 def compare_calls(placement: Tensor, call: str, mask: Tensor | None = None, **arguments: Any) -> None:
@@ -24,6 +24,21 @@ def compare_calls(placement: Tensor, call: str, mask: Tensor | None = None, **ar
     if is_checking():
         state: State = handles.resolve(placement)
         state.link.compare(call, state.describe_bound(mask), state.description, **arguments)
+
+
+def compare_compiled_calls(
+    placement: Tensor, call: str, mask: Tensor | None, options: Any, has_sinks: bool, **arguments: Any
+) -> None:
+    """`compare_calls`, from inside an op. With sinks, the op's `out_dtype` follows each rank's own `return_lse`."""
+    facts = shared_by_ranks(options) | ({"out_dtype": None} if has_sinks else {})
+    compare_calls(placement, call, mask, **arguments, sinks=has_sinks, **facts)
+
+
+def state_for(placement: Tensor, q: Tensor) -> State:
+    state: State = handles.resolve(placement)
+    if not state.link.carries(q.device):
+        raise ValueError(f"q is on {q.device}, but the placement's group only moves tensors on {state.link.device}")
+    return state
 
 
 def _prepare(
@@ -38,11 +53,8 @@ def _prepare(
     slopes: Tensor | None,
     has_sinks: bool = False,
 ) -> tuple[Passes, Problem]:
-    state: State = handles.resolve(placement)
-    link = state.link
-    if not link.carries(q.device):
-        raise ValueError(f"q is on {q.device}, but the placement's group only moves tensors on {link.device}")
-    planned = state.planned(mask, causal, q.device)
+    state = state_for(placement, q)
+    link, planned = state.link, state.planned(mask, causal, q.device)
     kernels, problem = local.prepare(q, k, v, planned.mask._plan, seed, options, slopes=slopes)
     if planned.schedule is None or (planned.is_lopsided and q.shape[2] % link.world_size == 0):
         return Ulysses(kernels, link, state.shard(q.device), has_sinks), problem
@@ -69,10 +81,8 @@ def _forward(
     """
     has_sinks = sinks_later or sinks is not None
     if is_compiled and is_checking():
-        facts = (
-            shared_by_ranks(options) | {"alibi_slopes": values_of(slopes)} | ({"out_dtype": None} if has_sinks else {})
-        )
-        compare_calls(placement, "attention", mask, q=q, k=k, v=v, causal=causal, sinks=has_sinks, **facts)
+        facts = {"q": q, "k": k, "v": v, "causal": causal, "alibi_slopes": values_of(slopes)}
+        compare_compiled_calls(placement, "attention", mask, options, has_sinks, **facts)
     return local.run_forward(*_prepare(q, k, v, placement, mask, causal, seed, options, slopes, has_sinks), sinks)
 
 
@@ -97,8 +107,8 @@ def _backward(
 
 
 attend_sharded = Differentiable(
-    Op("sharded_attention", _forward, local.fake_forward, tags=_TAGS),
-    Op("sharded_attention_backward", _backward, local.fake_backward, without=["out_dtype"], tags=_TAGS),
+    Op("sharded_attention", _forward, local.fake_forward, tags=TAGS),
+    Op("sharded_attention_backward", _backward, local.fake_backward, without=["out_dtype"], tags=TAGS),
     inputs=("q", "k", "v", "sinks"),
     handles=("placement", "mask"),
 )
@@ -110,7 +120,7 @@ def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
     return torch.where(is_padding, x.new_full((), fill), x.index_select(dim, positions.clamp(min=0)))
 
 
-@torch.library.custom_op("spanwise::unshard", mutates_args=(), tags=_TAGS)
+@torch.library.custom_op("spanwise::unshard", mutates_args=(), tags=TAGS)
 def unshard_op(x: Tensor, placement: Tensor, positions: Tensor, dim: int, length: int) -> Tensor:
     compare_calls(placement, "unshard", x=x, dim=dim)
     state: State = handles.resolve(placement)

@@ -1,0 +1,43 @@
+"""What a public call does with `placement=`, before and after its op."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spanwise._comm.link import is_checking, values_of
+from spanwise.attention._options import shared_by_ranks
+from spanwise.context_parallel._ops import compare_calls
+from spanwise.context_parallel._placement import Placement
+from spanwise.context_parallel._state import unbound
+from spanwise.masks._mask import Mask
+
+
+def padded_shards(
+    call: str, placement: Any, mask: Any, options: Any, shards: dict[str, Any], **shared: Any
+) -> list[Any]:
+    """The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+    padded = {name: placement._padded(x, 1) for name, x in shards.items()}
+    if not torch.compiler.is_compiling() and is_checking():
+        arguments = padded | shared
+        backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
+        facts = {"masked": mask is not None, "backward": backward} | arguments | shared_by_ranks(options)
+        if "alibi_slopes" in facts:
+            facts["alibi_slopes"] = values_of(facts["alibi_slopes"])
+        compare_calls(placement._handle, call, getattr(mask, "_handle", None), **facts)
+    return list(padded.values())
+
+
+def handle_of(mask: Mask | None) -> Tensor | None:
+    if mask is not None and mask._handle is None:
+        raise unbound()
+    return None if mask is None else mask._handle
+
+
+def unpadded(out: Tensor, lse: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """With as many tokens as the `q` that the caller gave."""
+    if out.shape[1] == q.shape[1]:
+        return out, lse
+    return out[:, : q.shape[1]], lse[:, :, : q.shape[1]]
