@@ -176,7 +176,7 @@ def test_a_layer_with_no_mask_follows_its_flag_or_raises():
         seen(None, 3, sliding_window=2)
 
 
-@pytest.mark.parametrize("name", ["position_bias", "sinks", "indices", "block_indices", "block_table", "read_index"])
+@pytest.mark.parametrize("name", ["position_bias", "sinks", "block_table", "read_index"])
 def test_a_keyword_that_would_change_the_result_raises(name):
     with pytest.raises(ValueError, match=f"{name}=.*cannot do"):
         seen(None, 3, **{name: torch.zeros(1)})

@@ -20,8 +20,10 @@ from tests.integrations.tiny_models import (
     WINDOW,
     assert_same,
     each_alone,
+    generated,
     gradients,
     packed,
+    padding,
     tokens,
     transformers,
     twins,
@@ -29,13 +31,6 @@ from tests.integrations.tiny_models import (
 
 LENGTHS = [17, 1, 131, 8]
 on_each_device = pytest.mark.parametrize("device", DEVICES)
-
-
-def padding(device="cpu"):
-    """On the left, on the right, on both sides and in the middle, and none."""
-    keep = torch.ones(4, 19, dtype=torch.long, device=device)
-    keep[0, :7] = keep[1, -6:] = keep[2, :2] = keep[2, 8:10] = keep[2, -1] = 0
-    return keep
 
 
 @on_each_device
@@ -78,12 +73,6 @@ def test_padding_on_either_side(device, kind):
         logits = model(x, attention_mask=keep).logits[keep.bool()]
         results.append((logits, gradients(model, logits.square().mean())))
     assert_same(results[1], results[0])
-
-
-def generated(model, x, keep, **options):
-    options = {"max_new_tokens": 9, "min_new_tokens": 9, "do_sample": False, "disable_compile": True} | options
-    out = model.generate(x, attention_mask=keep, output_logits=True, return_dict_in_generate=True, **options)
-    return out.sequences, out.logits
 
 
 @on_each_device

@@ -61,6 +61,13 @@ def tokens(*shape, device="cpu"):
     return torch.randint(3, VOCAB - 3, shape).to(device)
 
 
+def padding(device="cpu"):
+    """On the left, on the right, on both sides and in the middle, and none."""
+    keep = torch.ones(4, 19, dtype=torch.long, device=device)
+    keep[0, :7] = keep[1, -6:] = keep[2, :2] = keep[2, 8:10] = keep[2, -1] = 0
+    return keep
+
+
 def packed(lengths, device="cpu", **options):
     """(the documents, their collated row)."""
     documents = [tokens(length) for length in lengths]
@@ -73,6 +80,12 @@ def each_alone(model, documents):
     logits = [model(x[None]).logits[0] for x in documents]
     loss = torch.nn.functional.cross_entropy(torch.cat([x[:-1] for x in logits]), torch.cat([x[1:] for x in documents]))
     return torch.cat(logits)[None], loss
+
+
+def generated(model, x, keep, **options):
+    options = {"max_new_tokens": 9, "min_new_tokens": 9, "do_sample": False, "disable_compile": True} | options
+    out = model.generate(x, attention_mask=keep, output_logits=True, return_dict_in_generate=True, **options)
+    return out.sequences, out.logits
 
 
 def gradients(model, loss):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from spanwise._api import attention
 from spanwise._runtime.eager import is_plain
 from spanwise._runtime.tracing import Traced
-from spanwise.integrations.transformers import _dense, _paged, _shard_rules
+from spanwise.integrations.transformers import _dense, _paged, _selection, _shard_rules
 from spanwise.integrations.transformers._architecture import has_cross_attention, other_layer_type
 from spanwise.integrations.transformers._documents import Packing
 from spanwise.integrations.transformers._layer_mask import LayerMask
@@ -18,8 +18,6 @@ from spanwise.masks._mask import Mask, assemble
 _UNSUPPORTED = {
     "position_bias": "adds a position bias to its scores",
     "sinks": "has a sink for each token",
-    "indices": "picks its keys with an indexer",
-    "block_indices": "picks its keys with an indexer",
 }
 """Keywords that change the result. Others pass by, as a model hands its layers all that it was called with."""
 _WITHOUT_BATCHING = _UNSUPPORTED | dict.fromkeys(("block_table", "read_index"), "reads a paged cache of its own")
@@ -44,6 +42,8 @@ def attend(
             )
     if keywords.get("output_attentions"):
         raise ValueError("output_attentions needs attn_implementation='eager': Spanwise never forms the weights")
+    if keywords.get("indices") is not None or keywords.get("block_indices") is not None:
+        return _selection.attend(module, query, key, value, attention_mask, dropout, scaling, keywords), None
     if is_batching:
         return _paged.attend(module, query, key, value, scaling, keywords), None
     if key.shape[0] > 1 and query.shape[0] == 1:

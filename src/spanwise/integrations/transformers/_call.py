@@ -8,11 +8,14 @@ keyword on the way to the layers. It has no hook for a model's call, so the call
 import functools
 import inspect
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+from torch import nn
 from transformers import PreTrainedModel
 
 from spanwise.integrations.transformers._architecture import has_cross_attention
+
+_Module = TypeVar("_Module", bound=nn.Module)
 
 _WRAPPERS = ("torch.nn.", "transformers.utils.")
 """The packages whose frames are looked at."""
@@ -37,7 +40,7 @@ class Call(NamedTuple):
 
 def find(config: Any) -> Call | None:
     """The forward pass that asks for a mask with this config. There is none when `generate` makes masks ahead."""
-    calls = list(_model_calls())
+    calls = list(_calls(PreTrainedModel))
     merged: dict[str, Any] = {}
     heads: list[tuple[PreTrainedModel, Any]] = []
     for model, forward, arguments in calls:
@@ -57,19 +60,29 @@ def find(config: Any) -> Call | None:
     return Call([model for model, _ in heads], merged, [model for model, _, _ in calls], shifts_labels)
 
 
-def _model_calls() -> Iterator[tuple[PreTrainedModel, Any, dict[str, Any]]]:
-    """(model, `forward`, arguments), innermost first, for each frame of the form `(self, *args, **kwargs)`."""
+def innermost() -> Call | None:
+    """For a layer, whose config may be a copy of its model's. There is none when checkpointing runs it again."""
+    return next((find(model.config) for model, _, _ in _calls(PreTrainedModel)), None)
+
+
+def arguments_of(layer: nn.Module) -> dict[str, Any]:
+    """Of the call of this layer that is under way."""
+    return next((arguments for module, _, arguments in _calls(type(layer)) if module is layer), {})
+
+
+def _calls(kind: type[_Module]) -> Iterator[tuple[_Module, Any, dict[str, Any]]]:
+    """(module, `forward`, arguments), innermost first, for each frame of the form `(self, *args, **kwargs)`."""
     frame = inspect.currentframe()
     while frame is not None and (frame := frame.f_back) is not None:
         code = frame.f_code
         is_wrapper = code.co_argcount == 1 and code.co_varnames[:3] == ("self", "args", "kwargs")
         if is_wrapper and frame.f_globals.get("__name__", "").startswith(_WRAPPERS):
             values = frame.f_locals
-            if isinstance(model := values.get("self"), PreTrainedModel):
-                # A decorator knows what it wraps. After `super().forward`, that is not the model's own `forward`.
-                forward = values.get("func", type(model).forward)
+            if isinstance(module := values.get("self"), kind):
+                # A decorator knows what it wraps. After `super().forward`, that is not the module's own `forward`.
+                forward = values.get("func", type(module).forward)
                 by_position = dict(zip(_parameters(forward), values.get("args", ()), strict=False))
-                yield model, forward, by_position | values.get("kwargs", {})
+                yield module, forward, by_position | values.get("kwargs", {})
 
 
 @functools.cache

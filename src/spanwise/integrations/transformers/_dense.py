@@ -9,11 +9,16 @@ from transformers.masking_utils import sdpa_mask
 
 from spanwise._runtime.compiling import never_compiled
 from spanwise._runtime.torch_private import version_of
+from spanwise.integrations.transformers._require import require
 from spanwise.masks._mask import Mask, assemble
 from spanwise.masks._spans import from_blocks
 
 _HIDDEN = -9984.0
 """Older code hides a key by adding -10,000, which bfloat16 rounds to this."""
+_BIAS = (
+    "the 4-D attention mask is a bias: it needs a gradient, or holds values other than 0 and -inf. "
+    "Spanwise adds nothing to the scores; use attn_implementation='sdpa'"
+)
 
 
 def evaluated_spans(arguments: dict[str, Any], q_len: int) -> Tensor:
@@ -60,20 +65,34 @@ def _convert(prepared: Tensor, q_len: int) -> Mask:
             f"the attention layer was given a mask of shape {list(prepared.shape)}, and needs "
             f"[batch or 1, heads or 1, {q_len} or 1, keys]"
         )
-    if prepared.dtype != torch.bool and not prepared.is_floating_point():
-        raise TypeError(f"a 4-D attention_mask must be bool, or floats that are 0 or -inf, not {prepared.dtype}")
+    _check_dtype(prepared)
 
     def by_key(start: int, stop: int) -> Tensor:
-        block = prepared[..., start:stop].mT
-        if block.dtype == torch.bool:
-            return block
-        is_seen = block == 0
-        if block.requires_grad or not (is_seen | (block <= _HIDDEN)).all():
-            raise ValueError(
-                "the 4-D attention mask is a bias: it needs a gradient, or holds values other than 0 and -inf. "
-                "Spanwise adds nothing to the scores; use attn_implementation='sdpa'"
-            )
-        return is_seen
+        return _is_seen(prepared[..., start:stop].mT)
 
     spans = from_blocks(by_key, prepared.shape[3], prepared.shape[:3].numel(), "the 4-D attention mask")
     return assemble("attention_mask", spans if prepared.shape[2] == q_len else spans * q_len, q_len)
+
+
+def without_hidden(indices: Tensor, prepared: Tensor) -> Tensor:
+    """Keys, [B, Sq, 1, n], with -1 for those that `prepared` hides. Only they are read of it, [B|1, 1, Sq, Sk]."""
+    _check_dtype(prepared)
+    keys = indices.clamp(0, prepared.shape[3] - 1)
+    pairs = prepared.expand(len(keys), -1, -1, -1).transpose(1, 2).gather(3, keys.long())
+    return indices.masked_fill(~_is_seen(pairs) | (keys != indices), -1)
+
+
+def _check_dtype(prepared: Tensor) -> None:
+    if prepared.dtype != torch.bool and not prepared.is_floating_point():
+        raise TypeError(f"a 4-D attention_mask must be bool, or floats that are 0 or -inf, not {prepared.dtype}")
+
+
+def _is_seen(pairs: Tensor) -> Tensor:
+    """Of values from a prepared mask."""
+    if pairs.dtype == torch.bool:
+        return pairs
+    if pairs.requires_grad:
+        raise ValueError(_BIAS)
+    is_seen = pairs == 0
+    require((is_seen | (pairs <= _HIDDEN)).all(), _BIAS)
+    return is_seen

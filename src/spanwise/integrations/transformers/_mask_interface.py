@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.masking_utils import sdpa_mask
 from transformers.utils.import_utils import is_tracing
 
 from spanwise._runtime.compiling import never_compiled
@@ -19,7 +20,10 @@ _FOR_THE_LAYERS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", 
 _FOR_ONE_QUERY = {*_FOR_THE_LAYERS, "placement"} - {"position_ids"}
 
 
-def create(**arguments: Any) -> LayerMask:
+def create(**arguments: Any) -> LayerMask | Tensor | None:
+    if _architecture.indexes_a_dense_mask(arguments.get("config")):
+        arguments.update(allow_is_causal_skip=False, allow_is_bidirectional_skip=False)
+        return sdpa_mask(**arguments)
     given = arguments.get("attention_mask")
     # With a static cache, `generate` makes the masks ahead of the compiled forward pass, which then asks again.
     return given if isinstance(given, LayerMask) else _create(arguments)
@@ -109,16 +113,15 @@ def _check_labels(call: Call, mask: LayerMask) -> None:
 def _warn_of_other_layers(call: Call, mask: LayerMask, config: Any) -> None:
     """Waits for the device only in a hybrid model whose call may be packed."""
     packing = Packing.of(mask.keywords)
-    kind = _architecture.leaking_layer_type(call.models[0], config, packing, mask.mask.device)
+    # Given boundaries, a layer with an indexer either keeps to them or is refused.
+    ignored = () if packing.cu_seq_lens_q is None else _architecture.INDEXED
+    kind = _architecture.leaking_layer_type(call.models[0], config, packing, mask.mask.device, ignored)
     if kind is None:
         return
     packing = mask.usable(packing)
     # Under `torch.compile`, Transformers numbers the documents even of a row that has one.
     if (mask.runs is not None and mask.runs.any()) or (not packing.is_empty() and mask.starts(packing).any()):
-        warn_once(
-            f"packed documents are kept apart in attention, but reach each other through this model's {kind} layers; "
-            f"{_architecture.cure_for_packing(call.models[0], kind)}"
-        )
+        _architecture.warn_of_leak(call.models[0], kind)
 
 
 def _key_padding(attention_mask: Any, batch: int, k_len: int, k_offset: int) -> Tensor | None:
