@@ -23,9 +23,10 @@ from benchmarks import (
     ranks,
     report,
     small_calls,
+    sparse,
 )
 
-_MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, collectives, hadamard, model)
+_MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, sparse, collectives, hadamard, model)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "placing-cpu"]
 

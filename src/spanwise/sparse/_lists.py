@@ -15,8 +15,7 @@ from spanwise.masks._plan_reader import Plane, is_kept, open_plane, spans_at
 from spanwise.sparse._chunks import Chunk
 from spanwise.sparse._problem import Problem
 
-_SEGMENT = 2048
-_LAST = tl.constexpr(2**31 - 1)
+_SEGMENT = 1024
 LIST_BYTES = 2**28
 """A chunk's lists take no more, unless one token's do."""
 
@@ -80,14 +79,8 @@ def load_spans(plane: Plane, span_tile: tl.tensor, keys: tl.tensor, exists: tl.t
     return tl.load(at, exists, 0), tl.load(at + 1, exists, 0)
 
 
-@triton.jit
-def _sorted(keys: tl.tensor, is_seen: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    keys = tl.sort(tl.where(is_seen, keys, _LAST))
-    return keys, keys != _LAST
-
-
 @triton.jit(
-    do_not_specialize=[*MASK_ARGUMENTS, "index_planes", "planes", "entries", "block", "width", "sorts"],
+    do_not_specialize=[*MASK_ARGUMENTS, "index_planes", "planes", "entries", "block", "width"],
     do_not_specialize_on_alignment=["indices", "positions"],
 )
 def list_kernel(
@@ -109,9 +102,7 @@ def list_kernel(
     entries: tl.int32,
     block: tl.int32,
     width: tl.int32,
-    sorts: tl.int32,
     SEGMENT: tl.constexpr,
-    CAN_SORT: tl.constexpr,
 ) -> None:
     """`block` is at most `k_len`."""
     masking = Masking(first_batch, first_token, tokens, q_len, k_len, mask_batch, mask_heads, span_count)
@@ -135,11 +126,12 @@ def list_kernel(
                 start, end = load_spans(plane, span_tile, keys, is_seen)
                 is_inside |= (start <= position) & (position < end)
             is_seen = is_inside
-        if CAN_SORT:  # noqa: SIM102 (one is known when compiling)
-            if sorts:
-                keys, is_seen = _sorted(keys, is_seen)
-        tl.store(slots + (count - 1 + tl.cumsum(is_seen.to(tl.int32), 0)), batch * k_len + keys, is_seen)
-        count += tl.sum(is_seen.to(tl.int32), 0)
+        found = tl.sum(is_seen.to(tl.int32), 0)
+        if found == tl.minimum(width - first, SEGMENT):
+            tl.store(slots + count + tl.arange(0, SEGMENT), batch * k_len + keys, is_seen)
+        else:
+            tl.store(slots + (count - 1 + tl.cumsum(is_seen.to(tl.int32), 0)), batch * k_len + keys, is_seen)
+        count += found
     tl.store(counts + tl.program_id(0), count)
 
 
@@ -151,11 +143,10 @@ def rows_with_lists(problem: Problem) -> int:
     return LIST_BYTES // (4 * problem.planes * problem.width)
 
 
-def make_lists(problem: Problem, chunk: Chunk, sorts: bool | None = None) -> Lists:
-    """With `sorts`, each segment of a list rises. None builds a kernel that cannot sort."""
+def make_lists(problem: Problem, chunk: Chunk) -> Lists:
     indices, planes, width = chunk.of(problem.indices).contiguous(), problem.planes, problem.width
     rows, index_planes, entries = indices.shape
     lists = Lists(*(indices.new_empty(rows, planes, *shape, dtype=torch.int32) for shape in ([width], [])))
-    sizes = (index_planes, planes, entries, width // entries, width, int(bool(sorts)))
-    _launch((rows * planes,), indices, *lists, *mask_arguments(problem, chunk), *sizes, _SEGMENT, sorts is not None)
+    sizes = (index_planes, planes, entries, width // entries, width)
+    _launch((rows * planes,), indices, *lists, *mask_arguments(problem, chunk), *sizes, _SEGMENT)
     return lists

@@ -93,13 +93,16 @@ def attend_kernel(
     IS_FP8: gl.constexpr,
     IS_GROUPED: gl.constexpr,
     HAS_ROPE: gl.constexpr,
-    MAY_TAKE_TURNS: gl.constexpr,
+    ARE_LISTS: gl.constexpr,
 ) -> None:
     """With a BOX, q and the cache are descriptors. Else their strides are in units of 16 bytes.
 
     A CTA takes BLOCK rows. `stride` is as in `Job.turns`. The other arguments are as in the portable kernel.
     """
     shared = allocate_shared(BLOCK, q.dtype if BOX > 0 else q.dtype.element_ty, IS_FP8, HAS_ROPE)
+    if ARE_LISTS:
+        # Known when compiling, they save the loader its divisions.
+        page_size, world_size, causal = gl.to_tensor(1), gl.to_tensor(1), gl.to_tensor(0)
     paging, blocks = (
         Pages(pages, page_size, table_width, rank, world_size, interleave),
         (row_count + BLOCK - 1) // BLOCK,
@@ -109,8 +112,8 @@ def attend_kernel(
     pdl_wait()
     offsets = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
     lists: gl.tuple = () if schedule is None else (schedule, draft_size)
-    turns: gl.tuple = (stride, sequences) if MAY_TAKE_TURNS else ()
-    if stride > 0 if MAY_TAKE_TURNS else False:
+    turns: gl.tuple = (stride, sequences) if ARE_LISTS else ()
+    if stride > 0 if ARE_LISTS else False:
         kv_range = range_in_turn(cta, sequences)
     else:
         kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)

@@ -7,21 +7,13 @@ from torch import Tensor
 
 from spanwise._kernels.hopper.wgmma import by_warp, unknown_zero, zeros
 from spanwise._runtime.triton_private import gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from spanwise.sparse._hopper._shared import HALF, KEYS, LATENT, Job, Shared, list_tile, step_count
+from spanwise.sparse._hopper._shared import HALF, KEYS, LATENT, Job, Shared, first_key, list_tile
 
-_COLUMNS = gl.constexpr(64)
-_LANES = gl.constexpr(4)
-"""That send neighbouring channels of one key."""
-
-
-@gluon.constexpr_function
-def _sent(lanes: int) -> gl.DistributedLinearLayout:
-    if lanes == 4:
-        return by_warp([[0, 1], [0, 2], [0, 16], [0, 32], [8, 0]], [[0, 4], [0, 8], [1, 0], [2, 0], [4, 0]], 4, 64)
-    return by_warp([[0, 1], [0, 2], [0, 32], [1, 0], [8, 0]], [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]], 4, 64)
-
-
-_SENT = gl.constexpr(_sent(_LANES.value))
+_COLUMNS, _PREFETCH_AFTER = gl.constexpr(64), gl.constexpr(256)
+_SENT = gl.constexpr(
+    by_warp([[0, 1], [0, 2], [0, 32], [1, 0], [8, 0]], [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]], 4, 64)
+)
+"""Eight lanes send a whole cache line. With half a line, as the accumulator has it, the backward is a sixth slower."""
 
 
 def in_order(sums: Tensor) -> Tensor:
@@ -31,34 +23,47 @@ def in_order(sums: Tensor) -> Tensor:
 
 @gluon.jit
 def _in_fours(terms: gl.tensor) -> gl.tensor:
-    """Reorders each 16 channels, so that a lane's four are side by side. No data moves."""
+    """Reorders each 16 channels, so that a lane's four are side by side, and trades between lanes."""
     terms = terms.reshape(KEYS, _COLUMNS // 16, 2, 4, 2).permute(0, 1, 3, 2, 4).reshape(KEYS, _COLUMNS)
     # This copy frees the accumulator for the next product.
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [gl.convert_layout(terms, _SENT)], gl.float32, False, 1)
 
 
 @gluon.constexpr_function
-def _sending(adds: bool, count: int, first: int) -> str:
-    """For a lane's `count` channels of one key. One test for them all saves ptxas a branch around each."""
+def _sending(adds: bool) -> str:
+    """For a lane's eight channels of one key."""
     act = "red.relaxed.gpu.global.add" if adds else "st.global"
-    lines = [
-        f"{act}.v4.f32 [${count} + {4 * (first + i * (64 // count))}], {{{', '.join(f'${3 * count + i + j}' for j in range(4))}}};"
-        for i in range(0, count, 4)
-    ]
-    return f"{{ .reg .pred p; setp.lt.s32 p, ${2 * count}, 0; @p bra done; {' '.join(lines)} done: }}"
-
-
-@gluon.constexpr_function
-def _operands(count: int) -> str:
-    return ",".join(kind for kind in ("=r", "l", "r", "f") for _ in range(count))
+    return f"""{{
+        .reg .pred is_absent;
+        setp.lt.s32 is_absent, $16, 0;
+        @is_absent bra done;
+        {act}.v4.f32 [$8], {{$24, $25, $26, $27}};
+        {act}.v4.f32 [$12], {{$28, $29, $30, $31}};
+        done:
+    }}"""
 
 
 @gluon.jit
-def _send(starts: gl.tensor, slots: gl.tensor, terms: gl.tensor, FIRST: gl.constexpr, ADDS: gl.constexpr) -> None:
-    COUNT: gl.constexpr = _COLUMNS // _LANES
+def _send(starts: gl.tensor, slots: gl.tensor, terms: gl.tensor, ADDS: gl.constexpr) -> None:
+    OPERANDS: gl.constexpr = "=r," * 8 + "l," * 8 + "r," * 8 + "f," * 7 + "f"
     at = starts[:, None] + gl.arange(0, _COLUMNS, gl.SliceLayout(0, _SENT))[None, :]
-    operands = [at.to(gl.int64), slots[:, None], terms]
-    gl.inline_asm_elementwise(_sending(ADDS, COUNT, FIRST), _operands(COUNT), operands, gl.int32, False, COUNT)
+    gl.inline_asm_elementwise(_sending(ADDS), OPERANDS, [at.to(gl.int64), slots[:, None], terms], gl.int32, False, 8)
+
+
+@gluon.jit
+def _prefetch(sums: gl.tensor, slots: gl.tensor, DIM: gl.constexpr) -> None:
+    """Memory serves a key's whole row far faster than it serves the atomics' misses, line by line."""
+    ASM: gl.constexpr = """{
+        .reg .pred leads;
+        .reg .b32 lane;
+        mov.u32 lane, %laneid;
+        and.b32 lane, lane, 7;
+        setp.eq.s32 leads, lane, 0;
+        setp.ge.and.s32 leads, $2, 0, leads;
+        @leads cp.async.bulk.prefetch.L2.global [$1], $3;
+    }"""
+    starts = (sums + slots.to(gl.int64) * DIM).to(gl.int64)
+    gl.inline_asm_elementwise(ASM, "=r,l,r,r", [starts, slots, gl.to_tensor(4 * DIM)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -78,12 +83,14 @@ def _start_terms(shared: Shared, unused: gl.tensor, FIRST: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def key_worker(shared: Shared, job: Job, to: gl.tensor, DIM: gl.constexpr, ADDS: gl.constexpr) -> None:
+def key_worker(
+    shared: Shared, job: Job, to: gl.tensor, prefetches: gl.tensor, DIM: gl.constexpr, ADDS: gl.constexpr
+) -> None:
     """`to` is the sums, or without ADDS the row's records."""
     keys = gl.arange(0, KEYS, gl.SliceLayout(1, _SENT))
     slots = list_tile(job, 0, keys)
-    for step in range(step_count(job)):
-        starts = to + (slots if ADDS else step * KEYS + keys).to(gl.int64) * DIM
+    for step in range(job.tiles):
+        starts = to + (slots if ADDS else first_key(job, step) + keys).to(gl.int64) * DIM
         later = list_tile(job, step + 1, keys)
         shared.has_dscores.take(step)
         pending = _start_terms(shared, zeros(_COLUMNS), 0)
@@ -94,5 +101,8 @@ def key_worker(shared: Shared, job: Job, to: gl.tensor, DIM: gl.constexpr, ADDS:
                 pending = _start_terms(shared, terms, first + _COLUMNS)
             else:
                 shared.has_probs.release(0)
-            _send(starts, slots, ready, first, ADDS)
+            _send(starts + first, slots, ready, ADDS)
+            if first == _PREFETCH_AFTER and ADDS:  # noqa: SIM102 (one is known when compiling)
+                if prefetches & (step + 1 < job.tiles):
+                    _prefetch(to, later, DIM)
         slots = later

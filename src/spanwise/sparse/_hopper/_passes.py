@@ -11,16 +11,14 @@ from spanwise.sparse._chunks import chunks
 from spanwise.sparse._hopper._backward import backward_kernel
 from spanwise.sparse._hopper._key_worker import in_order
 from spanwise.sparse._hopper._shared import HEADS
+from spanwise.sparse._hopper._sorting import in_buckets
+from spanwise.sparse._hopper._sweep import KEYS_IN_L2
 from spanwise.sparse._lists import make_lists, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
-from spanwise.sparse._row_stats import row_stats
 from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
 
 _backward = Launcher(backward_kernel)
 
-_KEYS_IN_L2 = 8192
-_FORWARD_KEYS_IN_L2 = 16384
-_WAVES = 1
 _COPY_BYTES = 2**30
 
 
@@ -44,37 +42,34 @@ def _head_blocks(problem: Problem) -> tuple[int, int]:
 def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
     keys, scale = _keys(problem), problem.options.scale
     for chunk in chunks(problem.q, _most_rows(problem, rows_with_lists(problem), _head_blocks(problem)[1])):
-        slots, counts = make_lists(problem, chunk, sorts=problem.k.shape[1] > _FORWARD_KEYS_IN_L2)
+        slots, counts = make_lists(problem, chunk)
         q, out = chunk.of(problem.q), chunk.of(result.out)
         lse = attend_lists(q, keys, slots[:, 0], counts[:, 0], scale, sinks, out, "hopper")
         chunk.of(result.lse).copy_(lse if sinks is None else torch.logaddexp(lse, sinks))
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
-    (_, _, heads, dim), adds, sorts = (
-        problem.q.shape,
-        not problem.options.deterministic,
-        problem.k.shape[1] > _KEYS_IN_L2,
-    )
-    stats, sums, keys, (blocks, wave) = (
-        row_stats(result, dout, dlse),
-        zero_sums(problem),
-        _keys(problem),
-        _head_blocks(problem),
-    )
+    (_, _, heads, dim), k_len, adds = problem.q.shape, problem.k.shape[1], not problem.options.deterministic
+    deltas = torch.zeros_like(result.lse) if dlse is None else dlse.clone()
+    sums, keys = zero_sums(problem), _keys(problem)
+    (blocks, wave), sweeps = _head_blocks(problem), adds and k_len > KEYS_IN_L2.value
+    # Every CTA takes back what it adds, so each launch leaves this at 0.
+    sweep_state = sums.new_zeros(1, dtype=torch.int64)
     most_rows = rows_with_lists(problem) if adds else rows_with_records(problem, blocks)
     for chunk in chunks(problem.q, _most_rows(problem, most_rows, wave)):
-        lists, q, douts = make_lists(problem, chunk, sorts), readable(chunk.of(problem.q)), readable(chunk.of(dout))
+        lists = in_buckets(make_lists(problem, chunk), k_len, sweeps)
+        q, douts = readable(chunk.of(problem.q)), readable(chunk.of(dout))
         terms = sums if adds else new_records(problem, lists, blocks)
         strides = [stride // 8 for stride in (*q.stride()[:2], keys.stride(0), *douts.stride()[:2])]
-        arguments = (q, keys, douts, *strides, *lists, *map(chunk.of, (*stats, grads.q)), terms, heads, problem.width)
-        step = wave * _WAVES if sorts and adds else len(q)
-        for first in range(0, len(q), step):
-            grid = (min(step, len(q) - first) * blocks,)
-            _backward(grid, *arguments, problem.options.scale, first, dim, adds, maxnreg=LAUNCH_REGISTERS)
+        _backward(
+            (len(q) * blocks,),
+            *(q, keys, douts, *strides, *lists, *map(chunk.of, (*result, deltas, grads.q)), terms),
+            *(heads, problem.width, problem.options.scale, sweep_state, int(sweeps), dim, adds),
+            maxnreg=LAUNCH_REGISTERS,
+        )
         if not adds:
             add_records(sums, terms, lists, 1)
-        del terms, arguments
+        del terms
     ordered = in_order(sums)
     grads.k.view(ordered.shape).copy_(ordered)
-    return stats[1]
+    return deltas

@@ -5,14 +5,15 @@ The *score worker* finds a tile's probabilities, and has the rope too. The other
 
 from typing import NamedTuple
 
-from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
+from spanwise._kernels.hopper.gather import copy_tokens, count_tokens, elements
 from spanwise._kernels.hopper.stores import store_rounded
 from spanwise._kernels.hopper.wgmma import accumulator, start_product, unknown_zero, zeros
-from spanwise._kernels.softmax import INF, LOG2E
+from spanwise._kernels.softmax import INF, LOG2E, backward_stats
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from spanwise.sparse._hopper._shared import HALF, HEADS, KEYS, LATENT, ROPE, Job, Shared, list_tile, step_count
+from spanwise.sparse._hopper._shared import HALF, HEADS, KEYS, LATENT, ROPE, Job, Shared, first_key, list_tile
+from spanwise.sparse._hopper._sweep import Sweep, keep_pace, leave
 
-_SCORES = gl.constexpr(accumulator(KEYS.value))
+_SCORES, _PIECE = gl.constexpr(accumulator(KEYS.value)), gl.constexpr(128)
 
 
 class Rows(NamedTuple):
@@ -54,8 +55,10 @@ def _dots(shared: Shared, lefts: gl.tuple, step: gl.tensor) -> gl.tensor:
 @gluon.jit
 def _send_probs(shared: Shared, job: Job, step: gl.tensor, shift: gl.tensor, scale: gl.tensor) -> None:
     probs = gl.exp2(_dots(shared, shared.q, step) * (scale * LOG2E) - shift[:, None])
-    if job.count - step * KEYS < KEYS:
-        probs = gl.where(gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :] < job.count - step * KEYS, probs, 0.0)
+    if job.count - first_key(job, step) < KEYS:
+        probs = gl.where(
+            gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :] < job.count - first_key(job, step), probs, 0.0
+        )
     rounded = probs.to(shared.probs.dtype)
     shared.has_probs.reserve(step)
     shared.probs.index(0).store(rounded)
@@ -86,18 +89,52 @@ def _add_dq(shared: Shared, dq: gl.tuple, HALF_INDEX: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _find_deltas(job: Job, out: gl.tensor, dout: Rows) -> gl.tensor:
+    """`sum(out * dout)`. Memory is idle under the atomics, so here this costs far less than in a pass of its own."""
+    heads = job.first_head + count_tokens(HEADS, 16)
+    outs, douts = out + (job.row * job.heads + heads) * LATENT, dout.data + heads.to(gl.int64) * dout.stride * 8
+    deltas = gl.zeros([HEADS], gl.float32, heads.type.layout)
+    for first in gl.static_range(0, LATENT, _PIECE):
+        at, exists = elements(douts + first, heads < job.heads, _PIECE)
+        starts = gl.convert_layout(outs + first, gl.SliceLayout(1, at.type.layout), assert_trivial=True)
+        products = gl.load(
+            starts[:, None] + gl.arange(0, _PIECE, gl.SliceLayout(0, at.type.layout))[None, :], exists, 0.0
+        )
+        products = products.to(gl.float32) * gl.load(at, exists, 0.0).to(gl.float32)
+        deltas += gl.convert_layout(gl.sum(products, 1), heads.type.layout, assert_trivial=True)
+    return gl.convert_layout(deltas, gl.SliceLayout(1, _SCORES))
+
+
+@gluon.jit
+def _find_stats(job: Job, results: gl.tuple, dout: Rows, HALF_INDEX: gl.constexpr) -> gl.tensor:
+    """The half of `backward_stats` that a worker needs."""
+    out, lse, deltas = results
+    heads = job.first_head + gl.arange(0, HEADS, gl.SliceLayout(1, _SCORES))
+    at, exists = job.row * job.heads + heads, heads < job.heads
+    row_lse = gl.load(lse + at, exists, -INF)
+    if HALF_INDEX == 0:
+        stat = backward_stats(row_lse, row_lse)[0]
+    else:
+        dlses = gl.load(deltas + at, exists, 0.0)
+        stat = backward_stats(row_lse, _find_deltas(job, out, dout) - dlses)[1]
+        gl.store(deltas + at, stat, exists)
+    return stat
+
+
+@gluon.jit
 def query_worker(
     shared: Shared,
     job: Job,
+    sweep: Sweep,
     q: Rows,
     k: Rows,
     dout: Rows,
-    stats: gl.tensor,
+    results: gl.tuple,
     dq: gl.tensor,
     scale: gl.tensor,
     HALF_INDEX: gl.constexpr,
 ) -> None:
-    """`stats` is the shifts for the score worker, whose HALF_INDEX is 0, and the deltas for the other."""
+    """The score worker's HALF_INDEX is 0. `results` is (out, lse, deltas), the last with dlse in it, to be replaced."""
     DIM: gl.constexpr = LATENT + ROPE * (len(shared.q) - 2)
     rows = count_tokens(KEYS, 16)
     slots = list_tile(job, 0, rows)
@@ -105,10 +142,9 @@ def query_worker(
         _copy(shared.q, q, job.first_head + rows, job.first_head + rows < job.heads, HALF_INDEX)
         _copy(shared.dout, dout, job.first_head + rows, job.first_head + rows < job.heads, HALF_INDEX)
         _send_keys(shared, k, slots, HALF_INDEX)
-    heads = job.first_head + gl.arange(0, HEADS, gl.SliceLayout(1, _SCORES))
-    stat = gl.load(stats + (job.row * job.heads + heads), heads < job.heads, 0.0 if HALF_INDEX else INF)
+    stat = _find_stats(job, results, dout, HALF_INDEX)
     sums: gl.tuple = (zeros(HALF), zeros(ROPE)) if len(shared.q) > HALF_INDEX + 2 else (zeros(HALF),)
-    for step in range(step_count(job)):
+    for step in range(job.tiles):
         slots = list_tile(job, step + 1, rows)
         if HALF_INDEX == 0:
             _send_probs(shared, job, step, stat, scale)
@@ -117,8 +153,12 @@ def query_worker(
         sums = _add_dq(shared, sums, HALF_INDEX)
         # dS exists, so the other worker has read these parts of k. This worker's four warps must have, too.
         barrier()
-        if step + 1 < step_count(job):
+        if step + 1 < job.tiles:
             _send_keys(shared, k, slots, HALF_INDEX)
+            if HALF_INDEX == 1:
+                keep_pace(sweep, step + 1)
+    if HALF_INDEX == 1:
+        leave(sweep, job.tiles)
     for i in gl.static_range(len(sums)):
         to = dq + (HALF_INDEX + 2 * i) * HALF
         store_rounded(to, sums[i], job.row, 0, job.first_head, job.heads, 1, sums[i].shape[1], DIM)

@@ -19,6 +19,9 @@ class Job(NamedTuple):
     slots: gl.tensor
     count: gl.tensor
     """The row's list, and its length."""
+    tiles: gl.tensor
+    first_tile: gl.tensor
+    """The steps take the list's tiles in a circle, from this one."""
 
 
 class Shared(NamedTuple):
@@ -60,13 +63,15 @@ def allocate_shared(DIM: gl.constexpr, DTYPE: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def list_tile(job: Job, step: gl.tensor, keys: gl.tensor) -> gl.tensor:
-    """The slots of a tile's keys, or -1 past the list's end."""
-    # Else each of a lane's keys gets an induction variable, and they spill.
-    first = opaque(step) * KEYS
-    return gl.load(job.slots + first + keys, keys < job.count - first, -1)
+def first_key(job: Job, step: gl.tensor) -> gl.tensor:
+    """Of a step's tile, in the list."""
+    # Without `opaque`, each of a lane's keys gets an induction variable, and they spill.
+    tile = opaque(step) + job.first_tile
+    return gl.where(tile < job.tiles, tile, tile - job.tiles) * KEYS
 
 
 @gluon.jit
-def step_count(job: Job) -> gl.tensor:
-    return (job.count + (KEYS - 1)) // KEYS
+def list_tile(job: Job, step: gl.tensor, keys: gl.tensor) -> gl.tensor:
+    """The slots of a step's keys, or -1 past the list's end."""
+    first = first_key(job, step)
+    return gl.load(job.slots + first + keys, keys < job.count - first, -1)

@@ -10,12 +10,12 @@ from spanwise._runtime.launcher import Launcher
 from spanwise.sparse._chunks import Chunk, chunks
 from spanwise.sparse._lists import make_lists, mask_arguments, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
-from spanwise.sparse._row_stats import row_stats
 from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
 from spanwise.sparse._triton._blocks import Blocks, Pass, choose_blocks
 from spanwise.sparse._triton._by_blocks import by_blocks_kernel, label_kernel
 from spanwise.sparse._triton._by_rows import by_rows_kernel
 from spanwise.sparse._triton._forward import forward_kernel
+from spanwise.sparse._triton._row_stats import row_stats
 
 _forward, _by_rows, _label, _by_blocks = map(Launcher, (forward_kernel, by_rows_kernel, label_kernel, by_blocks_kernel))
 
