@@ -110,6 +110,10 @@ def sparse():
     for layer, mask, has_sinks, deterministic in itertools.product(SPARSE_LAYERS, masks, *[(False, True)] * 2):
         sinks = torch.zeros(layer[0], requires_grad=True) if has_sinks else None
         train_sparsely(33, layer, mask, sinks=sinks, deterministic=deterministic)
+    for dim in (576, 512):
+        # Past some length `hopper` sorts each row's keys.
+        q, k = zeros(1, 2, 64, dim, requires_grad=True), zeros(1, 20_000, 1, dim)
+        sw.sparse_attention(q, k, None, zeros(1, 2, 2100, dtype=torch.int32)).square().sum().backward()
 
 
 def sparse_ranks():

@@ -152,7 +152,7 @@ def test_sinks_with_a_stride(setup):
 
 
 @pytest.mark.slow
-@over(TORCH_GQA, TRITON_GQA._replace(on="cuda"), TRITON_BLOCKS._replace(on="cuda"))
+@over(TORCH_GQA, TRITON_GQA._replace(on="cuda"), TRITON_BLOCKS._replace(on="cuda"), HOPPER._replace(heads=1))
 @pytest.mark.xdist_group("large")
 def test_batch_of_65536(setup):
     setup.draw(1, 3, 3, batch=65_536).check()
@@ -172,7 +172,7 @@ def test_more_than_2_to_the_31_elements(setup):
         return longer
 
     q_len = 2**31 // (setup.heads * setup.v_dim) + 64
-    k_len = min(2**31 // (setup.kv_heads * setup.dim) // 128 * 128 + 256, 2**22)
+    k_len = min(2**31 // (setup.kv_heads * setup.dim) // 128 * 128 + 256, 2**23 + 256)
     moved = torch.where(tail.indices < 0, -1, tail.indices + (k_len - 128) // setup.block)
     rows, keys = (functools.partial(lengthened, length=length) for length in (q_len, k_len))
     got = spoiled(tail, q=rows, dout=rows, k=keys, v=keys)._replace(indices=rows(moved, filler=-1)).run()

@@ -62,7 +62,7 @@ def test_blocks_of_any_size_with_the_last_cut_short(setup, block, n, per_head):
 
 
 @quick_on_torch
-@over(TORCH_BLOCKS, TRITON_BLOCKS, TRITON_BLOCKS._replace(deterministic=True), TRITON_GQA, DETERMINISTIC_GQA)
+@over(TORCH_GQA, TORCH_BLOCKS, TRITON_BLOCKS, TRITON_BLOCKS._replace(deterministic=True), TRITON_GQA, DETERMINISTIC_GQA)
 def test_one_entry_that_every_query_picks(setup):
     """Its gradient is a sum over all rows, whose error must not grow with their number."""
     problem = setup.draw(setup.rows(3000, 24), 300, 3)

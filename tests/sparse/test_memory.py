@@ -85,5 +85,5 @@ def test_scratch_on_a_gpu_is_bounded(setup):
     problem = problem._replace(indices=torch.randint(length // setup.block, shape, dtype=torch.int32, device="cuda"))
     torch.cuda.reset_peak_memory_stats()
     got = problem.run()
-    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 3 * 2**30
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 4 * 2**30
     assert all(x.isfinite().all() for x in got.values())

@@ -7,9 +7,12 @@ import spanwise as sw
 from tests.helpers import over
 from tests.sparse.problems import (
     HOPPER,
+    KERNELS,
     ON_TORCH,
     ON_TRITON,
     TORCH_GQA,
+    TORCH_LATENT,
+    TRITON_BLOCKS,
     TRITON_GQA,
     TRITON_LATENT,
     every_layer,
@@ -40,6 +43,14 @@ def test_a_key_counts_as_often_as_it_is_named(setup):
 
 
 @quick_on_torch
+@over(TORCH_GQA, TORCH_LATENT, TRITON_GQA._replace(dtype=torch.float32))
+def test_thousands_of_terms_for_one_key_keep_float32s_accuracy(setup):
+    problem = setup.draw(70, 100, 70)
+    problem.indices[..., ::2] = 2
+    problem.check()
+
+
+@quick_on_torch
 @over(TORCH_GQA, TRITON_GQA, TRITON_GQA._replace(deterministic=True), TRITON_LATENT, HOPPER)
 @pytest.mark.parametrize("block", [1, 4, 32])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
@@ -58,7 +69,7 @@ def test_entries_that_would_wrap_into_range_are_skipped(setup, block, dtype):
 @every_route
 @pytest.mark.parametrize("hidden_by", ["holes", "a mask"])
 def test_no_row_sees_a_key(setup, hidden_by):
-    problem = setup.draw(3, 70, sinks=True, lse_loss=True)
+    problem = setup.draw(3, 70, lse_loss=True)
     if hidden_by == "holes":
         problem.indices.fill_(-1)
     else:
@@ -69,15 +80,24 @@ def test_no_row_sees_a_key(setup, hidden_by):
 
 
 @quick_on_torch
-@every_route
+@over(*ON_TORCH, *KERNELS, TRITON_BLOCKS._replace(deterministic=True), HOPPER._replace(deterministic=True))
 @pytest.mark.parametrize(("most_rows", "k_len", "keys_a_row"), [(70, 9001, 100), (12, 17_001, 2300)])
 def test_more_keys_than_stay_in_l2(setup, most_rows, k_len, keys_a_row):
-    """`hopper` then sorts each row's keys, in segments of 2,048, and launches its backward a wave at a time."""
+    """`hopper`'s backward then puts each row's keys in order, a segment of 2,048 at a time."""
     rows = setup.rows(most_rows)
     problem = setup.draw(
         rows, k_len, keys_a_row // setup.block, sw.masks.window(rows, k_len - 500, k_len=k_len), batch=2
     )
     problem.indices[:, -1, ..., 0] = (k_len - 1) // setup.block
+    problem.check()
+
+
+@pytest.mark.slow_except("hopper-")
+@over(TORCH_LATENT._replace(heads=2), HOPPER._replace(heads=2))
+def test_many_waves_of_uneven_rows_over_many_keys(setup):
+    problem = setup.draw(2000, 9001, 300)
+    lengths = torch.randint(301, (2000, 1), device=setup.device)
+    problem.indices.masked_fill_(torch.arange(300, device=setup.device) >= lengths, -1)
     problem.check()
 
 

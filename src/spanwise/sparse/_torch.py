@@ -88,9 +88,16 @@ def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
             chunk.of(result.lse).copy_((shift + row_sum.log()).flatten(1))
 
 
+def _zero_sums(grad: Tensor, q: Tensor) -> Tensor:
+    """A key's terms are added one by one, and in float32 thousands of them would lose bits that float32 inputs need."""
+    is_wider = q.dtype == torch.float32 and q.device.type in ("cpu", "cuda")
+    return torch.zeros_like(grad, dtype=torch.float64 if is_wider else wide_dtype(q.dtype))
+
+
 def _add(sums: Tensor, gathered: _Gathered, terms: Tensor) -> None:
     """Each of these two adds in a fixed order, on its own kind of device."""
     slots, terms = gathered.slots.flatten(), terms.masked_fill_(~gathered.is_seen[..., None], 0).flatten(0, 2)
+    terms = terms.to(sums.dtype)
     if sums.device.type == "cpu":
         sums.view(-1, sums.shape[3]).index_add_(0, slots, terms)
     else:
@@ -99,7 +106,7 @@ def _add(sums: Tensor, gathered: _Gathered, terms: Tensor) -> None:
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
     wide, deltas = result.lse.dtype, torch.empty_like(result.lse)
-    dk, dv = torch.zeros_like(grads.k, dtype=wide), None if grads.v is None else torch.zeros_like(grads.v, dtype=wide)
+    dk, dv = _zero_sums(grads.k, problem.q), None if grads.v is None else _zero_sums(grads.v, problem.q)
     with without_autocast(problem.q.device):
         for chunk in _chunks(problem):
             gathered = _gather(problem, chunk)
