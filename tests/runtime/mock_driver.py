@@ -156,7 +156,7 @@ def growing(inputs, mask, first):
 
 def others(inputs, mask):
     """These run ops of PyTorch's too."""
-    q, wide, cache, _, table, *_ = inputs
+    q, wide, cache, rows, table, *_ = inputs
     leaf, odd = q.detach().requires_grad_(), wide[..., 1:65]
     for dout in (q, odd, q[:1, :1, :1, :1].expand_as(q)):
         yield from torch.autograd.grad(sw.attention(leaf, q, q, mask, backend="hopper"), leaf, dout)
@@ -165,6 +165,12 @@ def others(inputs, mask):
             yield sw.attention(x, x, x, dropout=0.5, seed=table[0, 0], backend=backend)
     yield sw.attention(odd, q, q, mask, backend="hopper")
     yield from sw.mla_decode(cache[:2, :3].transpose(1, 2), cache, table, table[:, 0], scale=1.0, backend="hopper")
+    latents, indices = rows.detach().requires_grad_(), table[:, :, None]
+    yield (out := sw.sparse_attention(latents, cache[:2], None, indices, backend="hopper"))
+    yield from torch.autograd.grad(out, latents, rows[..., :512])
+    for block in (1, 32):
+        yield (out := sw.sparse_attention(leaf[:, :3], q, q, indices, block=block, backend="triton"))
+        yield from torch.autograd.grad(out, leaf, q[:, :3])
 
 
 def main(folder):
