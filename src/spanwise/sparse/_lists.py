@@ -31,7 +31,7 @@ MASK_ARGUMENTS = ["first_batch", "first_token", "tokens", "q_len", "k_len", "mas
 
 
 class Masking(NamedTuple):
-    """Where a chunk's rows lie in the mask. A kernel takes these one by one, after the plan and the positions."""
+    """Where a chunk's rows lie in the mask. A kernel takes these one by one, after the plan."""
 
     first_batch: tl.tensor
     first_token: tl.tensor
@@ -45,12 +45,12 @@ class Masking(NamedTuple):
 
 
 def mask_arguments(problem: Problem, chunk: Chunk) -> tuple[Tensor | int | None, ...]:
-    """The plan, the positions, and a `Masking`."""
+    """The plan, and a `Masking`."""
     plan, k_len = problem.plan, problem.k.shape[1]
     place = chunk.batches.start, chunk.tokens.start, chunk.tokens.stop - chunk.tokens.start
     if plan is None:
-        return None, problem.positions, *place, 0, k_len, 1, 1, 0
-    return plan.data, problem.positions, *place, plan.q_len, k_len, *plan.data.shape[:2], plan.span_count
+        return None, *place, 0, k_len, 1, 1, 0
+    return plan.data, *place, plan.q_len, k_len, *plan.data.shape[:2], plan.span_count
 
 
 @triton.jit
@@ -59,10 +59,10 @@ def batch_of(masking: Masking, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def position_of(positions: tl.tensor, masking: Masking, rows: tl.tensor) -> tl.tensor:
+def position_of(positions: tl.tensor, first_token: tl.tensor, tokens: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """The rows of the mask, for some of a chunk's. It is -1 for padding."""
-    tokens = masking.first_token + rows % masking.tokens
-    return tokens if positions is None else tl.load(positions + tokens).to(tl.int32)
+    own = first_token + rows % tokens
+    return own if positions is None else tl.load(positions + own).to(tl.int32)
 
 
 @triton.jit
@@ -87,8 +87,8 @@ def list_kernel(
     indices: tl.tensor,
     slots: tl.tensor,
     counts: tl.tensor,
-    plan: tl.tensor,
     positions: tl.tensor,
+    plan: tl.tensor,
     first_batch: tl.int32,
     first_token: tl.int32,
     tokens: tl.int32,
@@ -107,7 +107,7 @@ def list_kernel(
     """`block` is at most `k_len`."""
     masking = Masking(first_batch, first_token, tokens, q_len, k_len, mask_batch, mask_heads, span_count)
     row, part = tl.program_id(0) // planes, tl.program_id(0) % planes
-    batch, position = batch_of(masking, row), position_of(positions, masking, row)
+    batch, position = batch_of(masking, row), position_of(positions, first_token, tokens, row)
     indices += (row.to(tl.int64) * index_planes + part // (planes // index_planes)) * entries
     slots += tl.program_id(0).to(tl.int64) * width
     is_seeing, count = position >= 0, 0
@@ -148,5 +148,5 @@ def make_lists(problem: Problem, chunk: Chunk) -> Lists:
     rows, index_planes, entries = indices.shape
     lists = Lists(*(indices.new_empty(rows, planes, *shape, dtype=torch.int32) for shape in ([width], [])))
     sizes = (index_planes, planes, entries, width // entries, width)
-    _launch((rows * planes,), indices, *lists, *mask_arguments(problem, chunk), *sizes, _SEGMENT)
+    _launch((rows * planes,), indices, *lists, problem.positions, *mask_arguments(problem, chunk), *sizes, _SEGMENT)
     return lists

@@ -93,7 +93,7 @@ def _find_deltas(job: Job, out: gl.tensor, dout: Rows) -> gl.tensor:
     """`sum(out * dout)`. Memory is idle under the atomics, so here this costs far less than in a pass of its own."""
     heads = job.first_head + count_tokens(HEADS, 16)
     outs, douts = out + (job.row * job.heads + heads) * LATENT, dout.data + heads.to(gl.int64) * dout.stride * 8
-    deltas = gl.zeros([HEADS], gl.float32, heads.type.layout)
+    deltas = gl.full([HEADS], 0.0, gl.float32, heads.type.layout)
     for first in gl.static_range(0, LATENT, _PIECE):
         at, exists = elements(douts + first, heads < job.heads, _PIECE)
         starts = gl.convert_layout(outs + first, gl.SliceLayout(1, at.type.layout), assert_trivial=True)

@@ -7,24 +7,23 @@ from torch import Tensor
 
 from spanwise._kernels.blocks import Strided, padded_dim, with_batch
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._chunks import Chunk, chunks
+from spanwise.sparse._chunks import chunks
 from spanwise.sparse._lists import make_lists, mask_arguments, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
 from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
 from spanwise.sparse._triton._blocks import Blocks, Pass, choose_blocks
-from spanwise.sparse._triton._by_blocks import by_blocks_kernel, label_kernel
+from spanwise.sparse._triton._by_blocks import by_blocks_kernel
 from spanwise.sparse._triton._by_rows import by_rows_kernel
+from spanwise.sparse._triton._choosers import bytes_to_sort, find_choosers
 from spanwise.sparse._triton._forward import forward_kernel
 from spanwise.sparse._triton._row_stats import row_stats
 
-_forward, _by_rows, _label, _by_blocks = map(Launcher, (forward_kernel, by_rows_kernel, label_kernel, by_blocks_kernel))
+_forward, _by_rows, _by_blocks = map(Launcher, (forward_kernel, by_rows_kernel, by_blocks_kernel))
 
 _LARGE_BLOCK = 32
-_CHUNK_BYTES = 2**29
+_CHUNK_BYTES = 2**30
 """Of a chunk's q in float32, with what sorting its entries takes."""
-_BYTES_TO_SORT = 64
-"""For each entry."""
-_RANGE_ROWS, _BAND_ELEMENTS = 2048, 2**21
+_RANGE_ROWS, _BAND_ELEMENTS = 2048, 2**22
 
 
 def _parts(problem: Problem) -> tuple[int, int]:
@@ -48,9 +47,9 @@ def _keys(problem: Problem) -> tuple[Strided, Strided | None]:
     return with_batch(problem.k.flatten(0, 1)), None if problem.v is None else with_batch(problem.v.flatten(0, 1))
 
 
-def _most_rows(problem: Problem, entries: int = 0) -> int:
+def _most_rows(problem: Problem, more_bytes: int = 0) -> int:
     """For a chunk. Its q is copied if no one stride leads through its rows."""
-    return min(rows_with_lists(problem), _CHUNK_BYTES // (4 * problem.q[0, 0].numel() + _BYTES_TO_SORT * entries))
+    return min(rows_with_lists(problem), _CHUNK_BYTES // (4 * problem.q[0, 0].numel() + more_bytes))
 
 
 def _walk(launch: Launcher, problem: Problem, blocks: Blocks, q: Tensor, *tensors: Any) -> None:
@@ -87,17 +86,6 @@ def _backward_by_rows(
         del records
 
 
-def _sort_entries(problem: Problem, chunk: Chunk, band: int, block: int) -> tuple[Tensor, Tensor, Tensor]:
-    """(labels, ends, choosers), as `by_blocks_kernel` takes them."""
-    indices, (batch, _, kv_heads, _) = chunk.of(problem.indices).contiguous(), problem.k.shape
-    rows, index_planes, entries = indices.shape
-    labels = indices.new_empty(rows * kv_heads * entries, dtype=torch.int64)
-    sizes = (index_planes, kv_heads, entries, block, band, batch)
-    _label((rows * kv_heads,), indices, labels, *mask_arguments(problem, chunk), *sizes, num_warps=1)
-    labels, order = labels.sort(stable=True)
-    return labels, torch.searchsorted(labels, labels, right=True, out_int32=True), order.int().floor_divide_(entries)
-
-
 def _backward_by_blocks(
     problem: Problem, dout: Tensor, stats: tuple[Tensor, Tensor], dq: Tensor | None, sums: Tensor
 ) -> None:
@@ -109,21 +97,21 @@ def _backward_by_blocks(
         min(options.block, k_len),
         heads // kv_heads,
     )
-    most_rows, range_size = _most_rows(problem, kv_heads * problem.indices.shape[3]), max(_RANGE_ROWS // group, 1)
+    most_rows, range_size = _most_rows(problem, bytes_to_sort(problem)), max(_RANGE_ROWS // group, 1)
     band = max(most_rows if dq is None else _BAND_ELEMENTS // (group * dim), 1)
     for chunk in chunks(problem.q, most_rows):
-        q, entries = chunk.of(problem.q), _sort_entries(problem, chunk, band, block)
-        dq_sums, total = None if dq is None else q.new_zeros(q.shape, dtype=torch.float32), len(entries[0])
+        q, choosers = chunk.of(problem.q).contiguous(), find_choosers(problem, chunk, stats, block, band)
+        dq_sums, total = None if dq is None else q.new_zeros(q.shape, dtype=torch.float32), len(choosers.ends)
         _by_blocks(
             (-(-total // range_size) * -(-block // blocks.keys),),
-            *(with_batch(q), *keys, with_batch(chunk.of(dout)), *map(chunk.of, stats), *entries, dq_sums, sums),
-            *(*mask_arguments(problem, chunk), heads, kv_heads, block, total, range_size, options.scale),
-            *(dim, options.v_dim, group, blocks.rows, blocks.keys),
+            *(q, *keys, chunk.of(dout).contiguous(), choosers, dq_sums, sums, *mask_arguments(problem, chunk)),
+            *(heads, kv_heads, block, total, range_size, options.scale),
+            *((dim, options.v_dim), group, blocks.rows, blocks.keys),
             **blocks.options,
         )
         if dq is not None and dq_sums is not None:
             chunk.of(dq).copy_(dq_sums)
-        del dq_sums
+        del dq_sums, choosers
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:

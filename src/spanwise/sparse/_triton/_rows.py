@@ -41,7 +41,7 @@ def gather(
 ) -> tl.tensor:
     """[N, padded DIM] of a [tokens, heads, dim], from channel FIRST on. Tokens or heads may be one for all."""
     dims = tl.arange(0, padded_dim(DIM))[None, :]
-    starts = x.data + (tokens.to(tl.int64) * x.token_stride + heads.to(tl.int64) * x.head_stride)
+    starts = x.data + (tokens.to(tl.int64) * x.token_stride + tl.cast(heads, tl.int64) * x.head_stride)
     at = starts[:, None] + (FIRST + dims).to(tl.int64) * x.dim_stride
     return tl.load(at, exists[:, None] if padded_dim(DIM) == DIM else exists[:, None] & (dims < DIM), 0.0)
 
