@@ -13,7 +13,6 @@ import torch
 import triton
 
 import spanwise as sw
-from spanwise._comm.link import Transfer
 from spanwise.cli._workloads import workloads
 from spanwise.collectives._fifo import _merge
 from spanwise.collectives._fifo import _protocol as fifo
@@ -119,7 +118,6 @@ def sparse():
 def sparse_ranks():
     mask = sw.masks.documents([30, 20])
     for link, layer in itertools.product(replay_links(3, HOST), SPARSE_LAYERS):
-        link.start_gather = lambda x: Transfer(x, torch.cat([x] * 3), ())
         placement = sw.place(mask, link)
         train_sparsely(len(placement.positions), layer, mask, placement=placement)
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import spanwise as sw
-from spanwise.testing._replay import ReplayLink, settle
+from spanwise.testing._replay import replay_links, settle
 from tests.helpers import over, with_gradients
 from tests.sharding import PADDING, STRATEGIES, make_placement
 from tests.sparse.problems import (
@@ -25,17 +25,6 @@ from tests.sparse.problems import (
 
 KINDS = ["place", "contiguous", "zigzag"]
 ON_A_GPU = (*(layer._replace(on="cuda") for layer in (TRITON_GQA, TRITON_BLOCKS, TRITON_LATENT)), HOPPER)
-
-
-class GatheringLink(ReplayLink):
-    def start_gather(self, x):
-        copies, each = torch.cat([x] * self.world_size), [len(x)] * self.world_size
-        return self.start(copies, torch.empty_like(copies), each, each)
-
-
-def links_of(world_size, device="cpu"):
-    mailbox = {}
-    return [GatheringLink(rank, world_size, mailbox, torch.device(device)) for rank in range(world_size)]
 
 
 def shard_of(problem, placement, *, is_padded=True):
@@ -66,7 +55,7 @@ def run_shard(problem, placement, **how):
 
 
 def replayed(problem, world_size, kind="place", **options):
-    links, length = links_of(world_size, problem.q.device), problem.q.shape[1]
+    links, length = replay_links(world_size, problem.q.device), problem.q.shape[1]
     placements = [make_placement(kind, problem.mask, length, link, **options) for link in links]
     shards = settle(links, lambda rank: run_shard(problem, placements[rank]), "gather")
     positions = torch.cat([placement.positions for placement in placements])
@@ -148,7 +137,7 @@ def test_deterministic_gradients_repeat(setup):
 
 
 def test_only_shards_are_saved_and_gradients_return_in_slices():
-    problem, link = TORCH_LATENT.draw(512, 512, 4), links_of(4)[1]
+    problem, link = TORCH_LATENT.draw(512, 512, 4), replay_links(4, "cpu")[1]
     shard, saved = shard_of(problem, sw.Placement.zigzag(512, link)), []
     k = shard.k.requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
@@ -161,7 +150,7 @@ def test_only_shards_are_saved_and_gradients_return_in_slices():
 
 
 def test_bad_arguments_raise_before_any_transfer():
-    link, mask = links_of(2)[0], sw.masks.causal(16)
+    link, mask = replay_links(2, "cpu")[0], sw.masks.causal(16)
     placement = sw.place(mask, link)
     _, q, k, v, indices, *_ = shard_of(TORCH_GQA.draw(16, 16), placement)
     call = functools.partial(sw.sparse_attention, placement=placement)
@@ -182,7 +171,7 @@ def test_bad_arguments_raise_before_any_transfer():
 @over(*ON_A_GPU)
 def test_a_call_never_waits_for_the_device(setup):
     mask = sw.masks.documents([100, 51], device="cuda")
-    shard = shard_of(setup.draw(151, 151, mask=mask), sw.place(mask, links_of(3, "cuda")[1]))
+    shard = shard_of(setup.draw(151, 151, mask=mask), sw.place(mask, replay_links(3, "cuda")[1]))
     expected = shard.run()
     torch.cuda.set_sync_debug_mode("error")
     try:

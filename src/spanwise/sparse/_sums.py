@@ -1,4 +1,4 @@
-"""The float32 sums of the keys' gradients, [B * Sk * kv_heads, pitch]: a key's channels, then its value's.
+"""The sums of the keys' gradients, [B * Sk * kv_heads, pitch]: a key's channels, then its value's.
 
 A kernel adds its terms with atomics. Or, to be deterministic, it writes each as a *record*, and those are then sorted by
 their keys and added in that order.
@@ -26,7 +26,9 @@ def pitch_of(problem: Problem) -> int:
 
 
 def zero_sums(problem: Problem) -> Tensor:
-    return problem.k.new_zeros(problem.k.shape[:3].numel(), pitch_of(problem), dtype=torch.float32)
+    """Wider than the inputs, since a key may get thousands of terms, one by one."""
+    dtype = torch.float64 if problem.k.dtype == torch.float32 else torch.float32
+    return problem.k.new_zeros(problem.k.shape[:3].numel(), pitch_of(problem), dtype=dtype)
 
 
 def rows_with_records(problem: Problem, head_blocks: int) -> int:
@@ -56,7 +58,7 @@ def add_records_kernel(
     target = tl.load(targets + first)
     if (target >= 0) & (tl.load(targets + first - 1, first > 0, -1) != target):
         dims = tl.arange(0, padded_dim(PITCH))
-        terms = tl.zeros([STEP, padded_dim(PITCH)], tl.float32)
+        terms = tl.zeros([STEP, padded_dim(PITCH)], sums.dtype.element_ty)
         while tl.load(targets + first, first < total, -1) == target:
             at = first + tl.arange(0, STEP)
             is_own = tl.load(targets + at, at < total, -1) == target

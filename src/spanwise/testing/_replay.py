@@ -60,6 +60,10 @@ class ReplayLink(Link):
                 assert message is None or message.shape == part.shape, "a message has the wrong size"
                 part.zero_() if message is None else part.copy_(message)
 
+    def start_gather(self, x: Tensor) -> Transfer:
+        copies, each = torch.cat([x] * self.world_size), [len(x)] * self.world_size
+        return self.start(copies, torch.empty_like(copies), each, each)
+
     def gather(self, x: Tensor) -> Tensor:
         """Serves the comparison of digests only: every rank agrees."""
         return x.expand(self.world_size, -1)

@@ -9,7 +9,7 @@ from spanwise._kernels.hopper.wgmma import by_warp, unknown_zero, zeros
 from spanwise._runtime.triton_private import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.sparse._hopper._shared import HALF, KEYS, LATENT, Job, Shared, first_key, list_tile
 
-_COLUMNS, _PREFETCH_AFTER = gl.constexpr(64), gl.constexpr(256)
+_COLUMNS, _PREFETCH_AFTER = gl.constexpr(64), gl.constexpr(448)
 _SENT = gl.constexpr(
     by_warp([[0, 1], [0, 2], [0, 32], [1, 0], [8, 0]], [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]], 4, 64)
 )
@@ -96,11 +96,13 @@ def key_worker(
         pending = _start_terms(shared, zeros(_COLUMNS), 0)
         for first in gl.static_range(0, DIM, _COLUMNS):
             terms = warpgroup_mma_wait(0, deps=[pending])
+            if first + _COLUMNS == LATENT:
+                shared.has_probs.release(0)
+            if first + _COLUMNS == DIM:
+                shared.has_dscores.release(0)
             ready = _in_fours(terms)
             if first + _COLUMNS < DIM:
                 pending = _start_terms(shared, terms, first + _COLUMNS)
-            else:
-                shared.has_probs.release(0)
             _send(starts + first, slots, ready, ADDS)
             if first == _PREFETCH_AFTER and ADDS:  # noqa: SIM102 (one is known when compiling)
                 if prefetches & (step + 1 < job.tiles):

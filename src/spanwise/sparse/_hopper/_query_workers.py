@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from spanwise._kernels.hopper.gather import copy_tokens, count_tokens, elements
 from spanwise._kernels.hopper.stores import store_rounded
-from spanwise._kernels.hopper.wgmma import accumulator, start_product, unknown_zero, zeros
+from spanwise._kernels.hopper.wgmma import accumulator, as_operand, narrow, start_product, unknown_zero, zeros
 from spanwise._kernels.softmax import INF, LOG2E, backward_stats
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.sparse._hopper._shared import HALF, HEADS, KEYS, LATENT, ROPE, Job, Shared, first_key, list_tile
@@ -59,7 +59,7 @@ def _send_probs(shared: Shared, job: Job, step: gl.tensor, shift: gl.tensor, sca
         probs = gl.where(
             gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :] < job.count - first_key(job, step), probs, 0.0
         )
-    rounded = probs.to(shared.probs.dtype)
+    rounded = as_operand(narrow(probs, shared.probs.dtype, IS_PINNED=True), shared.probs.index(0))
     shared.has_probs.reserve(step)
     shared.probs.index(0).store(rounded)
     fence_async_shared()
@@ -72,7 +72,9 @@ def _send_dscores(shared: Shared, step: gl.tensor, delta: gl.tensor, scale: gl.t
     slopes = (_dots(shared, shared.dout, step) - delta[:, None]) * scale
     shared.has_probs.take(step)
     dscores = shared.probs.index(0).load(_SCORES).to(gl.float32) * slopes
-    shared.dscores.index(0).store(dscores.to(shared.dscores.dtype))
+    rounded = as_operand(narrow(dscores, shared.dscores.dtype, IS_PINNED=True), shared.dscores.index(0))
+    shared.has_dscores.reserve(step)
+    shared.dscores.index(0).store(rounded)
     fence_async_shared()
     shared.has_dscores.post(0)
 
@@ -145,11 +147,11 @@ def query_worker(
     stat = _find_stats(job, results, dout, HALF_INDEX)
     sums: gl.tuple = (zeros(HALF), zeros(ROPE)) if len(shared.q) > HALF_INDEX + 2 else (zeros(HALF),)
     for step in range(job.tiles):
-        slots = list_tile(job, step + 1, rows)
         if HALF_INDEX == 0:
             _send_probs(shared, job, step, stat, scale)
         else:
             _send_dscores(shared, step, stat, scale)
+        slots = list_tile(job, step + 1, rows)
         sums = _add_dq(shared, sums, HALF_INDEX)
         # dS exists, so the other worker has read these parts of k. This worker's four warps must have, too.
         barrier()

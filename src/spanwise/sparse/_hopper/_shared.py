@@ -37,9 +37,9 @@ class Shared(NamedTuple):
     loaded: gl.tuple
     """A one-way `Pipeline` from each worker, for its parts of k. The first messages carry q and dout too."""
     has_probs: Pipeline
-    """From the score worker to the other. The key worker frees it, and `dscores` with it."""
+    """From the score worker to the other. The key worker frees it."""
     has_dscores: Pipeline
-    """One-way, to the score worker and the key worker."""
+    """To the score worker and the key worker, which frees it."""
 
 
 @gluon.jit
@@ -57,7 +57,7 @@ def _parts(DIM: gl.constexpr, DTYPE: gl.constexpr) -> gl.tuple:
 def allocate_shared(DIM: gl.constexpr, DTYPE: gl.constexpr) -> Shared:
     q, k, dout = _parts(DIM, DTYPE), _parts(DIM, DTYPE), _parts(LATENT, DTYPE)
     probs, dscores, loaded = _tile(KEYS, DTYPE), _tile(KEYS, DTYPE), (open_one_way(1), open_one_way(1))
-    shared = Shared(q, k, dout, probs, dscores, loaded, open_pipeline(1, READERS=1), open_one_way(1))
+    shared = Shared(q, k, dout, probs, dscores, loaded, open_pipeline(1, READERS=1), open_pipeline(1, READERS=1))
     fence_async_shared()
     return shared
 

@@ -26,12 +26,19 @@ _CANDIDATES = {
         Blocks(64, 32, 8, 2),
         Blocks(32, 32, 4, 3),
         Blocks(16, 32, 1, 3),
+        Blocks(16, 32, 2, 3),
         Blocks(16, 32, 4, 3),
     ],
-    "dq": [Blocks(64, 64, 4, 3), Blocks(32, 32, 4, 3), Blocks(16, 32, 1, 3), Blocks(16, 32, 4, 3)],
+    "dq": [
+        Blocks(64, 64, 4, 3),
+        Blocks(32, 32, 4, 3),
+        Blocks(16, 32, 1, 3),
+        Blocks(16, 32, 2, 3),
+        Blocks(16, 32, 4, 3),
+    ],
     "rows": [Blocks(64, 32, 8, 2), Blocks(32, 32, 8, 2), Blocks(16, 32, 4, 2), Blocks(16, 16, 8, 2)],
     "blocks": [
-        Blocks(64, 128, 8, 2),
+        Blocks(64, 128, 8, 1),
         Blocks(32, 64, 4, 2),
         Blocks(32, 64, 8, 2),
         Blocks(32, 32, 4, 2),
@@ -41,26 +48,40 @@ _CANDIDATES = {
 _SMALLEST = Blocks(16, 16, 8, 1)
 
 
-def choose_blocks(
-    target: Target, step: Pass, element_bytes: int, dim: int, v_dim: int, loaded: int, most: int
-) -> Blocks:
-    """The first candidate that fits the target's shared memory and registers, and is not mostly padding.
+class Shape(NamedTuple):
+    """Its dims are padded ones."""
 
-    The dims are padded ones, and `loaded` is what a key takes with its value. `most` is the heads of a group, or in
-    the pass by blocks the keys of a block.
-    """
+    element_bytes: int
+    dim: int
+    v_dim: int
+    loaded: int
+    """The channels of a key with its value."""
+    most: int
+    """The heads of a group, or in the pass by blocks the keys of a block."""
+
+
+def _held(step: Pass, blocks: Blocks, shape: Shape) -> tuple[int, int]:
+    """About what a CTA holds: (floats in registers, elements in shared memory)."""
+    (rows, keys, _, stages), (_, dim, v_dim, loaded, _) = blocks, shape
+    if step == "blocks":
+        return keys * (dim + v_dim), (keys + stages * rows) * loaded + 2 * rows * (keys + dim)
+    operands = rows * (dim if step == "forward" else dim + v_dim)
+    sums, terms = rows * (v_dim if step == "forward" else dim), keys * dim if step == "rows" else 0
+    # With one or two warps, each keeps q and dout in its registers.
+    return sums + terms + operands // 2 * (blocks.warps < 4), operands + keys * (rows + stages * loaded) + 2 * terms
+
+
+def choose_blocks(target: Target, step: Pass, shape: Shape) -> Blocks:
+    """The first candidate that fits the target's shared memory and registers, and is not mostly padding."""
     if target.kind == "interpreter":
         return Blocks(64, 64, 4, 1) if step == "blocks" else Blocks(16, 128, 4, 1)
+    # ptxas 12.8 can miscompile a wgmma whose buffer serves two swizzles. Under 64 rows and keys there is no wgmma.
+    widest = 32 if target.is_hopper and min(shape.dim, 64) != min(shape.v_dim, 64) else 128
     # float32 products do not run on tensor cores, and large blocks of them only spill.
-    for blocks in _CANDIDATES[step] if element_bytes == 2 else []:
-        rows, keys, warps, stages = blocks
-        if step == "blocks":
-            size, sums, elements = keys, keys * (dim + v_dim), (keys + stages * rows) * loaded + 2 * rows * (keys + dim)
-        else:
-            size, sums = rows, rows * v_dim if step == "forward" else rows * dim + (step == "rows") * keys * dim
-            elements = rows * (dim + keys) + stages * keys * loaded + (step != "forward") * rows * v_dim
-            elements += (step == "rows") * 2 * keys * dim
-        fits = elements * element_bytes + 4096 <= target.shared_bytes and sums <= 128 * 32 * warps
-        if fits and size < 2 * max(most, 16):
+    for blocks in _CANDIDATES[step] if shape.element_bytes == 2 else []:
+        floats, elements = _held(step, blocks, shape)
+        fits = elements * shape.element_bytes + 4096 <= target.shared_bytes and floats <= 128 * 32 * blocks.warps
+        size = blocks.keys if step == "blocks" else blocks.rows
+        if fits and size < 2 * max(shape.most, 16) and max(blocks.rows, blocks.keys) <= widest:
             return blocks
     return _SMALLEST

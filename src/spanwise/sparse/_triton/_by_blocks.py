@@ -27,7 +27,6 @@ def _add_rows(
     scale: tl.tensor,
     DIMS: tl.constexpr,
     ROWS: tl.constexpr,
-    IS_MASKED: tl.constexpr,
 ) -> tl.tuple:
     """(dK, dV) with the terms of some choosers. Scores are transposed, [keys, rows]."""
     dk, dv = sums
@@ -39,15 +38,12 @@ def _add_rows(
         queries, douts = gather(q, rows, 0, is_listed, DIMS[0]), gather(dout, rows, 0, is_listed, DIMS[1])
         shifts, deltas = tl.load(choosers.shifts + at, is_listed, INF), tl.load(choosers.deltas + at, is_listed, 0.0)
         probs = tl.exp2(scores_of((held[0],), (queries,)) * (scale * LOG2E) - shifts[None, :])
-        if IS_MASKED:
-            positions = tl.load(choosers.positions + at, is_listed, -1)[None, :]
-            probs = tl.where((spans[0][:, None] <= positions) & (positions < spans[1][:, None]), probs, 0.0)
+        positions = tl.load(choosers.positions + at, is_listed, -1)[None, :]
+        probs = tl.where((spans[0][:, None] <= positions) & (positions < spans[1][:, None]), probs, 0.0)
         dv = product(probs, douts, dv)
-        dscores = probs * (scores_of((held[1],), (douts,)) - deltas[None, :])
-        if IS_MASKED:
-            # A hidden value may be so large that its dP is infinite.
-            dscores = tl.where(probs == 0, 0.0, dscores)
-        dscores = dscores.to(queries.dtype)
+        dprobs = scores_of((held[1],), (douts,)) - deltas[None, :]
+        # A hidden value may be so large that its dP is infinite.
+        dscores = tl.where(probs == 0, 0.0, probs * dprobs).to(queries.dtype)
         dk = product(dscores, queries, dk)
         if dq_sums is not None:
             dq = product(dscores.T, held[0], tl.zeros([ROWS, padded_dim(DIMS[0])], tl.float32))
@@ -114,7 +110,7 @@ def by_blocks_kernel(
                     spans = load_spans(plane, span * plane.key_tiles, keys, exists)
                 stop = tl.where(tl.max(spans[1], 0) > 0, end, first) * GROUP
                 terms = _add_rows(
-                    terms, held, spans, (q, dout), dq_sums, choosers, first * GROUP, stop, scale, DIMS, ROWS, True
+                    terms, held, spans, (q, dout), dq_sums, choosers, first * GROUP, stop, scale, DIMS, ROWS
                 )
             starts = sums + (slots.to(tl.int64) * kv_heads + kv_head) * (DIMS[0] + DIMS[1])
             put(starts, terms[0] * scale, exists, DIMS[0], ADDS=True)

@@ -69,7 +69,7 @@ def by_rows_kernel(
     douts = gather(dout, place.row, place.heads, place.exists, V_DIM)
     shift = tl.load(shifts + place.index, place.exists, INF)[:, None]
     delta = tl.load(deltas + place.index, place.exists, 0.0)[:, None]
-    dqs = [tl.zeros(part.shape, tl.float32) for part in queries]
+    dqs: tl.tuple = [tl.zeros(part.shape, tl.float32) for part in queries]
     for first in range(0, place.count, KEYS):
         at = first + tl.arange(0, KEYS)
         is_listed = at < place.count

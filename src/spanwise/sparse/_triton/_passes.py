@@ -11,7 +11,7 @@ from spanwise.sparse._chunks import chunks
 from spanwise.sparse._lists import make_lists, mask_arguments, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
 from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
-from spanwise.sparse._triton._blocks import Blocks, Pass, choose_blocks
+from spanwise.sparse._triton._blocks import Blocks, Pass, Shape, choose_blocks
 from spanwise.sparse._triton._by_blocks import by_blocks_kernel
 from spanwise.sparse._triton._by_rows import by_rows_kernel
 from spanwise.sparse._triton._choosers import bytes_to_sort, find_choosers
@@ -36,7 +36,7 @@ def _blocks(problem: Problem, step: Pass) -> Blocks:
     dim, v_dim = sum(padded_dim(part) for part in _parts(problem) if part), padded_dim(problem.options.v_dim)
     most = problem.options.block if step == "blocks" else problem.q.shape[2] // problem.groups
     loaded = dim if problem.v is None else dim + v_dim
-    return choose_blocks(problem.target, step, problem.q.itemsize, dim, v_dim, loaded, most)
+    return choose_blocks(problem.target, step, Shape(problem.q.itemsize, dim, v_dim, loaded, most))
 
 
 def _head_blocks(problem: Problem, blocks: Blocks) -> int:

@@ -68,7 +68,8 @@ def put(starts: tl.tensor, block: tl.tensor, exists: tl.tensor, DIM: tl.constexp
     """Stores DIM columns of each row of a block, or adds them atomically."""
     dims = tl.arange(0, block.shape[1])[None, :]
     inside = exists[:, None] if block.shape[1] == DIM else exists[:, None] & (dims < DIM)
+    block = block.to(starts.dtype.element_ty)
     if ADDS:
         tl.atomic_add(starts[:, None] + dims, block, inside, sem="relaxed")
     else:
-        tl.store(starts[:, None] + dims, block.to(starts.dtype.element_ty), inside)
+        tl.store(starts[:, None] + dims, block, inside)
