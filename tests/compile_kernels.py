@@ -118,6 +118,18 @@ def launch_paged(backend, dtype, dim, v_dim, variant, chosen):
     sw.paged_attention(q, *caches, table, table[:, 0], **shared, **options)
 
 
+def launch_sparse(backend, dtype, dim, v_dim, variant, chosen):
+    """The variant is "latent", or the keys of a block."""
+    heads = next((int(word) for word in chosen if word.isdigit()), 64)
+    q, k, v = (torch.zeros(1, 256, *shape, dtype=dtype) for shape in ((heads, dim), (1, dim), (1, v_dim)))
+    options = {"v_dim": v_dim, "deterministic": "deterministic" in chosen, "backend": backend}
+    if "options" in chosen:
+        options |= {"mask": sw.masks.causal(256), "sinks": torch.zeros(heads), "return_lse": True}
+    v, block = (None, 1) if variant == "latent" else (v, int(variant))
+    out = sw.sparse_attention(q.requires_grad_(), k, v, torch.zeros(1, 256, 2).int(), block=block, **options)
+    (out[0] if "options" in chosen else out).sum().backward()
+
+
 def launch_collectives(target, dtype, rows, variant):
     from spanwise.collectives._fifo import _merge
     from spanwise.collectives._staging import _copiers, _gather, _scatter
@@ -149,6 +161,10 @@ def main(target, backend, dtype, dim, v_dim, variant):
     if backend.startswith("paged "):
         return launch_paged(
             backend.removeprefix("paged "), getattr(torch, dtype), int(dim), int(v_dim), variant, chosen
+        )
+    if backend.startswith("sparse "):
+        return launch_sparse(
+            backend.removeprefix("sparse "), getattr(torch, dtype), int(dim), int(v_dim), variant, chosen
         )
     if backend.startswith("mla "):
         return launch_mla(target, backend.removeprefix("mla "), getattr(torch, dtype), int(dim), int(v_dim), variant)

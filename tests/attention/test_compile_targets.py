@@ -256,6 +256,51 @@ def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
         assert_no_new_spills(kernels[name], dim, *variant.split("+")[1:])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "dim", "v_dim", "variant"),
+    [
+        *((target, "bfloat16", 576, 512, "latent") for target in TARGETS),
+        *((target, "bfloat16", 128, 128, "128+16+options") for target in TARGETS),
+        *((target, "float16", 256, 256, "4+deterministic") for target in ("sm_86", "sm_90", "gfx942")),
+        *((target, "float16", 256, 256, "64+deterministic") for target in ("sm_86", "sm_90", "gfx942")),
+        *((target, "float32", 576, 512, "latent") for target in ("sm_86", "gfx942")),
+        ("sm_86", "float32", 256, 256, "64"),
+        ("sm_90", "float16", 72, 24, "1"),
+        ("sm_90", "float16", 72, 24, "128"),
+    ],
+)
+def test_sparse_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
+    kernels = compile_kernels(target, "sparse triton", dtype, dim, v_dim, variant)
+    by_blocks, is_deterministic = variant.startswith(("64", "128")), "deterministic" in variant
+    products = {
+        "forward_kernel",
+        *["by_blocks_kernel"] * by_blocks,
+        *["by_rows_kernel"] * (is_deterministic or not by_blocks),
+    }
+    assert {name for name in kernels if name.startswith(("forward", "by_"))} == products
+    for name, kernel in kernels.items():
+        assert kernel["shared"] <= shared_bytes(target) and "mixed swizzles" not in kernel["uses"], name
+        assert name not in products or dtype == "float32" or {"mma", "mfma"} & set(kernel["uses"]), name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "dim", "variant"),
+    [
+        ("bfloat16", 576, "latent"),
+        ("float16", 576, "latent+deterministic+16"),
+        ("bfloat16", 512, "latent+options"),
+    ],
+)
+def test_hopper_sparse_kernels(compile_kernels, dtype, dim, variant):
+    kernels = compile_kernels("sm_90", "sparse hopper", dtype, dim, 512, variant)
+    for name in ("attend_kernel", "backward_kernel"):
+        assert kernels[name]["shared"] <= shared_bytes("sm_90")
+        assert set(kernels[name]["uses"]) == {"mma", "wgmma", "setmaxnreg"}
+        assert_no_new_spills(kernels[name], dim, variant)
+
+
 @pytest.mark.slow_except("sm_90")
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_exchange_kernel(compile_kernels, target):

@@ -74,7 +74,9 @@ def test_scores_beyond_the_range_of_exp(setup, shift):
 @every_layer
 def test_scores_that_rise_from_tile_to_tile(setup):
     rows, k_len = setup.rows(), 320
-    problem = setup.draw(rows, k_len)
+    # Where the rising channel is a value too, keys and values share a large offset. docs/attention.md has the remedy.
+    is_value = setup.latent and setup.v_dim == setup.dim
+    problem = setup.draw(rows, k_len, **{"out_dtype": torch.float32} if is_value else {})
     problem.q[..., -1], problem.k[..., -1] = setup.dim**0.5, torch.linspace(0, 40, k_len)[:, None]
     every = torch.arange(k_len // setup.block, dtype=torch.int32, device=setup.device)
     problem._replace(indices=every.expand(1, rows, -1)).check()

@@ -1,7 +1,7 @@
 """The sums of the keys' gradients, [B * Sk * kv_heads, pitch]: a key's channels, then its value's.
 
-A kernel adds its terms with atomics. Or, to be deterministic, it writes each as a *record*, and those are then sorted by
-their keys and added in that order.
+A kernel adds its terms with atomics. Or, to be deterministic, it writes each as a *record*, and those are then sorted
+by their keys and added in that order.
 """
 
 import torch

@@ -2,8 +2,8 @@
 
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.sparse._hopper._key_worker import key_worker
-from spanwise.sparse._hopper._query_workers import Rows, query_worker
-from spanwise.sparse._hopper._shared import HEADS, KEYS, LATENT, Job, allocate_shared
+from spanwise.sparse._hopper._query_workers import query_worker
+from spanwise.sparse._hopper._shared import HEADS, KEYS, LATENT, Job, Rows, allocate_shared
 from spanwise.sparse._hopper._sweep import join
 
 

@@ -9,7 +9,7 @@ from spanwise._kernels.hopper.wgmma import by_warp, unknown_zero, zeros
 from spanwise._runtime.triton_private import gl, gluon, warpgroup_mma, warpgroup_mma_wait
 from spanwise.sparse._hopper._shared import HALF, KEYS, LATENT, Job, Shared, first_key, list_tile
 
-_COLUMNS, _PREFETCH_AFTER = gl.constexpr(64), gl.constexpr(448)
+_COLUMNS = gl.constexpr(64)
 _SENT = gl.constexpr(
     by_warp([[0, 1], [0, 2], [0, 32], [1, 0], [8, 0]], [[0, 4], [0, 8], [0, 16], [2, 0], [4, 0]], 4, 64)
 )
@@ -17,7 +17,7 @@ _SENT = gl.constexpr(
 
 
 def in_order(sums: Tensor) -> Tensor:
-    """A view of what this worker sends, [keys, dim / 16, 2, 4, 2], that undoes `_in_fours`."""
+    """A view of the sums that undoes `_in_fours`: [keys, dim / 16, 2, 4, 2]."""
     return sums.view(len(sums), -1, 4, 2, 2).transpose(2, 3)
 
 
@@ -104,7 +104,8 @@ def key_worker(
             if first + _COLUMNS < DIM:
                 pending = _start_terms(shared, terms, first + _COLUMNS)
             _send(starts + first, slots, ready, ADDS)
-            if first == _PREFETCH_AFTER and ADDS:  # noqa: SIM102 (one is known when compiling)
+            # Any earlier, and the next tile's sums would push this one's out of L2.
+            if first + _COLUMNS == LATENT and ADDS:  # noqa: SIM102 (one is known when compiling)
                 if prefetches & (step + 1 < job.tiles):
                     _prefetch(to, later, DIM)
         slots = later

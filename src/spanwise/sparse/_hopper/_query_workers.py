@@ -3,24 +3,14 @@
 The *score worker* finds a tile's probabilities, and has the rope too. The other finds dP meanwhile, and then dS.
 """
 
-from typing import NamedTuple
-
-from spanwise._kernels.hopper.gather import copy_tokens, count_tokens, elements
+from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
 from spanwise._kernels.hopper.stores import store_rounded
-from spanwise._kernels.hopper.wgmma import accumulator, as_operand, narrow, start_product, unknown_zero, zeros
-from spanwise._kernels.softmax import INF, LOG2E, backward_stats
+from spanwise._kernels.hopper.wgmma import as_operand, narrow, start_product, unknown_zero, zeros
+from spanwise._kernels.softmax import LOG2E
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from spanwise.sparse._hopper._shared import HALF, HEADS, KEYS, LATENT, ROPE, Job, Shared, first_key, list_tile
+from spanwise.sparse._hopper._row_stats import find_stats
+from spanwise.sparse._hopper._shared import HALF, KEYS, LATENT, ROPE, SCORES, Job, Rows, Shared, first_key, list_tile
 from spanwise.sparse._hopper._sweep import Sweep, keep_pace, leave
-
-_SCORES, _PIECE = gl.constexpr(accumulator(KEYS.value)), gl.constexpr(128)
-
-
-class Rows(NamedTuple):
-    """A token's heads, or all the keys. The stride is in units of 16 bytes, so that rows are known to be aligned."""
-
-    data: gl.tensor
-    stride: gl.tensor
 
 
 @gluon.jit
@@ -57,7 +47,7 @@ def _send_probs(shared: Shared, job: Job, step: gl.tensor, shift: gl.tensor, sca
     probs = gl.exp2(_dots(shared, shared.q, step) * (scale * LOG2E) - shift[:, None])
     if job.count - first_key(job, step) < KEYS:
         probs = gl.where(
-            gl.arange(0, KEYS, gl.SliceLayout(0, _SCORES))[None, :] < job.count - first_key(job, step), probs, 0.0
+            gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))[None, :] < job.count - first_key(job, step), probs, 0.0
         )
     rounded = as_operand(narrow(probs, shared.probs.dtype, IS_PINNED=True), shared.probs.index(0))
     shared.has_probs.reserve(step)
@@ -71,7 +61,7 @@ def _send_probs(shared: Shared, job: Job, step: gl.tensor, shift: gl.tensor, sca
 def _send_dscores(shared: Shared, step: gl.tensor, delta: gl.tensor, scale: gl.tensor) -> None:
     slopes = (_dots(shared, shared.dout, step) - delta[:, None]) * scale
     shared.has_probs.take(step)
-    dscores = shared.probs.index(0).load(_SCORES).to(gl.float32) * slopes
+    dscores = shared.probs.index(0).load(SCORES).to(gl.float32) * slopes
     rounded = as_operand(narrow(dscores, shared.dscores.dtype, IS_PINNED=True), shared.dscores.index(0))
     shared.has_dscores.reserve(step)
     shared.dscores.index(0).store(rounded)
@@ -88,39 +78,6 @@ def _add_dq(shared: Shared, dq: gl.tuple, HALF_INDEX: gl.constexpr) -> gl.tuple:
         pending += (warpgroup_mma(shared.dscores.index(only), keys, dq[i], is_async=True),)
     done = warpgroup_mma_wait(0, deps=pending)
     return (done,) if len(dq) == 1 else (done[0], done[1])
-
-
-@gluon.jit
-def _find_deltas(job: Job, out: gl.tensor, dout: Rows) -> gl.tensor:
-    """`sum(out * dout)`. Memory is idle under the atomics, so here this costs far less than in a pass of its own."""
-    heads = job.first_head + count_tokens(HEADS, 16)
-    outs, douts = out + (job.row * job.heads + heads) * LATENT, dout.data + heads.to(gl.int64) * dout.stride * 8
-    deltas = gl.full([HEADS], 0.0, gl.float32, heads.type.layout)
-    for first in gl.static_range(0, LATENT, _PIECE):
-        at, exists = elements(douts + first, heads < job.heads, _PIECE)
-        starts = gl.convert_layout(outs + first, gl.SliceLayout(1, at.type.layout), assert_trivial=True)
-        products = gl.load(
-            starts[:, None] + gl.arange(0, _PIECE, gl.SliceLayout(0, at.type.layout))[None, :], exists, 0.0
-        )
-        products = products.to(gl.float32) * gl.load(at, exists, 0.0).to(gl.float32)
-        deltas += gl.convert_layout(gl.sum(products, 1), heads.type.layout, assert_trivial=True)
-    return gl.convert_layout(deltas, gl.SliceLayout(1, _SCORES))
-
-
-@gluon.jit
-def _find_stats(job: Job, results: gl.tuple, dout: Rows, HALF_INDEX: gl.constexpr) -> gl.tensor:
-    """The half of `backward_stats` that a worker needs."""
-    out, lse, deltas = results
-    heads = job.first_head + gl.arange(0, HEADS, gl.SliceLayout(1, _SCORES))
-    at, exists = job.row * job.heads + heads, heads < job.heads
-    row_lse = gl.load(lse + at, exists, -INF)
-    if HALF_INDEX == 0:
-        stat = backward_stats(row_lse, row_lse)[0]
-    else:
-        dlses = gl.load(deltas + at, exists, 0.0)
-        stat = backward_stats(row_lse, _find_deltas(job, out, dout) - dlses)[1]
-        gl.store(deltas + at, stat, exists)
-    return stat
 
 
 @gluon.jit
@@ -144,7 +101,7 @@ def query_worker(
         _copy(shared.q, q, job.first_head + rows, job.first_head + rows < job.heads, HALF_INDEX)
         _copy(shared.dout, dout, job.first_head + rows, job.first_head + rows < job.heads, HALF_INDEX)
         _send_keys(shared, k, slots, HALF_INDEX)
-    stat = _find_stats(job, results, dout, HALF_INDEX)
+    stat = find_stats(job, results, dout, HALF_INDEX)
     sums: gl.tuple = (zeros(HALF), zeros(ROPE)) if len(shared.q) > HALF_INDEX + 2 else (zeros(HALF),)
     for step in range(job.tiles):
         if HALF_INDEX == 0:

@@ -4,11 +4,20 @@ from typing import NamedTuple
 
 from spanwise._kernels.hopper.pipeline import Pipeline, open_one_way, open_pipeline
 from spanwise._kernels.hopper.warp_sync import opaque
+from spanwise._kernels.hopper.wgmma import accumulator
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 
 HEADS, KEYS = gl.constexpr(64), gl.constexpr(64)
 LATENT, HALF, ROPE = gl.constexpr(512), gl.constexpr(256), gl.constexpr(64)
+SCORES = gl.constexpr(accumulator(KEYS.value))
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16, 2))
+
+
+class Rows(NamedTuple):
+    """A token's heads, or all the keys. The stride is in units of 16 bytes, so that rows are known to be aligned."""
+
+    data: gl.tensor
+    stride: gl.tensor
 
 
 class Job(NamedTuple):

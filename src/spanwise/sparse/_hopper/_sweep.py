@@ -15,7 +15,7 @@ KEYS_IN_L2 = gl.constexpr(8192)
 _ROUND = gl.constexpr(1024)
 """What a whole list adds to a position."""
 _SLACK_KEYS = gl.constexpr(2048)
-"""How far a CTA may get ahead."""
+"""How far a CTA may get ahead. Where memory is the limit, half of that is better."""
 _SPARSE = gl.constexpr(24)
 """Where a list has under one in this many of the keys that it spans, most of its sums are not in L2."""
 
@@ -27,6 +27,7 @@ class Sweep(NamedTuple):
     pace: gl.tensor
     """The CTA's first position, and what a tile adds to it. The pace is 0 if the CTA takes no part."""
     slack: gl.tensor
+    """How far its position may be ahead of the mean."""
     prefetches: gl.tensor
 
 
@@ -47,7 +48,9 @@ def join(state: gl.tensor, slots: gl.tensor, count: gl.tensor, tiles: gl.tensor,
             steps = ((seen >> 32).to(gl.int32) // gl.maximum(seen.to(gl.int32), 1) + pace // 2) // pace
             first_tile, start = steps % tiles, steps * pace
             _add(state, 1, start)
-    return Sweep(state, first_tile, start, pace, _ROUND * _SLACK_KEYS // gl.maximum(span, 1), span > _SPARSE * count)
+    is_sparse = span > _SPARSE * count
+    slack = _ROUND * gl.where(is_sparse, _SLACK_KEYS // 2, _SLACK_KEYS) // gl.maximum(span, 1)
+    return Sweep(state, first_tile, start, pace, slack, is_sparse)
 
 
 @gluon.jit
