@@ -1,6 +1,6 @@
 """Sparse attention beside its peers, where they are installed.
 
-`pip install --no-deps sgl-flash-mla==1.0.0 fla-core==0.6.2 einops`, and `nvidia-cudnn-frontend==1.35.1` with its CuTe DSL.
+They are `sgl-flash-mla==1.0.0`, `fla-core==0.6.2`, and `nvidia-cudnn-frontend==1.35.1` with the CuTe DSL.
 """
 
 import functools
@@ -15,6 +15,8 @@ from benchmarks.cases import GPU, MIB, Case, Row, check_close, inputs, training_
 from benchmarks.timing import race, uncaptured
 
 _TURN_MS, _LATENT, _SAMPLE = 100, 512, 7
+_NSA_BLOCK = 64
+"""From this size on each KV head has its own selection, as in NSA and MiniMax."""
 _NO_SINK = -1e4
 """cuDNN's backward needs a sink."""
 Call = Callable[[], tuple[Tensor, ...]]
@@ -112,13 +114,14 @@ def _blocks(
     rounds: int,
     deterministic: bool = False,
 ) -> Row:
-    """Both passes, under a causal mask. fla-core needs groups of 16 heads, and large blocks."""
+    """Both passes, under a causal mask."""
     tensors, mask = inputs((1, tokens, heads, dim), GPU, kv_heads), sw.masks.causal(tokens, device=GPU)
-    last = torch.arange(tokens, device=GPU).repeat_interleave(kv_heads) // block
-    indices = selection(last, tokens // block, topk, recent).view(1, tokens, kv_heads, topk)
+    planes = kv_heads if block >= _NSA_BLOCK else 1
+    last = torch.arange(tokens, device=GPU).repeat_interleave(planes) // block
+    indices = selection(last, tokens // block, topk, recent).view(1, tokens, planes, topk)
     options = {"block": block, "deterministic": deterministic, "backend": "triton"}
     calls = {"triton": lambda q, k, v: sw.sparse_attention(q, k, v, indices, mask, **options)}
-    if _is_installed("fla") and heads == 16 * kv_heads:
+    if _is_installed("fla") and block >= _NSA_BLOCK:
         from fla.ops.nsa.parallel import ParallelNSAFunction
 
         calls["fla-core"] = lambda q, k, v: ParallelNSAFunction.apply(q, k, v, indices, topk, block, dim**-0.5, None)

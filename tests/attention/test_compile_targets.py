@@ -262,9 +262,9 @@ def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
     [
         *((target, "bfloat16", 576, 512, "latent") for target in TARGETS),
         *((target, "bfloat16", 128, 128, "128+16+options") for target in TARGETS),
-        *((target, "float16", 256, 256, "4+deterministic") for target in ("sm_86", "sm_90", "gfx942")),
-        *((target, "float16", 256, 256, "64+deterministic") for target in ("sm_86", "sm_90", "gfx942")),
-        *((target, "float32", 576, 512, "latent") for target in ("sm_86", "gfx942")),
+        *((target, "float16", 256, 256, "4+deterministic") for target in TARGETS if target != "sm_80"),
+        *((target, "float16", 256, 256, "64+deterministic") for target in TARGETS if target != "sm_80"),
+        *((target, "float32", 576, 512, "latent") for target in ("sm_80", "gfx942")),
         ("sm_86", "float32", 256, 256, "64"),
         ("sm_90", "float16", 72, 24, "1"),
         ("sm_90", "float16", 72, 24, "128"),

@@ -5,6 +5,8 @@ import importlib
 from collections.abc import Callable
 from typing import TypeVar, cast
 
+import torch
+
 from spanwise._runtime.device import made_current
 from spanwise._runtime.warn import warn_once
 from spanwise.platform._choice import (
@@ -25,7 +27,7 @@ _Result = TypeVar("_Result")
 
 _LATENT, _GROUPS = "latent", "several groups of heads"
 _HOPPER_DIMS = ((576, 512), (512, 512))
-_WIDEST_HEAD = 256
+_WIDEST_HEAD, _FLOAT32_LATENT_BYTES = 256, 128 * 1024
 
 
 def _hopper_refusal(target: Target, needs: Needs) -> str | None:
@@ -43,6 +45,9 @@ def _hopper_refusal(target: Target, needs: Needs) -> str | None:
 def _triton_refusal(target: Target, needs: Needs) -> str | None:
     if _LATENT not in needs.features and max(needs.dim, needs.v_dim) > _WIDEST_HEAD:
         return f"but for latents it takes head dims up to {_WIDEST_HEAD}, not {needs.dim} with {needs.v_dim} for v"
+    is_cramped = target.kind == "cuda" and target.shared_bytes < _FLOAT32_LATENT_BYTES
+    if is_cramped and needs.dtype == torch.float32 and needs.dim > _WIDEST_HEAD:
+        return f"in float32, a latent of {needs.dim} needs more shared memory than this GPU has"
     return portable_refusal(target, needs)
 
 

@@ -77,6 +77,9 @@ def choose_blocks(target: Target, step: Pass, shape: Shape) -> Blocks:
         return Blocks(64, 64, 4, 1) if step == "blocks" else Blocks(16, 128, 4, 1)
     # ptxas 12.8 can miscompile a wgmma whose buffer serves two swizzles. Under 64 rows and keys there is no wgmma.
     widest = 32 if target.is_hopper and min(shape.dim, 64) != min(shape.v_dim, 64) else 128
+    if target.kind == "cuda" and target.arch in range(100, 120):
+        # Those products keep their sums in tensor memory, which five at once outgrow.
+        widest = 32 if step in ("rows", "blocks") or shape.dim > 256 else widest
     # float32 products do not run on tensor cores, and large blocks of them only spill.
     for blocks in _CANDIDATES[step] if shape.element_bytes == 2 else []:
         floats, elements = _held(step, blocks, shape)
