@@ -25,7 +25,7 @@ def test_the_examples_run_as_pasted(page):
 
 
 def test_the_main_pages_have_examples():
-    names = ("masks", "attention", "context-parallel", "paged", "mla", "collectives")
+    names = ("masks", "attention", "context-parallel", "paged", "mla", "sparse", "collectives")
     assert {"README.md", *(f"docs/{name}.md" for name in names)} <= set(PAGES)
 
 

@@ -54,6 +54,12 @@ def inputs(setup, way, lengths, keys=None):
     return setup.randn(len(lengths), *way.shapes[0], 576), pages
 
 
+@pytest.mark.parametrize("name", [name for name, way in WAYS.items() if not way.fp8])
+def test_a_key_that_is_all_value(name):
+    setup, way = HOPPER._replace(dim=512), WAYS[name]
+    check_decode(setup, setup.randn(3, *way.shapes[0], 512), paged(setup, [700, 9, 64], way.page_sizes[0]))
+
+
 @every_way
 @pytest.mark.parametrize("has_tree", [False, True])
 @settings(max_examples=25)

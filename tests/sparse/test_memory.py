@@ -42,9 +42,10 @@ def test_several_chunks_give_the_same_answer(setup, kind, untraced):
         return iter(made[-1])
 
     mask = random_planes(3, 1, rows, 100)
-    problem = setup.draw(rows, 100, mask=mask.to(setup.device), batch=3, lse_loss=True)
+    problem = setup.draw(rows, 100, mask=mask.to(setup.device), batch=3, lse_loss=True, sinks=kind == "parts")
     with mock.patch.object(load(setup.backend), "chunks", small_chunks):
-        problem.check()
+        got = problem.run()
+    problem.judge({name: x for name, x in got.items() if name != "dsinks"})
     assert len(made) >= 2 and all(len(each) > 1 for each in made)
 
 
@@ -67,6 +68,16 @@ def test_torchs_largest_buffer_does_not_grow_with_the_queries(setup):
         return max(event.self_cpu_memory_usage for event in profile.events())
 
     assert 2**20 < largest(100) <= largest(25)
+
+
+def test_the_gradient_of_a_float32_output_is_not_copied_whole():
+    q, k = (torch.randn(1, length, heads, 64).half().requires_grad_() for length, heads in ((2**13, 16), (8, 1)))
+    out = sw.sparse_attention(q, k, None, torch.zeros(1, 2**13, 1).int(), out_dtype=torch.float32)
+    dout = torch.randn_like(out)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        out.backward(dout)
+    sizes = [event.self_cpu_memory_usage for event in profile.events()]
+    assert [size for size in sizes if size >= q.nbytes] == [q.grad.nbytes]
 
 
 @over(

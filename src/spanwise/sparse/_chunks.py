@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -15,6 +16,14 @@ class Chunk(NamedTuple):
     def of(self, x: Tensor) -> Tensor:
         """[B, Sq, ...] to [rows, ...]. Of a contiguous tensor it is a view."""
         return x[self.batches, self.tokens].flatten(0, 1)
+
+    def rounded(self, dout: Tensor, lse: Tensor, dtype: torch.dtype) -> Tensor:
+        """`of(dout)`, in q's dtype."""
+        if dout.dtype == dtype:
+            return self.of(dout)
+        rows = dout[self.batches, self.tokens].to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
+        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
+        return rows.masked_fill_((self.of(lse) == -torch.inf)[..., None], 0)
 
 
 def chunks(q: Tensor, most_rows: int) -> Iterator[Chunk]:

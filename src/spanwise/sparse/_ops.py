@@ -73,9 +73,6 @@ def run_backward(
     """The gradients of q, k, v and sinks, empty for what is None. `key_dtype` is for k's and v's."""
     q, k, v = problem.q, problem.k, problem.v
     result, dlse = Result(out.contiguous(), lse.mT.contiguous()), None if dlse is None else dlse.mT.contiguous()
-    if dout.dtype != q.dtype:
-        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
-        dout = dout.masked_fill((result.lse == -torch.inf)[..., None], 0).to(q.dtype)
     dq, dk, dv = q.new_empty(q.shape), *(k.new_empty(0 if x is None else x.shape, dtype=key_dtype) for x in (k, v))
     if _has_work(problem):
         grads = Gradients(dq, dk, None if v is None else dv)

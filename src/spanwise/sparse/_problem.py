@@ -61,4 +61,4 @@ class Backend(Protocol):
     def forward(self, problem: Problem, result: Result, sinks: Tensor | None) -> None: ...
 
     def backward(self, problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
-        """Returns `sum(out * dout) - dlse`. It and dlse are [B, Sq, H]. `dout` is in q's dtype."""
+        """Returns `sum(out * dout) - dlse`. It and dlse are [B, Sq, H]. `dout` may be wider than q."""

@@ -46,6 +46,7 @@ def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
         q, out = chunk.of(problem.q), chunk.of(result.out)
         lse = attend_lists(q, keys, slots[:, 0], counts[:, 0], scale, sinks, out, "hopper")
         chunk.of(result.lse).copy_(lse if sinks is None else torch.logaddexp(lse, sinks))
+        del slots, q
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
@@ -58,7 +59,7 @@ def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None
     most_rows = rows_with_lists(problem) if adds else rows_with_records(problem, blocks)
     for chunk in chunks(problem.q, _most_rows(problem, most_rows, wave)):
         lists = in_buckets(make_lists(problem, chunk), k_len, sweeps)
-        q, douts = readable(chunk.of(problem.q)), readable(chunk.of(dout))
+        q, douts = readable(chunk.of(problem.q)), readable(chunk.rounded(dout, result.lse, problem.q.dtype))
         terms = sums if adds else new_records(problem, lists, blocks)
         strides = [stride // 8 for stride in (*q.stride()[:2], keys.stride(0), *douts.stride()[:2])]
         _backward(
@@ -69,7 +70,8 @@ def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None
         )
         if not adds:
             add_records(sums, terms, lists, 1)
-        del terms
+        # Else they would live on beside the next chunk's.
+        del lists, q, douts, terms
     ordered = in_order(sums)
     grads.k.view(ordered.shape).copy_(ordered)
     return deltas

@@ -126,5 +126,5 @@ def find_choosers(problem: Problem, chunk: Chunk, stats: tuple[Tensor, Tensor], 
     dtypes = (torch.int32, torch.int32, torch.float32, torch.float32)
     choosers = Choosers(labels, ends, *(labels.new_empty(total, dtype=dtype) for dtype in dtypes))
     sizes = (chunk.tokens.start, chunk.tokens.stop - chunk.tokens.start, heads, group, entries, total)
-    _spread((-(-total // _STEP),), order, problem.positions, *map(chunk.of, stats), choosers, *sizes, _STEP)
+    _spread((-(-total // _STEP),), order, problem.positions, *stats, choosers, *sizes, _STEP)
     return choosers

@@ -1,13 +1,13 @@
 """The `triton` back end: launches its kernels, a chunk of queries at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import Strided, padded_dim, with_batch
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._chunks import chunks
+from spanwise.sparse._chunks import Chunk, chunks
 from spanwise.sparse._lists import make_lists, mask_arguments, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
 from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
@@ -19,6 +19,8 @@ from spanwise.sparse._triton._forward import forward_kernel
 from spanwise.sparse._triton._row_stats import row_stats
 
 _forward, _by_rows, _by_blocks = map(Launcher, (forward_kernel, by_rows_kernel, by_blocks_kernel))
+
+_Keys = tuple[Strided, Strided | None]
 
 _LARGE_BLOCK = 32
 _CHUNK_BYTES = 2**30
@@ -43,13 +45,16 @@ def _head_blocks(problem: Problem, blocks: Blocks) -> int:
     return -(-problem.q.shape[2] // problem.groups // blocks.rows)
 
 
-def _keys(problem: Problem) -> tuple[Strided, Strided | None]:
+def _keys(problem: Problem) -> _Keys:
     return with_batch(problem.k.flatten(0, 1)), None if problem.v is None else with_batch(problem.v.flatten(0, 1))
 
 
 def _most_rows(problem: Problem, more_bytes: int = 0) -> int:
     """For a chunk. Its q is copied if no one stride leads through its rows."""
-    return min(rows_with_lists(problem), _CHUNK_BYTES // (4 * problem.q[0, 0].numel() + more_bytes))
+    return min(
+        rows_with_lists(problem),
+        _CHUNK_BYTES // (4 * problem.q.shape[2] * max(problem.q.shape[3], problem.options.v_dim) + more_bytes),
+    )
 
 
 def _walk(launch: Launcher, problem: Problem, blocks: Blocks, q: Tensor, *tensors: Any) -> None:
@@ -67,64 +72,63 @@ def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
         _walk(_forward, problem, blocks, chunk.of(problem.q), *tensors)
 
 
-def _backward_by_rows(
-    problem: Problem, dout: Tensor, stats: tuple[Tensor, Tensor], dq: Tensor, sums: Tensor | None
-) -> None:
+class _Rows(NamedTuple):
+    """A chunk's part of the backward."""
+
+    chunk: Chunk
+    q: Tensor
+    dout: Tensor
+    stats: tuple[Tensor, Tensor]
+    dq: Tensor
+
+
+def _add_by_rows(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor | None) -> None:
     """With no `sums` it finds dQ alone."""
-    keys, blocks = _keys(problem), _blocks(problem, "dq" if sums is None else "rows")
-    head_blocks, has_records = _head_blocks(problem, blocks), sums is not None and problem.options.deterministic
-    most_rows = (
-        min(_most_rows(problem), rows_with_records(problem, head_blocks)) if has_records else _most_rows(problem)
-    )
-    for chunk in chunks(problem.q, most_rows):
-        lists = make_lists(problem, chunk)
-        records = new_records(problem, lists, head_blocks) if has_records else None
-        tensors = (*keys, *lists, with_batch(chunk.of(dout)), *map(chunk.of, stats), chunk.of(dq))
-        _walk(_by_rows, problem, blocks, chunk.of(problem.q), *tensors, None if has_records else sums, records)
-        if sums is not None and records is not None:
-            add_records(sums, records, lists, problem.k.shape[2])
-        del records
+    blocks, lists = _blocks(problem, "dq" if sums is None else "rows"), make_lists(problem, rows.chunk)
+    tensors = (rows.q, *keys, *lists, with_batch(rows.dout), *rows.stats, rows.dq)
+    if sums is None or not problem.options.deterministic:
+        _walk(_by_rows, problem, blocks, *tensors, sums, None)
+    else:
+        records = new_records(problem, lists, _head_blocks(problem, blocks))
+        _walk(_by_rows, problem, blocks, *tensors, None, records)
+        add_records(sums, records, lists, problem.k.shape[2])
 
 
-def _backward_by_blocks(
-    problem: Problem, dout: Tensor, stats: tuple[Tensor, Tensor], dq: Tensor | None, sums: Tensor
-) -> None:
-    """With no `dq` it is deterministic."""
-    (_, _, heads, dim), (_, k_len, kv_heads, _), options = problem.q.shape, problem.k.shape, problem.options
-    keys, blocks, block, group = (
-        _keys(problem),
-        _blocks(problem, "blocks"),
-        min(options.block, k_len),
-        heads // kv_heads,
+def _add_by_blocks(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor) -> None:
+    (length, heads, dim), (_, k_len, kv_heads, _), options = rows.q.shape, problem.k.shape, problem.options
+    blocks, block, group = _blocks(problem, "blocks"), min(options.block, k_len), heads // kv_heads
+    if options.deterministic:
+        _add_by_rows(problem, keys, rows, None)
+        band, dq_sums = length, None
+    else:
+        band, dq_sums = max(_BAND_ELEMENTS // (group * dim), 1), rows.q.new_zeros(rows.q.shape, dtype=torch.float32)
+    choosers = find_choosers(problem, rows.chunk, rows.stats, block, band)
+    total, range_size = len(choosers.ends), max(_RANGE_ROWS // group, 1)
+    _by_blocks(
+        (-(-total // range_size) * -(-block // blocks.keys),),
+        *(rows.q.contiguous(), *keys, rows.dout.contiguous(), choosers, dq_sums, sums),
+        *(*mask_arguments(problem, rows.chunk), heads, kv_heads, block, total, range_size, options.scale),
+        *((dim, options.v_dim), group, blocks.rows, blocks.keys),
+        **blocks.options,
     )
-    most_rows, range_size = _most_rows(problem, bytes_to_sort(problem)), max(_RANGE_ROWS // group, 1)
-    band = max(most_rows if dq is None else _BAND_ELEMENTS // (group * dim), 1)
-    for chunk in chunks(problem.q, most_rows):
-        q, choosers = chunk.of(problem.q).contiguous(), find_choosers(problem, chunk, stats, block, band)
-        dq_sums, total = None if dq is None else q.new_zeros(q.shape, dtype=torch.float32), len(choosers.ends)
-        _by_blocks(
-            (-(-total // range_size) * -(-block // blocks.keys),),
-            *(q, *keys, chunk.of(dout).contiguous(), choosers, dq_sums, sums, *mask_arguments(problem, chunk)),
-            *(heads, kv_heads, block, total, range_size, options.scale),
-            *((dim, options.v_dim), group, blocks.rows, blocks.keys),
-            **blocks.options,
-        )
-        if dq is not None and dq_sums is not None:
-            chunk.of(dq).copy_(dq_sums)
-        del dq_sums, choosers
+    if dq_sums is not None:
+        rows.dq.copy_(dq_sums)
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
-    stats, sums, options = row_stats(result, dout, dlse), zero_sums(problem), problem.options
-    if problem.v is None or options.block < _LARGE_BLOCK or problem.groups > problem.k.shape[2]:
-        _backward_by_rows(problem, dout, stats, grads.q, sums)
-    elif options.deterministic:
-        _backward_by_rows(problem, dout, stats, grads.q, None)
-        _backward_by_blocks(problem, dout, stats, None, sums)
+    keys, sums, deltas = _keys(problem), zero_sums(problem), torch.empty_like(result.lse)
+    if problem.v is not None and problem.options.block >= _LARGE_BLOCK and problem.groups == problem.k.shape[2]:
+        add, most_rows = _add_by_blocks, _most_rows(problem, bytes_to_sort(problem))
     else:
-        _backward_by_blocks(problem, dout, stats, grads.q, sums)
+        add, most_rows = _add_by_rows, _most_rows(problem)
+        if problem.options.deterministic:
+            most_rows = min(most_rows, rows_with_records(problem, _head_blocks(problem, _blocks(problem, "rows"))))
+    for chunk in chunks(problem.q, most_rows):
+        douts, dlses = chunk.rounded(dout, result.lse, problem.q.dtype), None if dlse is None else chunk.of(dlse)
+        stats = row_stats(chunk.of(result.out), chunk.of(result.lse), douts, dlses, chunk.of(deltas))
+        add(problem, keys, _Rows(chunk, chunk.of(problem.q), douts, stats, chunk.of(grads.q)), sums)
     dim = problem.k.shape[3]
     grads.k.view(-1, dim).copy_(sums[:, :dim])
     if grads.v is not None:
         grads.v.view(len(sums), -1).copy_(sums[:, dim:])
-    return stats[1]
+    return deltas

@@ -1,18 +1,18 @@
-"""The pass before a GPU backward: the two numbers that it needs of each query row."""
+"""The pass before the backward: the two numbers that it needs of each query row."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise._kernels.blocks import Strided, load_tokens, strided
+from spanwise._kernels.blocks import Strided, with_batch
 from spanwise._kernels.softmax import INF, backward_stats
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._problem import Result
+from spanwise.sparse._triton._rows import gather
 
-_HEADS = 16
+_ROWS = 16
 
 
-@triton.jit(do_not_specialize=["q_len", "heads"])
+@triton.jit(do_not_specialize=["heads", "total"], do_not_specialize_on_alignment=["lse", "dlse", "deltas"])
 def row_stats_kernel(
     out: Strided,
     dout: Strided,
@@ -20,31 +20,30 @@ def row_stats_kernel(
     dlse: tl.tensor,
     shifts: tl.tensor,
     deltas: tl.tensor,
-    q_len: tl.int32,
     heads: tl.int32,
-    HEADS: tl.constexpr,
+    total: tl.int32,
+    ROWS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    """`out` and `dout` have their tokens and heads swapped."""
-    row, first = tl.program_id(0) // tl.cdiv(heads, HEADS), tl.program_id(0) % tl.cdiv(heads, HEADS) * HEADS
-    products = load_tokens(out, row // q_len, row % q_len, first, heads, HEADS, DIM).to(tl.float32)
-    products *= load_tokens(dout, row // q_len, row % q_len, first, heads, HEADS, DIM).to(tl.float32)
-    delta, own = tl.sum(products, 1), first + tl.arange(0, HEADS)
-    at = row.to(tl.int64) * heads + own
+    at = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    tokens, own, exists = at // heads, at % heads, at < total
+    products = gather(out, tokens, own, exists, DIM).to(tl.float32) * gather(dout, tokens, own, exists, DIM).to(
+        tl.float32
+    )
+    delta = tl.sum(products, 1)
     if dlse is not None:
-        delta -= tl.load(dlse + at, own < heads, 0.0)
-    shift, delta = backward_stats(tl.load(lse + at, own < heads, -INF), delta)
-    tl.store(shifts + at, shift, own < heads)
-    tl.store(deltas + at, delta, own < heads)
+        delta -= tl.load(dlse + at, exists, 0.0)
+    shift, delta = backward_stats(tl.load(lse + at, exists, -INF), delta)
+    tl.store(shifts + at, shift, exists)
+    tl.store(deltas + at, delta, exists)
 
 
 _launch = Launcher(row_stats_kernel)
 
 
-def row_stats(result: Result, dout: Tensor, dlse: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`backward_stats`, as two of float32 [B, Sq, H]."""
-    batch, q_len, heads, dim = result.out.shape
-    stats = result.lse.new_empty(result.lse.shape), result.lse.new_empty(result.lse.shape)
-    tensors = (strided(result.out.transpose(1, 2)), strided(dout.transpose(1, 2)), result.lse, dlse)
-    _launch((batch * q_len * -(-heads // _HEADS),), *tensors, *stats, q_len, heads, _HEADS, dim)
-    return stats
+def row_stats(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, deltas: Tensor) -> tuple[Tensor, Tensor]:
+    """A chunk's `backward_stats`, as two of float32 [rows, heads]. The second is `deltas`, filled in."""
+    shifts, total = lse.new_empty(lse.shape), lse.numel()
+    tensors = (with_batch(out), with_batch(dout), lse, dlse, shifts, deltas)
+    _launch((-(-total // _ROWS),), *tensors, lse.shape[1], total, _ROWS, out.shape[2])
+    return shifts, deltas
