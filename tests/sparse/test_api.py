@@ -89,7 +89,7 @@ def test_meta_tensors_give_shapes():
 @pytest.fixture
 def served_by(monkeypatch, untraced):
     """Gives the back end that a problem takes on an sm_90 GPU, which need not be there. Nothing is launched."""
-    monkeypatch.setattr(_choice, "find_target", lambda device: Target("cuda", 90))
+    monkeypatch.setattr(_choice, "find_target", lambda device: Target("cuda", 90, shared_bytes=227 * 1024))
     _choice.choose.cache_clear()
 
     def serve(problem, backend=None):
