@@ -43,6 +43,11 @@ KNOWN_SPILLS = {
     "attend_kernel plain FP8": (0, 0, 4, 18),
     "attend_kernel ragged": (0, 0, 1, 58),
     "attend_kernel ragged, plain FP8": (0, 0, 3, 16),
+    "attend_kernel 512 latent+options": (0, 0, 0, 44),
+    "attend_kernel 576 latent": (0, 0, 0, 44),
+    "backward_kernel 512 latent+options": (2, 4, 8, 23),
+    "backward_kernel 576 latent": (0, 4, 6, 38),
+    "backward_kernel 576 latent+deterministic+16": (2, 6, 6, 34),
     "attend_kernel paged 64 many": (2, 2, 0, 0),
     "attend_kernel paged 64 many+fp8": (0, 2, 2, 0),
     "attend_kernel paged 128 many": (2, 2, 0, 8),
@@ -262,9 +267,10 @@ def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
     [
         *((target, "bfloat16", 576, 512, "latent") for target in TARGETS),
         *((target, "bfloat16", 128, 128, "128+16+options") for target in TARGETS),
-        *((target, "float16", 256, 256, "4+deterministic") for target in TARGETS if target != "sm_80"),
+        *((target, "float16", 256, 256, "1+deterministic") for target in TARGETS if target != "sm_80"),
         *((target, "float16", 256, 256, "64+deterministic") for target in TARGETS if target != "sm_80"),
         *((target, "float32", 576, 512, "latent") for target in ("sm_80", "gfx942")),
+        *((target, "bfloat16", 256, 256, "4+8") for target in ("sm_86", "sm_90", "gfx942")),
         ("sm_86", "float32", 256, 256, "64"),
         ("sm_90", "float16", 72, 24, "1"),
         ("sm_90", "float16", 72, 24, "128"),
@@ -272,11 +278,12 @@ def test_hopper_kernels(compile_kernels, dtype, dim, v_dim, variant, backward):
 )
 def test_sparse_kernels(compile_kernels, target, dtype, dim, v_dim, variant):
     kernels = compile_kernels(target, "sparse triton", dtype, dim, v_dim, variant)
-    by_blocks, is_deterministic = variant.startswith(("64", "128")), "deterministic" in variant
+    by_blocks = variant.startswith(("4", "64", "128"))
+    by_rows = "deterministic" in variant or not variant.startswith(("64", "128"))
     products = {
         "forward_kernel",
         *["by_blocks_kernel"] * by_blocks,
-        *["by_rows_kernel"] * (is_deterministic or not by_blocks),
+        *["by_rows_kernel"] * by_rows,
     }
     assert {name for name in kernels if name.startswith(("forward", "by_"))} == products
     for name, kernel in kernels.items():

@@ -100,7 +100,7 @@ def train_sparsely(tokens, layer, mask, **options):
 
 SPARSE_LAYERS = [
     *((heads, 1, dims, None) for heads in (8, 24, 128) for dims in ((576, 512), (512, 512))),
-    *((3 * group, 3, dims, block) for group in GROUPS for dims in DIMS for block in (4, 64, 128)),
+    *((3 * group, 3, dims, block) for group in GROUPS for dims in DIMS for block in (2, 64, 128)),
 ]
 
 

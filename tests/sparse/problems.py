@@ -169,11 +169,16 @@ TORCH_LATENT = Layer("torch", torch.float32, 4, 1, 40, 32, latent=True)
 TRITON_GQA = Layer("triton", torch.float16, 16, 2, 64, 64)
 TRITON_BLOCKS = TRITON_GQA._replace(block=32, per_head=True)
 """Its key gradients are taken block by block."""
+TRITON_SMALL_BLOCKS = TRITON_GQA._replace(block=4)
+"""So are these, but dQ has a pass of its own."""
 TRITON_LATENT = Layer("triton", torch.float16, 16, 1, 576, 512, latent=True)
 HOPPER = Layer("hopper", torch.bfloat16, 64, 1, 576, 512, latent=True)
 HOPPER_512 = Layer("hopper", torch.float16, 64, 1, 512, 512, latent=True)
 
-ON_TORCH, ON_TRITON = (TORCH_GQA, TORCH_BLOCKS, TORCH_LATENT), (TRITON_GQA, TRITON_BLOCKS, TRITON_LATENT)
+ON_TORCH, ON_TRITON = (
+    (TORCH_GQA, TORCH_BLOCKS, TORCH_LATENT),
+    (TRITON_GQA, TRITON_BLOCKS, TRITON_SMALL_BLOCKS, TRITON_LATENT),
+)
 KERNELS = (*ON_TRITON, HOPPER, HOPPER_512)
 DETERMINISTIC = tuple(layer._replace(deterministic=True) for layer in KERNELS)
 

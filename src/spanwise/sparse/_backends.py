@@ -44,7 +44,7 @@ def _hopper_refusal(target: Target, needs: Needs) -> str | None:
 
 def _triton_refusal(target: Target, needs: Needs) -> str | None:
     if _LATENT not in needs.features and max(needs.dim, needs.v_dim) > _WIDEST_HEAD:
-        return f"but for latents it takes head dims up to {_WIDEST_HEAD}, not {needs.dim} with {needs.v_dim} for v"
+        return f"with a separate v it takes head dims up to {_WIDEST_HEAD}, not {needs.dim} with {needs.v_dim} for v"
     is_cramped = target.kind == "cuda" and target.shared_bytes < _FLOAT32_LATENT_BYTES
     if is_cramped and needs.dtype == torch.float32 and needs.dim > _WIDEST_HEAD:
         return f"in float32, a latent of {needs.dim} needs more shared memory than this GPU has"

@@ -43,6 +43,8 @@ _CANDIDATES = {
         Blocks(32, 64, 8, 2),
         Blocks(32, 32, 4, 2),
         Blocks(32, 32, 8, 1),
+        Blocks(64, 16, 4, 2),
+        Blocks(32, 16, 4, 2),
     ],
 }
 _SMALLEST = Blocks(16, 16, 8, 1)

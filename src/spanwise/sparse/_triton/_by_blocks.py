@@ -1,4 +1,4 @@
-"""The backward for selections of large blocks. A CTA holds a block's keys, and gathers the rows that chose it.
+"""The backward for selections of blocks. A CTA holds a block's keys, and gathers the rows that chose it.
 
 So dK and dV are summed in registers, and the products have full tiles however small a group of heads is. Each CTA
 takes an equal *range* of the sorted entries, so a block that every row chooses is shared out.
@@ -82,7 +82,7 @@ def by_blocks_kernel(
 ) -> None:
     """q and dout are contiguous.
 
-    Without `dq_sums` it is deterministic: a CTA takes whole the runs that start in its range, so no two add to one key.
+    Without `dq_sums` a CTA takes whole the runs that start in its range. With one band, no two then add to one key.
     """
     masking = Masking(first_batch, first_token, tokens, q_len, k_len, mask_batch, mask_heads, span_count)
     parts, blocks = tl.cdiv(block, KEYS), tl.cdiv(k_len, block)

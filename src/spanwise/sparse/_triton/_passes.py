@@ -22,7 +22,8 @@ _forward, _by_rows, _by_blocks = map(Launcher, (forward_kernel, by_rows_kernel, 
 
 _Keys = tuple[Strided, Strided | None]
 
-_LARGE_BLOCK = 32
+_SMALL_BLOCK, _LARGE_BLOCK = 4, 32
+"""From the first size on, a backward may go by blocks. From the second, that finds dQ too."""
 _CHUNK_BYTES = 2**30
 """Of a chunk's q in float32, with what sorting its entries takes."""
 _RANGE_ROWS, _BAND_ELEMENTS = 2048, 2**22
@@ -97,11 +98,12 @@ def _add_by_rows(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor | None
 def _add_by_blocks(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor) -> None:
     (length, heads, dim), (_, k_len, kv_heads, _), options = rows.q.shape, problem.k.shape, problem.options
     blocks, block, group = _blocks(problem, "blocks"), min(options.block, k_len), heads // kv_heads
-    if options.deterministic:
+    if options.deterministic or options.block < _LARGE_BLOCK:
         _add_by_rows(problem, keys, rows, None)
-        band, dq_sums = length, None
+        dq_sums = None
     else:
-        band, dq_sums = max(_BAND_ELEMENTS // (group * dim), 1), rows.q.new_zeros(rows.q.shape, dtype=torch.float32)
+        dq_sums = rows.q.new_zeros(rows.q.shape, dtype=torch.float32)
+    band = length if options.deterministic else max(_BAND_ELEMENTS // (group * dim), 1)
     choosers = find_choosers(problem, rows.chunk, rows.stats, block, band)
     total, range_size = len(choosers.ends), max(_RANGE_ROWS // group, 1)
     _by_blocks(
@@ -115,9 +117,16 @@ def _add_by_blocks(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor) -> 
         rows.dq.copy_(dq_sums)
 
 
+def _goes_by_blocks(problem: Problem) -> bool:
+    """An entry then costs a read of its group's rows, in place of atomics on its block's keys."""
+    block, (heads, kv_heads) = problem.options.block, (problem.q.shape[2], problem.k.shape[2])
+    pays = block >= _LARGE_BLOCK or (block >= _SMALL_BLOCK and heads // kv_heads <= 2 * block)
+    return pays and problem.v is not None and problem.groups == kv_heads
+
+
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
     keys, sums, deltas = _keys(problem), zero_sums(problem), torch.empty_like(result.lse)
-    if problem.v is not None and problem.options.block >= _LARGE_BLOCK and problem.groups == problem.k.shape[2]:
+    if _goes_by_blocks(problem):
         add, most_rows = _add_by_blocks, _most_rows(problem, bytes_to_sort(problem))
     else:
         add, most_rows = _add_by_rows, _most_rows(problem)
