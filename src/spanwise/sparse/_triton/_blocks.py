@@ -19,7 +19,7 @@ class Blocks(NamedTuple):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-# Fastest first, as measured on an H100.
+# Largest first. Only those that MiniMax's and Qwen4's shapes take were tuned, on Hopper.
 _CANDIDATES = {
     "forward": [
         Blocks(64, 64, 4, 3),
