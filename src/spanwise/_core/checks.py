@@ -110,6 +110,19 @@ def check_scale(scale: Any) -> None:
         raise ValueError(f"scale is {scale}, and must be finite")
 
 
+def scale_or_default(scale: Any, q: Tensor) -> float:
+    if scale is None:
+        return 1 / math.sqrt(q.shape[3])
+    check_scale(scale)
+    return float(scale)
+
+
+def check_out_dtype(out_dtype: Any, dtype: torch.dtype) -> None:
+    """`dtype` is q's."""
+    if out_dtype is not None and out_dtype not in (dtype, torch.float32):
+        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {dtype} or torch.float32")
+
+
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     """The kernels scale a row's largest score, and a hidden -inf, which holds for a positive scale only."""
     if scale >= _LEAST_FLOAT32:

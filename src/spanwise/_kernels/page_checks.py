@@ -13,6 +13,7 @@ from spanwise._core.checks import (
     check_layout,
     check_number,
     check_on_one_device,
+    check_out_dtype,
     count,
     is_readable,
     refuse,
@@ -136,8 +137,7 @@ def check_cache_scale(name: str, scale: Tensor | None, number: Any, cache: Tenso
 def check_out(out: Tensor | None, out_dtype: Any, q: Tensor, v_dim: int) -> torch.dtype:
     """Returns the output's dtype."""
     dtypes = (q.dtype,) if q.dtype == torch.float32 else (q.dtype, torch.float32)
-    if out_dtype is not None and out_dtype not in dtypes:
-        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    check_out_dtype(out_dtype, q.dtype)
     if out is None:
         return out_dtype or q.dtype
     check_dtype("out", out, dtypes if out_dtype is None else (out_dtype,))

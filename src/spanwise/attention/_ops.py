@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype
+from spanwise._kernels.torch_backward import round_gradient, sink_gradient
 from spanwise._runtime.device import made_current
 from spanwise._runtime.ops import Differentiable, Op
 from spanwise._runtime.transforms import (
@@ -60,8 +61,7 @@ def run_backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     q, k, v = problem.q, problem.k, problem.v
     if dout.dtype != q.dtype:
-        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
-        dout = dout.masked_fill((lse == -torch.inf).mT[..., None], 0).to(q.dtype)
+        dout = round_gradient(dout, lse.mT, q.dtype)
     grads = Gradients(*(x.new_empty(x.shape) for x in (q, k, v)))
     if q.numel() and k.numel():
         with made_current(q.device):
@@ -70,10 +70,7 @@ def run_backward(
         for grad in grads:
             grad.zero_()
         delta = torch.zeros_like(lse) if dlse is None else -dlse
-    if sinks is None:
-        return *grads, lse.new_empty(0)
-    weights = torch.where(lse == -torch.inf, 0, (sinks[:, None] - lse).exp())
-    return *grads, -(weights * delta).sum((0, 2))
+    return *grads, lse.new_empty(0) if sinks is None else sink_gradient(sinks, lse, delta)
 
 
 def fake_forward(q: Tensor, v: Tensor, options: Options, **others: Any) -> tuple[Tensor, Tensor]:

@@ -1,12 +1,11 @@
 """The options of attention, in one record. Schemas, saved state, back-end choice and rank checks follow from it."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import cap_in_range, check_number, check_scale, with_positive_scale
+from spanwise._core.checks import cap_in_range, check_number, check_out_dtype, scale_or_default, with_positive_scale
 from spanwise.platform._choice import Needs, check_backend
 
 VARIANTS: dict[str, Any] = {"softcap": 30.0, "dropout": 0.1, "deterministic": True}
@@ -35,16 +34,10 @@ def resolved(options: Options, q: Tensor) -> tuple[Tensor, Options]:
         softcap = cap_in_range(softcap, dtype)
     if not 0 <= check_number("dropout", dropout) < 1:
         raise ValueError(f"dropout is {dropout}, and must be at least 0 and below 1")
-    if out_dtype is not None and out_dtype not in (dtype, torch.float32):
-        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {dtype} or torch.float32")
+    check_out_dtype(out_dtype, dtype)
     if backend is not None:
         check_backend(backend, "attention")
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[3])
-    else:
-        check_scale(scale)
-        scale = float(scale)
-    q, scale = with_positive_scale(q, scale)
+    q, scale = with_positive_scale(q, scale_or_default(scale, q))
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     return q, Options(scale, softcap, float(dropout), out_dtype or dtype, deterministic, backend)
 

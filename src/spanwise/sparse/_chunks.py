@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spanwise._kernels.torch_backward import round_gradient
+
 
 class Chunk(NamedTuple):
     """Some whole batch entries, or a part of one. Its *rows* are their tokens, end to end."""
@@ -21,9 +23,8 @@ class Chunk(NamedTuple):
         """`of(dout)`, in q's dtype."""
         if dout.dtype == dtype:
             return self.of(dout)
-        rows = dout[self.batches, self.tokens].to(dtype, memory_format=torch.contiguous_format).flatten(0, 1)
-        # A padding row's finite gradient could round to infinity, and 0 * inf is NaN.
-        return rows.masked_fill_((self.of(lse) == -torch.inf)[..., None], 0)
+        own = (self.batches, self.tokens)
+        return round_gradient(dout[own], lse[own], dtype).flatten(0, 1)
 
 
 def chunks(q: Tensor, most_rows: int) -> Iterator[Chunk]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype
+from spanwise._kernels.torch_backward import sink_gradient
 from spanwise._runtime.ops import Differentiable, Op
 from spanwise._runtime.transforms import sample_by_sample
 from spanwise.masks._plan import Plan
@@ -81,10 +82,7 @@ def run_backward(
         for grad in (dq, dk, dv):
             grad.zero_()
         delta = torch.zeros_like(result.lse) if dlse is None else -dlse
-    if sinks is None:
-        return dq, dk, dv, lse.new_empty(0)
-    weights = torch.where(result.lse == -torch.inf, 0, (sinks - result.lse).exp())
-    return dq, dk, dv, -(weights * delta).sum((0, 1))
+    return dq, dk, dv, lse.new_empty(0) if sinks is None else sink_gradient(sinks, lse, delta.mT)
 
 
 def _plan_of(data: Tensor | None, q: Tensor, k: Tensor, span_count: int) -> Plan | None:

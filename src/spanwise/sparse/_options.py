@@ -1,12 +1,11 @@
 """The options of sparse attention, in one record. Schemas and saved state follow from it."""
 
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_DIM, check_scale, count, token_count, with_positive_scale
+from spanwise._core.checks import MAX_DIM, check_out_dtype, count, scale_or_default, token_count, with_positive_scale
 from spanwise.platform._choice import check_backend
 
 
@@ -44,12 +43,8 @@ def resolved(options: Options, q: Tensor, k: Tensor, v: Tensor | None) -> tuple[
     """Checks what the user gave, and returns it as the ops take it, with a q that makes up for the scale's sign."""
     scale, v_dim, block, out_dtype, deterministic, backend = options
     block = token_count("block", _positive("block", block))
-    if out_dtype is not None and out_dtype not in (q.dtype, torch.float32):
-        raise TypeError(f"out_dtype is {out_dtype}, and must be q's {q.dtype} or torch.float32")
+    check_out_dtype(out_dtype, q.dtype)
     check_backend(backend, "sparse_attention")
-    if scale is None:
-        scale = 1 / math.sqrt(q.shape[3])
-    check_scale(scale)
-    q, scale = with_positive_scale(q, float(scale))
+    q, scale = with_positive_scale(q, scale_or_default(scale, q))
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     return q, Options(scale, _value_dim(v_dim, k, v), block, out_dtype or q.dtype, deterministic, backend)
