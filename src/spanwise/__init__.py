@@ -5,12 +5,13 @@ may change.
 """
 
 from spanwise import compat, masks, platform, testing
-from spanwise._api import attention, sparse_attention
+from spanwise._api import attention, indexer_loss, select_keys, sparse_attention
 from spanwise.attention._merge import merge
 from spanwise.collectives._exchange import exchange, merge_across
 from spanwise.collectives._matmul import all_gather_matmul, matmul_reduce_scatter
 from spanwise.context_parallel._placement import Placement, assign, place
 from spanwise.hadamard._api import hadamard, hadamard_quantize
+from spanwise.indexer._cache_api import indexer_append, select_slots
 from spanwise.masks._mask import Mask
 from spanwise.mla._api import dequantize_mla_cache, mla_append, mla_decode, mla_sparse, quantize_mla_cache
 from spanwise.paged._api import paged_append, paged_attention
@@ -27,6 +28,8 @@ __all__ = [
     "exchange",
     "hadamard",
     "hadamard_quantize",
+    "indexer_append",
+    "indexer_loss",
     "masks",
     "matmul_reduce_scatter",
     "merge",
@@ -39,6 +42,8 @@ __all__ = [
     "place",
     "platform",
     "quantize_mla_cache",
+    "select_keys",
+    "select_slots",
     "sparse_attention",
     "testing",
 ]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import spanwise as sw
+from spanwise._selections.chunks import chunks
 from spanwise.sparse._backends import load
-from spanwise.sparse._chunks import chunks
 from tests.helpers import over
 from tests.sparse.problems import (
     HOPPER,

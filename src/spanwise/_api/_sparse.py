@@ -11,7 +11,7 @@ from spanwise._core.dtypes import autocast
 from spanwise.attention._checks import check_mask, check_shards
 from spanwise.context_parallel._placement import Placement
 from spanwise.context_parallel._sparse import attend_sharded
-from spanwise.masks._mask import Mask, complete
+from spanwise.masks._mask import Mask, plan_arguments
 from spanwise.platform._choice import BackendName
 from spanwise.sparse._checks import check_indices, check_inputs
 from spanwise.sparse._ops import attend
@@ -119,9 +119,7 @@ def sparse_attention(
             q, k, v, own_sinks, indices, placement._handle, bound, is_compiled, sinks_later, own_options
         )
     else:
-        plan = None if mask is None else complete(mask, False, q.shape[1], k.shape[1], q.device)._plan
-        data, span_count = (None, 0) if plan is None else (plan.data, plan.span_count)
-        out, lse = attend(q, k, v, own_sinks, indices, data, span_count, own_options)
+        out, lse = attend(q, k, v, own_sinks, indices, *plan_arguments(mask, q.device), own_options)
     if sinks_later:
         out = merge_sinks(out, lse, sinks, options.out_dtype)
     if placement is not None:

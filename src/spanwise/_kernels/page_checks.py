@@ -85,6 +85,18 @@ def check_lengths(
         check_pages(block_table, is_used, cache)
 
 
+def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, sharding: Sharding) -> None:
+    if is_readable(positions):
+        width, page_size = block_table.shape[1], cache.shape[1]
+        end = int(sharding.global_position(torch.tensor(width * page_size, device="cpu")))
+        rule = f"it must be below {end}: block_table has {width} pages of {page_size} a sequence"
+        refuse("positions", positions, positions.long() >= end, rule)
+        local, is_used = sharding.local_count(positions.long()), torch.zeros_like(block_table, dtype=torch.bool)
+        is_stored = (positions >= 0) & (sharding.global_position(local) == positions)
+        is_used[is_stored.nonzero()[:, 0], local[is_stored] // page_size] = True
+        check_pages(block_table, is_used, cache)
+
+
 def check_batch(q: Tensor, lengths: Tensor, cu_seqlens_q: Tensor | None, draft_mask: Tensor | None) -> int:
     """Returns the count of requests."""
     batch = q.shape[0]

@@ -1,5 +1,6 @@
 """Registered ops whose schemas, saved state and autograd rule follow from their functions' signatures."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from inspect import Parameter
@@ -10,9 +11,7 @@ from torch import Tensor
 
 from spanwise._runtime.eager import is_unobserved
 from spanwise._runtime.tracing import Traced
-from spanwise._runtime.transforms import check_no_tangent, is_differentiating, transformable
-
-_RESULTS = ["out", "lse", "dout", "dlse"]
+from spanwise._runtime.transforms import check_no_tangent, is_differentiating, sample_by_sample, transformable
 
 
 def _parameters(function: Callable[..., Any]) -> list[Parameter]:
@@ -57,6 +56,12 @@ class Op:
         self.registered = torch.library.custom_op(f"spanwise::{name}", implementation, mutates_args=(), tags=tags)
         self.registered.register_fake(lambda *flat: fake(**dict(zip(self.names, self.gathered(flat), strict=True))))
 
+    def __call__(self, *arguments: Any) -> Any:
+        """Of an op with no gradient. It goes past the dispatcher where nothing could tell."""
+        if is_unobserved(*[arguments[i] for i in self.tensors]):
+            return self.run(*arguments)
+        return self.registered(*self.spread(arguments))
+
     def spread(self, arguments: Sequence[Any]) -> list[Any]:
         """All the function's arguments, as the schema's."""
         everything = [*arguments, *arguments[self._at]]
@@ -73,17 +78,26 @@ class Differentiable:
     """An op that returns (out, lse), joined to the op of its gradients. Calling it is the one way to run either.
 
     The backward's parameters are named after the forward's, or `out`, `lse`, `dout` and `dlse`; that is what is saved.
+    `results` gives the first two other names.
     It returns a gradient for each of `inputs`, whose places in the schema are those in the function.
     """
 
-    def __init__(self, forward: Op, backward: Op, inputs: Sequence[str], handles: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        forward: Op,
+        backward: Op,
+        inputs: Sequence[str],
+        handles: Sequence[str] = (),
+        results: Sequence[str] = ("out", "lse"),
+    ) -> None:
         self.forward, self.backward = forward, backward
         self._inputs = [forward.names.index(name) for name in inputs]
         self._has_handles = bool(handles)
         # Handles are not among the saved tensors, as a hook may swap those for copies, which keep nothing alive.
         self._saved = [i for i in forward.tensors if forward.names[i] not in handles]
         self._held = [i for i in range(len(forward.names)) if i not in self._saved]
-        known = [*(forward.names[i] for i in self._saved), *_RESULTS, *(forward.names[i] for i in self._held)]
+        results = [*results, *(f"d{name}" for name in results)]
+        known = [*(forward.names[i] for i in self._saved), *results, *(forward.names[i] for i in self._held)]
         self._for_backward = [known.index(name) for name in backward.names]
 
         def save(ctx: Any, inputs: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
@@ -121,6 +135,11 @@ class Differentiable:
                     return self._apply(*arguments)
         return forward.run(*arguments)
 
+    def map_sample_by_sample(self) -> None:
+        """Gives both ops the rule for `vmap` that serves any."""
+        for op in (self.forward.registered, self.backward.registered):
+            op.register_vmap(functools.partial(_map_samples, op))
+
     def _save(self, ctx: Any, arguments: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*[arguments[i] for i in self._saved], *output)
         ctx.held = [arguments[i] for i in self._held]
@@ -141,6 +160,10 @@ class Differentiable:
         for i, gradient in zip(self._inputs, found, strict=True):
             gradients[i] = None if saved[self._saved.index(i)] is None else gradient
         return tuple(gradients)
+
+
+def _map_samples(op: Any, info: Any, mapped: tuple[int | None, ...], *inputs: Any) -> Any:
+    return sample_by_sample(op, info.batch_size, mapped, inputs)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

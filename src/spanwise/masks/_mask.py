@@ -265,6 +265,14 @@ def complete(mask: Mask | None, causal: bool, q_len: int, k_len: int, device: to
     return assemble("mask", mask._plan.read_spans(), q_len, kept=mask._kept(), causal=True) if causal else mask
 
 
+def plan_arguments(mask: Mask | None, device: torch.device) -> tuple[Tensor | None, int]:
+    """(the plan's data on a device, its span count), for an op whose mask is optional."""
+    if mask is None:
+        return None, 0
+    plan = (mask if mask.device == device else mask.to(device))._plan
+    return plan.data, plan.span_count
+
+
 def _aligned(a: Mask, b: Mask) -> tuple[Mask, Mask]:
     """Brings two masks to one device, and to head counts that broadcast."""
     (a_batch, a_heads, *a_lengths), (b_batch, b_heads, *b_lengths) = a.shape, b.shape

@@ -15,6 +15,7 @@ from spanwise._kernels.page_checks import (
     check_interleave,
     check_lengths,
     check_out,
+    check_positions,
     check_raggedness,
     check_tensors,
 )
@@ -223,7 +224,7 @@ def mla_append(
     check_backend(backend, "mla")
     ranks = ranks_of(group)
     sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
-    _checks.check_positions(positions, block_table, cache, sharding)
+    check_positions(positions, block_table, cache, sharding)
     kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache)
     _ops.append_op(cache, kv, block_table, positions, list(sharding), backend, kv_scale, kv_factor)
 

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import check_layout, count, is_readable, refuse
+from spanwise._core.checks import check_layout, count
 from spanwise._core.dtypes import FLOATS
-from spanwise._kernels.page_checks import check_cache_scale, check_pages
-from spanwise._kernels.sharding import Sharding
+from spanwise._kernels.page_checks import check_cache_scale
 from spanwise.mla._format import BYTES, DIM, LATENT, is_grouped
 
 BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
@@ -65,15 +64,3 @@ def check_kv_scale(scale: Tensor | None, number: Any, cache: Tensor) -> float:
 def check_v_dim(v_dim: Any, q: Tensor) -> None:
     if not 1 <= count("v_dim", v_dim) <= min(q.shape[-1], LATENT):
         raise ValueError(f"v_dim is {v_dim}, and must be from 1 to {LATENT}, and at most q's dim, {q.shape[-1]}")
-
-
-def check_positions(positions: Tensor, block_table: Tensor, cache: Tensor, sharding: Sharding) -> None:
-    if is_readable(positions):
-        width, page_size = block_table.shape[1], cache.shape[1]
-        end = int(sharding.global_position(torch.tensor(width * page_size, device="cpu")))
-        rule = f"it must be below {end}: block_table has {width} pages of {page_size} a sequence"
-        refuse("positions", positions, positions.long() >= end, rule)
-        local, is_used = sharding.local_count(positions.long()), torch.zeros_like(block_table, dtype=torch.bool)
-        is_stored = (positions >= 0) & (sharding.global_position(local) == positions)
-        is_used[is_stored.nonzero()[:, 0], local[is_stored] // page_size] = True
-        check_pages(block_table, is_used, cache)

@@ -1,6 +1,5 @@
 """The registered ops `spanwise::sparse_attention` and `spanwise::sparse_attention_backward`."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from spanwise._core.dtypes import wide_dtype
 from spanwise._kernels.torch_backward import sink_gradient
 from spanwise._runtime.ops import Differentiable, Op
-from spanwise._runtime.transforms import sample_by_sample
+from spanwise._selections.selection import plan_of
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import choose
 from spanwise.sparse._backends import needs_of, run
@@ -85,10 +84,6 @@ def run_backward(
     return dq, dk, dv, lse.new_empty(0) if sinks is None else sink_gradient(sinks, lse, delta.mT)
 
 
-def _plan_of(data: Tensor | None, q: Tensor, k: Tensor, span_count: int) -> Plan | None:
-    return None if data is None else Plan(data.contiguous(), q.shape[1], k.shape[1], span_count)
-
-
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -100,7 +95,7 @@ def _forward(
     options: Options,
 ) -> tuple[Tensor, Tensor]:
     """(out, lse). Unlike the public call's, this LSE includes the sinks."""
-    return run_forward(problem_of(q, k, v, indices, _plan_of(plan, q, k, span_count), options), sinks)
+    return run_forward(problem_of(q, k, v, indices, plan_of(plan, q, k, span_count), options), sinks)
 
 
 def _backward(
@@ -117,7 +112,7 @@ def _backward(
     span_count: int,
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    problem = problem_of(q, k, v, indices, _plan_of(plan, q, k, span_count), options)
+    problem = problem_of(q, k, v, indices, plan_of(plan, q, k, span_count), options)
     return run_backward(problem, sinks, out, lse, dout, dlse)
 
 
@@ -126,11 +121,4 @@ attend = Differentiable(
     Op("sparse_attention_backward", _backward, fake_backward, without=["out_dtype"]),
     inputs=("q", "k", "v", "sinks"),
 )
-
-
-def _vmap(op: Any, info: Any, mapped: tuple[int | None, ...], *inputs: Any) -> Any:
-    return sample_by_sample(op, info.batch_size, mapped, inputs)
-
-
-for _op in (attend.forward.registered, attend.backward.registered):
-    _op.register_vmap(functools.partial(_vmap, _op))
+attend.map_sample_by_sample()

@@ -4,6 +4,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from spanwise._selections.selection import Selection
+from spanwise._selections.torch_lists import sum_dtype
 from spanwise.masks._plan import Plan
 from spanwise.platform._target import Target
 from spanwise.sparse._options import Options
@@ -16,28 +18,29 @@ class Problem(NamedTuple):
     k: Tensor
     v: Tensor | None
     indices: Tensor
-    """[B, Sq, 1 or kv_heads, n]."""
     plan: Plan | None
-    """Its data is contiguous."""
     positions: Tensor | None
-    """int64 [Sq], contiguous: each query's row of the plan, or -1 for one that sees nothing. None counts from 0."""
+    """These three are as in `Selection`."""
     options: Options
     target: Target | None = None
 
     @property
-    def planes(self) -> int:
-        """How many different sets of keys a token's heads may see: 1, the KV heads, or the heads."""
-        return max(self.indices.shape[2], 1 if self.plan is None else self.plan.data.shape[1])
+    def selection(self) -> Selection:
+        return Selection(self.indices, self.options.block, self.k.shape[1], self.plan, self.positions)
 
     @property
     def groups(self) -> int:
         """A *group* is the heads of a token that share a KV head and a plane."""
-        return max(self.planes, self.k.shape[2])
+        return max(self.selection.planes, self.k.shape[2])
 
     @property
-    def width(self) -> int:
-        """The most keys that a row can see."""
-        return self.indices.shape[3] * min(self.options.block, self.k.shape[1])
+    def pitch(self) -> int:
+        """A key's channels, then its value's."""
+        return self.k.shape[3] + (0 if self.v is None else self.v.shape[3])
+
+    def zero_sums(self) -> Tensor:
+        """For the gradients of the keys and values: [B * Sk * kv_heads, pitch]."""
+        return self.k.new_zeros(self.k.shape[:3].numel(), self.pitch, dtype=sum_dtype(self.k))
 
 
 class Result(NamedTuple):

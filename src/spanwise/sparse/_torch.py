@@ -8,12 +8,9 @@ from torch import Tensor
 
 from spanwise._core.dtypes import wide_dtype, without_autocast
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
-from spanwise.masks._plan import WORD
-from spanwise.sparse._chunks import Chunk, chunks
+from spanwise._selections.chunks import Chunk, chunks, elements_at_once
+from spanwise._selections.torch_lists import add_terms, batches_of, plane_of, selected_keys, sum_dtype
 from spanwise.sparse._problem import Gradients, Problem, Result
-
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**21, 2**25
-"""Of a chunk's gathered keys and its scores."""
 
 
 class _Gathered(NamedTuple):
@@ -32,38 +29,15 @@ class _Gathered(NamedTuple):
 
 
 def _chunks(problem: Problem) -> Iterator[Chunk]:
-    q = problem.q
-    row = problem.width * (problem.groups * (q.shape[3] + problem.options.v_dim) + q.shape[2]) + q[0, 0].numel()
-    return chunks(q, (_CPU_ELEMENTS if q.device.type == "cpu" else _DEVICE_ELEMENTS) // row)
-
-
-def _plane_of(groups: Tensor, planes: int) -> Tensor:
-    return groups // (len(groups) // planes)
-
-
-def _select(problem: Problem, chunk: Chunk, batches: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    """(keys, whether they are seen): [entries, tokens, groups, width]. Every key is in range."""
-    block, k_len, plan, device = problem.options.block, problem.k.shape[1], problem.plan, groups.device
-    entries = problem.indices[chunk.batches, chunk.tokens][:, :, _plane_of(groups, problem.indices.shape[2])].long()
-    keys = (entries.clamp(-1, k_len)[..., None] * block + torch.arange(min(block, k_len), device=device)).flatten(3)
-    rows = torch.arange(chunk.tokens.start, chunk.tokens.stop, device=device)[:, None, None]
-    rows = rows if problem.positions is None else problem.positions[rows]
-    is_seen, keys, rows = (keys >= 0) & (keys < k_len) & (rows >= 0), keys.clamp(0, k_len - 1), rows.clamp(min=0)
-    if plan is not None:
-        plane = batches % plan.data.shape[0], _plane_of(groups, plan.data.shape[1])[:, None]
-        is_inside = torch.zeros_like(is_seen)
-        for spans in plan.padded_spans.unbind(2):
-            start, end = spans[(*plane, keys)].unbind(-1)
-            is_inside |= (start <= rows) & (rows < end)
-        is_seen &= is_inside & ((plan.kept[(*plane, rows // WORD)] >> rows % WORD) & 1).bool()
-    return keys, is_seen
+    q, width = problem.q, problem.selection.width
+    row = width * (problem.groups * (q.shape[3] + problem.options.v_dim) + q.shape[2]) + q[0, 0].numel()
+    return chunks(q, elements_at_once(q.device) // row)
 
 
 def _gather(problem: Problem, chunk: Chunk) -> _Gathered:
     (_, k_len, kv_heads, _), device, wide = problem.k.shape, problem.q.device, wide_dtype(problem.q.dtype)
-    batches = torch.arange(chunk.batches.start, chunk.batches.stop, device=device)[:, None, None, None]
-    groups = torch.arange(problem.groups, device=device)
-    (keys, is_seen), heads = _select(problem, chunk, batches, groups), _plane_of(groups, kv_heads)[:, None]
+    batches, groups = batches_of(chunk, device), torch.arange(problem.groups, device=device)
+    (keys, is_seen), heads = selected_keys(problem.selection, chunk, groups), plane_of(groups, kv_heads)[:, None]
 
     def take(x: Tensor) -> Tensor:
         return x[batches, keys, heads].masked_fill_(~is_seen[..., None], 0).flatten(0, 1).to(wide)
@@ -89,19 +63,11 @@ def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
 
 
 def _zero_sums(grad: Tensor, q: Tensor) -> Tensor:
-    """A key's terms are added one by one, and in float32 thousands of them would lose bits that float32 inputs need."""
-    is_wider = q.dtype == torch.float32 and q.device.type in ("cpu", "cuda")
-    return torch.zeros_like(grad, dtype=torch.float64 if is_wider else wide_dtype(q.dtype))
+    return torch.zeros_like(grad, dtype=sum_dtype(q))
 
 
 def _add(sums: Tensor, gathered: _Gathered, terms: Tensor) -> None:
-    """Each of these two adds in a fixed order, on its own kind of device."""
-    slots, terms = gathered.slots.flatten(), terms.masked_fill_(~gathered.is_seen[..., None], 0).flatten(0, 2)
-    terms = terms.to(sums.dtype)
-    if sums.device.type == "cpu":
-        sums.view(-1, sums.shape[3]).index_add_(0, slots, terms)
-    else:
-        sums.view(-1, sums.shape[3]).index_put_((slots,), terms, accumulate=True)
+    add_terms(sums.view(-1, sums.shape[3]), gathered.slots, terms.masked_fill_(~gathered.is_seen[..., None], 0))
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:

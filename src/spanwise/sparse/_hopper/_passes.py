@@ -6,16 +6,16 @@ from torch import Tensor
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
 from spanwise._runtime.launcher import Launcher
+from spanwise._selections.chunks import chunks
+from spanwise._selections.lists import make_lists, rows_with_lists
+from spanwise._selections.records import add_records, new_records, rows_with_records
 from spanwise.mla import attend_lists
-from spanwise.sparse._chunks import chunks
 from spanwise.sparse._hopper._backward import backward_kernel
 from spanwise.sparse._hopper._key_worker import in_order
 from spanwise.sparse._hopper._shared import HEADS
 from spanwise.sparse._hopper._sorting import in_buckets
 from spanwise.sparse._hopper._sweep import KEYS_IN_L2
-from spanwise.sparse._lists import make_lists, rows_with_lists
 from spanwise.sparse._problem import Gradients, Problem, Result
-from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
 
 _backward = Launcher(backward_kernel)
 
@@ -41,8 +41,8 @@ def _head_blocks(problem: Problem) -> tuple[int, int]:
 
 def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
     keys, scale = _keys(problem), problem.options.scale
-    for chunk in chunks(problem.q, _most_rows(problem, rows_with_lists(problem), _head_blocks(problem)[1])):
-        slots, counts = make_lists(problem, chunk)
+    for chunk in chunks(problem.q, _most_rows(problem, rows_with_lists(problem.selection), _head_blocks(problem)[1])):
+        slots, counts = make_lists(problem.selection, chunk)
         q, out = chunk.of(problem.q), chunk.of(result.out)
         lse = attend_lists(q, keys, slots[:, 0], counts[:, 0], scale, sinks, out, "hopper")
         chunk.of(result.lse).copy_(lse if sinks is None else torch.logaddexp(lse, sinks))
@@ -52,20 +52,20 @@ def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
     (_, _, heads, dim), k_len, adds = problem.q.shape, problem.k.shape[1], not problem.options.deterministic
     deltas = torch.zeros_like(result.lse) if dlse is None else dlse.clone()
-    sums, keys = zero_sums(problem), _keys(problem)
+    sums, keys = problem.zero_sums(), _keys(problem)
     (blocks, wave), sweeps = _head_blocks(problem), adds and k_len > KEYS_IN_L2.value
     # Every CTA takes back what it adds, so each launch leaves this at 0.
     sweep_state = sums.new_zeros(1, dtype=torch.int64)
-    most_rows = rows_with_lists(problem) if adds else rows_with_records(problem, blocks)
+    most_rows = rows_with_lists(problem.selection) if adds else rows_with_records(problem.selection, blocks, dim)
     for chunk in chunks(problem.q, _most_rows(problem, most_rows, wave)):
-        lists = in_buckets(make_lists(problem, chunk), k_len, sweeps)
+        lists = in_buckets(make_lists(problem.selection, chunk), k_len, sweeps)
         q, douts = readable(chunk.of(problem.q)), readable(chunk.rounded(dout, result.lse, problem.q.dtype))
-        terms = sums if adds else new_records(problem, lists, blocks)
+        terms = sums if adds else new_records(lists, problem.groups, blocks, problem.pitch)
         strides = [stride // 8 for stride in (*q.stride()[:2], keys.stride(0), *douts.stride()[:2])]
         _backward(
             (len(q) * blocks,),
             *(q, keys, douts, *strides, *lists, *map(chunk.of, (*result, deltas, grads.q)), terms),
-            *(heads, problem.width, problem.options.scale, sweep_state, int(sweeps), dim, adds),
+            *(heads, problem.selection.width, problem.options.scale, sweep_state, int(sweeps), dim, adds),
             maxnreg=LAUNCH_REGISTERS,
         )
         if not adds:

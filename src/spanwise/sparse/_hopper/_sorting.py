@@ -8,7 +8,7 @@ import torch
 from spanwise._kernels.hopper.warp_sync import sync_warp
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.sparse._lists import Lists
+from spanwise._selections.lists import Lists
 
 _BUCKETS, _STEP = gl.constexpr(256), gl.constexpr(512)
 _LEAST_SHIFT = 10

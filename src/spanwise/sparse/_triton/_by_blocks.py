@@ -9,9 +9,9 @@ import triton.language as tl
 
 from spanwise._kernels.blocks import Strided, padded_dim, product
 from spanwise._kernels.softmax import INF, LOG2E
-from spanwise.sparse._lists import MASK_ARGUMENTS, Masking, batch_of, load_spans, plane_of
+from spanwise._selections.lists import MASK_ARGUMENTS, Masking, batch_of, load_spans, plane_of
+from spanwise._selections.rows import gather, put, scores_of
 from spanwise.sparse._triton._choosers import Choosers
-from spanwise.sparse._triton._rows import gather, put, scores_of
 
 
 @triton.jit

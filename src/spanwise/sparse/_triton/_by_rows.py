@@ -5,7 +5,8 @@ import triton.language as tl
 
 from spanwise._kernels.blocks import Strided, product
 from spanwise._kernels.softmax import INF, LOG2E
-from spanwise.sparse._triton._rows import SIZES, find_place, gather, gather_parts, put, scores_of
+from spanwise._selections.rows import gather, gather_parts, put, scores_of
+from spanwise.sparse._triton._rows import SIZES, find_place
 
 
 @triton.jit

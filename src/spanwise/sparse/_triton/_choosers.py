@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise._runtime.launcher import Launcher
+from spanwise._selections.chunks import Chunk
+from spanwise._selections.lists import MASK_ARGUMENTS, Masking, batch_of, mask_arguments, plane_of, position_of
 from spanwise.masks._plan_reader import is_kept
-from spanwise.sparse._chunks import Chunk
-from spanwise.sparse._lists import MASK_ARGUMENTS, Masking, batch_of, mask_arguments, plane_of, position_of
 from spanwise.sparse._problem import Problem
 
 _STEP = 1024
@@ -120,7 +120,15 @@ def find_choosers(problem: Problem, chunk: Chunk, stats: tuple[Tensor, Tensor], 
     (rows, index_planes, entries), group = indices.shape, heads // kv_heads
     labels = indices.new_empty(rows * kv_heads * entries, dtype=torch.int64)
     sizes = (index_planes, kv_heads, entries, block, band, batch)
-    _label((rows * kv_heads,), indices, labels, problem.positions, *mask_arguments(problem, chunk), *sizes, num_warps=1)
+    _label(
+        (rows * kv_heads,),
+        indices,
+        labels,
+        problem.positions,
+        *mask_arguments(problem.plan, problem.k.shape[1], chunk),
+        *sizes,
+        num_warps=1,
+    )
     labels, order = labels.sort(stable=True)
     ends, total = torch.searchsorted(labels, labels, right=True, out_int32=True), len(labels) * group
     dtypes = (torch.int32, torch.int32, torch.float32, torch.float32)

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from spanwise._kernels.blocks import Strided, padded_dim, with_batch
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._chunks import Chunk, chunks
-from spanwise.sparse._lists import make_lists, mask_arguments, rows_with_lists
+from spanwise._selections.chunks import Chunk, chunks
+from spanwise._selections.lists import make_lists, mask_arguments, rows_with_lists
+from spanwise._selections.records import add_records, new_records, rows_with_records
 from spanwise.sparse._problem import Gradients, Problem, Result
-from spanwise.sparse._sums import add_records, new_records, rows_with_records, zero_sums
 from spanwise.sparse._triton._blocks import Blocks, Pass, Shape, choose_blocks
 from spanwise.sparse._triton._by_blocks import by_blocks_kernel
 from spanwise.sparse._triton._by_rows import by_rows_kernel
@@ -53,14 +53,14 @@ def _keys(problem: Problem) -> _Keys:
 def _most_rows(problem: Problem, more_bytes: int = 0) -> int:
     """For a chunk. Its q is copied if no one stride leads through its rows."""
     return min(
-        rows_with_lists(problem),
+        rows_with_lists(problem.selection),
         _CHUNK_BYTES // (4 * problem.q.shape[2] * max(problem.q.shape[3], problem.options.v_dim) + more_bytes),
     )
 
 
 def _walk(launch: Launcher, problem: Problem, blocks: Blocks, q: Tensor, *tensors: Any) -> None:
     """Launches a kernel that walks the rows' lists."""
-    sizes = (q.shape[1], problem.k.shape[2], problem.groups, problem.planes, problem.width)
+    sizes = (q.shape[1], problem.k.shape[2], problem.groups, problem.selection.planes, problem.selection.width)
     constants = (_parts(problem), problem.options.v_dim, blocks.rows, blocks.keys)
     grid = (len(q) * problem.groups * _head_blocks(problem, blocks),)
     launch(grid, with_batch(q), *tensors, problem.options.scale, *sizes, *constants, **blocks.options)
@@ -69,7 +69,7 @@ def _walk(launch: Launcher, problem: Problem, blocks: Blocks, q: Tensor, *tensor
 def forward(problem: Problem, result: Result, sinks: Tensor | None) -> None:
     keys, blocks = _keys(problem), _blocks(problem, "forward")
     for chunk in chunks(problem.q, _most_rows(problem)):
-        tensors = (*keys, *make_lists(problem, chunk), chunk.of(result.out), chunk.of(result.lse), sinks)
+        tensors = (*keys, *make_lists(problem.selection, chunk), chunk.of(result.out), chunk.of(result.lse), sinks)
         _walk(_forward, problem, blocks, chunk.of(problem.q), *tensors)
 
 
@@ -85,12 +85,12 @@ class _Rows(NamedTuple):
 
 def _add_by_rows(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor | None) -> None:
     """With no `sums` it finds dQ alone."""
-    blocks, lists = _blocks(problem, "dq" if sums is None else "rows"), make_lists(problem, rows.chunk)
+    blocks, lists = _blocks(problem, "dq" if sums is None else "rows"), make_lists(problem.selection, rows.chunk)
     tensors = (rows.q, *keys, *lists, with_batch(rows.dout), *rows.stats, rows.dq)
     if sums is None or not problem.options.deterministic:
         _walk(_by_rows, problem, blocks, *tensors, sums, None)
     else:
-        records = new_records(problem, lists, _head_blocks(problem, blocks))
+        records = new_records(lists, problem.groups, _head_blocks(problem, blocks), problem.pitch)
         _walk(_by_rows, problem, blocks, *tensors, None, records)
         add_records(sums, records, lists, problem.k.shape[2])
 
@@ -109,7 +109,15 @@ def _add_by_blocks(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor) -> 
     _by_blocks(
         (-(-total // range_size) * -(-block // blocks.keys),),
         *(rows.q.contiguous(), *keys, rows.dout.contiguous(), choosers, dq_sums, sums),
-        *(*mask_arguments(problem, rows.chunk), heads, kv_heads, block, total, range_size, options.scale),
+        *(
+            *mask_arguments(problem.plan, problem.k.shape[1], rows.chunk),
+            heads,
+            kv_heads,
+            block,
+            total,
+            range_size,
+            options.scale,
+        ),
         *((dim, options.v_dim), group, blocks.rows, blocks.keys),
         **blocks.options,
     )
@@ -125,13 +133,14 @@ def _goes_by_blocks(problem: Problem) -> bool:
 
 
 def backward(problem: Problem, result: Result, dout: Tensor, dlse: Tensor | None, grads: Gradients) -> Tensor:
-    keys, sums, deltas = _keys(problem), zero_sums(problem), torch.empty_like(result.lse)
+    keys, sums, deltas = _keys(problem), problem.zero_sums(), torch.empty_like(result.lse)
     if _goes_by_blocks(problem):
         add, most_rows = _add_by_blocks, _most_rows(problem, bytes_to_sort(problem))
     else:
         add, most_rows = _add_by_rows, _most_rows(problem)
         if problem.options.deterministic:
-            most_rows = min(most_rows, rows_with_records(problem, _head_blocks(problem, _blocks(problem, "rows"))))
+            copies = problem.groups * _head_blocks(problem, _blocks(problem, "rows"))
+            most_rows = min(most_rows, rows_with_records(problem.selection, copies, problem.pitch))
     for chunk in chunks(problem.q, most_rows):
         douts, dlses = chunk.rounded(dout, result.lse, problem.q.dtype), None if dlse is None else chunk.of(dlse)
         stats = row_stats(chunk.of(result.out), chunk.of(result.lse), douts, dlses, chunk.of(deltas))

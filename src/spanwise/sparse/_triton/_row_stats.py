@@ -7,7 +7,7 @@ from torch import Tensor
 from spanwise._kernels.blocks import Strided, with_batch
 from spanwise._kernels.softmax import INF, backward_stats
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._triton._rows import gather
+from spanwise._selections.rows import gather
 
 _ROWS = 16
 

@@ -27,6 +27,11 @@ class Chunk(NamedTuple):
         return round_gradient(dout[own], lse[own], dtype).flatten(0, 1)
 
 
+def elements_at_once(device: torch.device) -> int:
+    """For a chunk's largest tensors, in a `torch` back end."""
+    return 2**21 if device.type == "cpu" else 2**25
+
+
 def chunks(q: Tensor, most_rows: int) -> Iterator[Chunk]:
     (batch, tokens), most_rows = q.shape[:2], max(most_rows, 1)
     entries = max(most_rows // tokens, 1)

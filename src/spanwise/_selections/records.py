@@ -1,7 +1,7 @@
-"""The sums of the keys' gradients, [B * Sk * kv_heads, pitch]: a key's channels, then its value's.
+"""Deterministic sums of the keys' gradients, [B * Sk * kv_heads, pitch].
 
-A kernel adds its terms with atomics. Or, to be deterministic, it writes each as a *record*, and those are then sorted
-by their keys and added in that order.
+In place of adding its terms with atomics, a kernel writes each as a *record*. Those are then sorted by their keys, and
+added in that order.
 """
 
 import torch
@@ -11,8 +11,8 @@ from torch import Tensor
 
 from spanwise._kernels.blocks import padded_dim
 from spanwise._runtime.launcher import Launcher
-from spanwise.sparse._lists import Lists, rows_with_lists
-from spanwise.sparse._problem import Problem
+from spanwise._selections.lists import Lists, rows_with_lists
+from spanwise._selections.selection import Selection
 
 RECORD_BYTES = 5 * 2**28
 """A chunk's records take no more, unless one token's do."""
@@ -21,26 +21,16 @@ _BYTES_TO_SORT = 40
 _STEP = 4
 
 
-def pitch_of(problem: Problem) -> int:
-    return problem.k.shape[3] + (0 if problem.v is None else problem.v.shape[3])
+def rows_with_records(selection: Selection, copies: int, pitch: int) -> int:
+    """The most for a chunk, where a row has `copies` records for each place in its list."""
+    row = copies * selection.width * (4 * pitch + _BYTES_TO_SORT)
+    return min(RECORD_BYTES // row, rows_with_lists(selection))
 
 
-def zero_sums(problem: Problem) -> Tensor:
-    """Wider than the inputs, since a key may get thousands of terms, one by one."""
-    dtype = torch.float64 if problem.k.dtype == torch.float32 else torch.float32
-    return problem.k.new_zeros(problem.k.shape[:3].numel(), pitch_of(problem), dtype=dtype)
-
-
-def rows_with_records(problem: Problem, head_blocks: int) -> int:
-    """The most for a chunk, where each group of heads is taken in that many blocks."""
-    row = problem.groups * head_blocks * problem.width * (4 * pitch_of(problem) + _BYTES_TO_SORT)
-    return min(RECORD_BYTES // row, rows_with_lists(problem))
-
-
-def new_records(problem: Problem, lists: Lists, head_blocks: int) -> Tensor:
+def new_records(lists: Lists, groups: int, head_blocks: int, pitch: int) -> Tensor:
     """[rows, groups, head blocks, width, pitch]. Those past a list's end need not be written."""
-    shape = (len(lists.slots), problem.groups, head_blocks, problem.width, pitch_of(problem))
-    return problem.k.new_empty(shape, dtype=torch.float32)
+    rows, _, width = lists.slots.shape
+    return lists.slots.new_empty(rows, groups, head_blocks, width, pitch, dtype=torch.float32)
 
 
 @triton.jit(do_not_specialize=["total"])

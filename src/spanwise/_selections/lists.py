@@ -11,9 +11,10 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise._runtime.launcher import Launcher
+from spanwise._selections.chunks import Chunk
+from spanwise._selections.selection import Selection
+from spanwise.masks._plan import Plan
 from spanwise.masks._plan_reader import Plane, is_kept, open_plane, spans_at
-from spanwise.sparse._chunks import Chunk
-from spanwise.sparse._problem import Problem
 
 _SEGMENT = 1024
 LIST_BYTES = 2**28
@@ -44,9 +45,8 @@ class Masking(NamedTuple):
     span_count: tl.tensor
 
 
-def mask_arguments(problem: Problem, chunk: Chunk) -> tuple[Tensor | int | None, ...]:
+def mask_arguments(plan: Plan | None, k_len: int, chunk: Chunk) -> tuple[Tensor | int | None, ...]:
     """The plan, and a `Masking`."""
-    plan, k_len = problem.plan, problem.k.shape[1]
     place = chunk.batches.start, chunk.tokens.start, chunk.tokens.stop - chunk.tokens.start
     if plan is None:
         return None, *place, 0, k_len, 1, 1, 0
@@ -138,15 +138,16 @@ def list_kernel(
 _launch = Launcher(list_kernel)
 
 
-def rows_with_lists(problem: Problem) -> int:
+def rows_with_lists(selection: Selection) -> int:
     """The most for a chunk."""
-    return LIST_BYTES // (4 * problem.planes * problem.width)
+    return LIST_BYTES // (4 * selection.planes * selection.width)
 
 
-def make_lists(problem: Problem, chunk: Chunk) -> Lists:
-    indices, planes, width = chunk.of(problem.indices).contiguous(), problem.planes, problem.width
+def make_lists(selection: Selection, chunk: Chunk) -> Lists:
+    indices, planes, width = chunk.of(selection.indices).contiguous(), selection.planes, selection.width
     rows, index_planes, entries = indices.shape
     lists = Lists(*(indices.new_empty(rows, planes, *shape, dtype=torch.int32) for shape in ([width], [])))
+    masking = mask_arguments(selection.plan, selection.k_len, chunk)
     sizes = (index_planes, planes, entries, width // entries, width)
-    _launch((rows * planes,), indices, *lists, problem.positions, *mask_arguments(problem, chunk), *sizes, _SEGMENT)
+    _launch((rows * planes,), indices, *lists, selection.positions, *masking, *sizes, _SEGMENT)
     return lists

@@ -1,0 +1,1 @@
+"""What the operations on selected keys share: chunks of rows, lists of keys, and sums of the keys' gradients."""

@@ -1,0 +1,1 @@
+"""The `torch` back end. `_passes` is its entry."""

@@ -1,0 +1,1 @@
+"""The `triton` back end. `_passes` is its entry."""
