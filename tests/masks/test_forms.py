@@ -56,6 +56,7 @@ BUILDERS = {
     "cu_seqlens_k": (lambda x: sw.masks.documents(cu_seqlens=[0, 1, 3], cu_seqlens_k=x), [0, 2, 5]),
     "window": (lambda x: sw.masks.documents([4, 3], causal=False, window=x), [255, 1]),
     "blockwise": (sw.masks.blockwise, [2, 1, 2]),
+    "compressed": (lambda x: sw.masks.compressed(x, ratio=2), [3, 1, 4]),
     "prefix": (lambda x: sw.masks.prefix(5, x), [3, 0]),
     "padding": (sw.masks.padding, [[1, 0, 1], [0, 1, 1]]),
     "bidirectional_spans": (lambda x: sw.masks.bidirectional_spans(6, x), [[0, 2], [3, 6]]),

@@ -120,6 +120,7 @@ def _every_mask(device):
         masks.documents(ids=there(tokens // 20 % 3 - 1)),
         masks.documents(cu_seqlens=there([0, 3, 9]), cu_seqlens_k=there([0, 100, 140]), length=9, k_len=140),
         masks.blockwise(there([50, 50, 40]), length=140),
+        masks.compressed(there([50, 3, 80]), ratio=4, length=140),
         masks.bidirectional_spans(140, there([[3, 40], [100, 131]])),
         masks.eviction(there(tokens * 2)),
         masks.shared_prompt([(40, [50, 50])], window=60, device=device),
