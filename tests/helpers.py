@@ -128,11 +128,11 @@ def run(setup, q, k, v, mask=None, *, dout, dlse=None, sinks=None, **options):
         return differentiate(call, {"q": q, "k": k, "v": v} | ({} if sinks is None else {"sinks": sinks}), dout, dlse)
 
 
-def _largest(x):
+def largest(x):
     return x.abs().nan_to_num(nan=torch.inf, posinf=torch.inf).max().item() if x.numel() else 0.0
 
 
-def _assert_within_bound(name, error, allowed):
+def assert_within_bound(name, error, allowed):
     assert error <= allowed < torch.inf, f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed"
 
 
@@ -148,7 +148,7 @@ def pooled(setup, names=("dsinks",)):
         yield pool
     for name, figures in pool.items():
         if figures:
-            _assert_within_bound(name, *map(max, zip(*figures, strict=True)))
+            assert_within_bound(name, *map(max, zip(*figures, strict=True)))
 
 
 def few_degrees_of_freedom(visible, *, sinks=None, lse_loss=False):
@@ -177,7 +177,7 @@ def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
     lse = plain["lse"] if dtype == wide else reference(**{name: x.detach().to(wide) for name, x in tensors.items()})[1]
     plain = plain | {"lse": lse.float()}
     is_empty = exact["lse"] == -torch.inf
-    gradient_size = max((_largest(x) for name, x in exact.items() if name.startswith("d")), default=0)
+    gradient_size = max((largest(x) for name, x in exact.items() if name.startswith("d")), default=0)
     for name, x in got.items():
         truth, usual = exact[name], plain[name]
         assert x.shape == truth.shape, name
@@ -187,14 +187,14 @@ def assert_accurate(got, reference, tensors, dout, dlse=None, pool=None):
             x, truth, usual = x[~is_empty], truth[~is_empty], usual[~is_empty]
         elif name in ("out", "dq"):
             assert not x.transpose(1, 2)[is_empty].any(), f"{name} is not 0 in an empty row"
-        size = max(1, gradient_size if name.startswith("d") else _largest(truth))
+        size = max(1, gradient_size if name.startswith("d") else largest(truth))
         own, sums = (torch.float32, torch.float32) if name == "lse" else (dtype, wide)
-        floor = torch.finfo(own).eps / 2 * _largest(truth) + 16 * torch.finfo(sums).eps * size
-        figures = _largest(x - truth), 2 * _largest(usual - truth) + floor
+        floor = torch.finfo(own).eps / 2 * largest(truth) + 16 * torch.finfo(sums).eps * size
+        figures = largest(x - truth), 2 * largest(usual - truth) + floor
         if pool and name in pool:
             pool[name].append(figures)
         else:
-            _assert_within_bound(name, *figures)
+            assert_within_bound(name, *figures)
 
 
 def dropout_factors(seed, dropout, batch, heads, q_len, k_len):

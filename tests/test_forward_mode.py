@@ -23,6 +23,9 @@ DIFFERENTIABLE = {
     "sparse_attention": lambda x: sw.sparse_attention(X, x, None, TABLE.expand(1, 3, 1)),
     "sparse attention's values": lambda x: sw.sparse_attention(X, X, x, TABLE.expand(1, 3, 1)),
     "placed sparse attention": lambda x: sw.sparse_attention(x, X, X, TABLE.expand(1, 3, 1), placement=placed()),
+    "indexer_loss": lambda x: sw.indexer_loss(x, X[:, :, 0], X[..., 0], X, X),
+    "indexer_loss's weights": lambda x: sw.indexer_loss(X, X[:, :, 0], x[..., 0], X, X, TABLE.expand(1, 3, 1)),
+    "placed indexer_loss": lambda x: sw.indexer_loss(X, x[:, :, 0], X[..., 0], X, X, placement=placed()),
     "merge": lambda x: sw.merge([x, X], [LSE, LSE])[0],
     "shard": lambda x: placed().shard(x),
     "unshard": lambda x: placed().unshard(x),
@@ -39,6 +42,11 @@ OTHERS = {
     "paged_attention": lambda x: sw.paged_attention(X, X, x, TABLE, TABLE[0] + 3)[0],
     "mla_decode": lambda x: sw.mla_decode(x, X[:, :, :1], TABLE, TABLE[0] + 3, scale=1, v_dim=4)[0],
     "mla_sparse": lambda x: sw.mla_sparse(X, x[:, :, :1], TABLE.expand(1, 3, 1), scale=1, v_dim=4)[0],
+    "select_keys": lambda x: sw.select_keys(X, x[:, :, 0], X[..., 0], 2),
+    "placed select_keys": lambda x: sw.select_keys(x, X[:, :, 0], X[..., 0], 2, placement=placed()),
+    "select_slots": lambda x: sw.select_slots(
+        x, TABLE.new_zeros(1, 3, 1, 12).byte(), X[..., 0], TABLE, TABLE[0] + 3, 2
+    ),
     "hadamard_quantize": lambda x: sw.hadamard_quantize(x, block=8)[1],
 }
 

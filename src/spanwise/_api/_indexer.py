@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor
 
+from spanwise._api._shards import check_own_tokens, handle_of, padded_shards
+from spanwise._comm.group import needs_gradient
 from spanwise._core.checks import check_layout, check_on_one_device, check_sinks, scale_or_default, with_positive_scale
 from spanwise._core.dtypes import FLOATS, wide_dtype
 from spanwise._kernels.cache_calls import given
 from spanwise._kernels.page_checks import INTEGERS
 from spanwise.attention._checks import check_mask
+from spanwise.context_parallel._indexer import find_losses_sharded, select_keys_sharded
 from spanwise.context_parallel._placement import Placement
 from spanwise.indexer import _checks
 from spanwise.indexer._loss_ops import find_losses
@@ -44,16 +47,25 @@ def select_keys(
         key, and a NaN score beats every number. There is no gradient.
     """
     q, k = _checks.autocast_floats(q), _checks.autocast_floats(k)
+    given_q = q
+    if placement is not None:
+        shards = {"q": q, "k": k, "weights": weights, "k_scale": k_scale}
+        # There is no backward, so the ranks may differ in what needs a gradient.
+        with torch.no_grad():
+            q, k, weights, k_scale = padded_shards("select_keys", placement, mask, SelectOptions(topk, backend), shards)
     check_on_one_device(q=q, k=k, weights=weights, **given(k_scale=k_scale))
     _checks.check_queries("q", q, weights, _checks.FLOATS_AND_FP8)
     _checks.check_keys("k", k, q, _checks.FLOATS_AND_FP8)
     dtype = _checks.product_dtype(q, k)
     k_scale = _checks.scales_of(k_scale, k, dtype)
-    _check_mask(mask, q, k)
+    _check_tokens(q, k, "k", mask, placement)
     check_backend(backend, "indexer")
     options = SelectOptions(_checks.check_topk(topk), backend)
     tensors = (q.detach(), k.detach(), weights.detach().to(wide_dtype(dtype)), k_scale)
-    return select_keys_op(*tensors, *plan_arguments(mask, q.device), options)
+    if placement is None:
+        return select_keys_op(*tensors, *plan_arguments(mask, q.device), options)
+    keys = select_keys_sharded(*tensors, placement._handle, handle_of(mask), torch.compiler.is_compiling(), options)
+    return keys[:, : given_q.shape[1]]
 
 
 def indexer_loss(
@@ -95,32 +107,46 @@ def indexer_loss(
         float32 [batch, queries].
     """
     index_q, index_k, q, k = (_checks.autocast_floats(x) for x in (index_q, index_k, q, k))
+    given_q, is_training = q, needs_gradient(*(x for x in (index_q, index_k, weights) if isinstance(x, Tensor)))
+    if placement is not None:
+        shards = {"index_q": index_q, "index_k": index_k, "weights": weights, "q": q, "k": k, "indices": indices}
+        asked = LossOptions(scale, is_training, deterministic, backend)  # type: ignore[arg-type]
+        index_q, index_k, weights, q, k, indices, lse, window_lse = padded_shards(
+            "indexer_loss", placement, mask, asked, shards | {"lse": lse, "window_lse": window_lse}, sinks=sinks
+        )
     lses = given(lse=lse, window_lse=window_lse)
     check_on_one_device(index_q=index_q, index_k=index_k, weights=weights, q=q, k=k, **given(indices=indices), **lses)
     _checks.check_queries("index_q", index_q, weights, FLOATS)
     _checks.check_keys("index_k", index_k, index_q, FLOATS)
+    _check_tokens(index_q, index_k, "index_k", mask, placement)
     _checks.check_attention(q, k, index_q, index_k)
     if indices is not None:
         check_layout("indices", indices, INTEGERS, batch=q.shape[0], queries=q.shape[1], n=None)
     for name, x in lses.items():
         check_layout(name, x, FLOATS, batch=q.shape[0], heads=q.shape[2], queries=q.shape[1])
     check_sinks(sinks, q)
-    _check_mask(mask, q, index_k)
     check_backend(backend, "indexer_loss")
 
     q, scale = with_positive_scale(q.detach(), scale_or_default(scale, q))
-    is_training = torch.is_grad_enabled() and any(x.requires_grad for x in (index_q, index_k, weights))
     deterministic = bool(deterministic) or torch.are_deterministic_algorithms_enabled()
     options, wide = LossOptions(scale, is_training, deterministic, backend), wide_dtype(q.dtype)
     lse, window_lse, sinks = (None if x is None else x.detach().to(wide) for x in (lse, window_lse, sinks))
     tensors = (index_q, index_k, weights.to(wide), q, k.detach(), indices, lse, _joined(window_lse, sinks, q))
-    return find_losses(*tensors, *plan_arguments(mask, q.device), options)[0].float()
+    if placement is None:
+        return find_losses(*tensors, *plan_arguments(mask, q.device), options)[0].float()
+    bound, is_compiled = handle_of(mask), torch.compiler.is_compiling()
+    return find_losses_sharded(*tensors, placement._handle, bound, is_compiled, options)[0][
+        :, : given_q.shape[1]
+    ].float()
 
 
-def _check_mask(mask: Mask | None, q: Tensor, index_k: Tensor) -> None:
+def _check_tokens(q: Tensor, k: Tensor, k_name: str, mask: Mask | None, placement: Placement | None) -> None:
+    """Of the indexer's q and k."""
+    if placement is not None:
+        check_own_tokens(q, k, placement, k_name)
     if mask is not None:
         _checks.check_one_head(mask)
-        check_mask(mask, q, index_k[:, :, None], None)
+        check_mask(mask, q, k[:, :, None], None if placement is None else placement.length)
 
 
 def _joined(window_lse: Tensor | None, sinks: Tensor | None, q: Tensor) -> Tensor | None:

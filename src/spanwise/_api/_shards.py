@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.link import is_checking, values_of
+from spanwise.attention._checks import check_shards
 from spanwise.attention._options import shared_by_ranks
 from spanwise.context_parallel._ops import compare_calls
 from spanwise.context_parallel._placement import Placement
@@ -19,7 +20,7 @@ def padded_shards(
     """The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
     if not isinstance(placement, Placement):
         raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
-    padded = {name: placement._padded(x, 1) for name, x in shards.items()}
+    padded = {name: placement._padded(x, 2 if name.endswith("lse") else 1) for name, x in shards.items()}
     if not torch.compiler.is_compiling() and is_checking():
         arguments = padded | shared
         backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
@@ -28,6 +29,18 @@ def padded_shards(
             facts["alibi_slopes"] = values_of(facts["alibi_slopes"])
         compare_calls(placement._handle, call, getattr(mask, "_handle", None), **facts)
     return list(padded.values())
+
+
+def check_own_tokens(q: Tensor, k: Tensor, placement: Placement, k_name: str = "k") -> None:
+    """For the calls that select keys, which some models take from a shorter sequence."""
+    shard = len(placement._positions)
+    if q.shape[1] == shard and k.shape[1] != shard:
+        raise ValueError(
+            f"{k_name} has {k.shape[1]} tokens, and needs the {shard} that placement.shard gives each rank of "
+            f"{placement.length}. For keys that are not the placement's tokens, such as compressed ones, leave "
+            "placement out and pass all the keys, from an all-gather whose backward sums over the ranks"
+        )
+    check_shards(q, k, shard, placement.length)
 
 
 def handle_of(mask: Mask | None) -> Tensor | None:

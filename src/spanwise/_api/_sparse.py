@@ -5,10 +5,10 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._api._shards import handle_of, padded_shards, unpadded
+from spanwise._api._shards import check_own_tokens, handle_of, padded_shards, unpadded
 from spanwise._api._sinks import merge_sinks, route_sinks
 from spanwise._core.dtypes import autocast
-from spanwise.attention._checks import check_mask, check_shards
+from spanwise.attention._checks import check_mask
 from spanwise.context_parallel._placement import Placement
 from spanwise.context_parallel._sparse import attend_sharded
 from spanwise.masks._mask import Mask, plan_arguments
@@ -106,7 +106,7 @@ def sparse_attention(
         q, k, v, indices = padded_shards("sparse_attention", placement, mask, options, shards, sinks=sinks)
     check_inputs(q, k, v)
     if placement is not None:
-        _check_shards(q, k, placement)
+        check_own_tokens(q, k, placement)
     check_indices(indices, q, k)
     if mask is not None:
         check_mask(mask, q, k, None if placement is None else placement.length)
@@ -125,14 +125,3 @@ def sparse_attention(
     if placement is not None:
         out, lse = unpadded(out, lse, given)
     return (out, lse.float()) if return_lse else out
-
-
-def _check_shards(q: Tensor, k: Tensor, placement: Placement) -> None:
-    shard = len(placement._positions)
-    if q.shape[1] == shard and k.shape[1] != shard:
-        raise ValueError(
-            f"k has {k.shape[1]} tokens, and needs the {shard} that placement.shard gives each rank of "
-            f"{placement.length}. For keys that are not the placement's tokens, such as compressed ones, leave "
-            "placement out and pass all the keys, from an all-gather whose backward sums over the ranks"
-        )
-    check_shards(q, k, shard, placement.length)
