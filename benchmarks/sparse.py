@@ -22,7 +22,7 @@ _NO_SINK = -1e4
 Call = Callable[[], tuple[Tensor, ...]]
 
 
-def _is_installed(module: str) -> bool:
+def is_installed(module: str) -> bool:
     return importlib.util.find_spec(module) is not None
 
 
@@ -49,7 +49,7 @@ def _times(calls: Mapping[str, Call], rounds: int) -> dict[str, float]:
     return {name: ms for name, (ms,) in race(steps, GPU, rounds, _TURN_MS).items()}
 
 
-def _scratch_mib(call: Call) -> float:
+def scratch_mib(call: Call) -> float:
     torch.cuda.reset_peak_memory_stats()
     results = call()
     assert results
@@ -76,12 +76,12 @@ def _latent(
     dout = torch.randn_like(out)
     forwards: dict[str, Call] = {"hopper": lambda: (ours(sinks=sinks).detach(),)}
     backwards: dict[str, Call] = {"hopper": lambda: torch.autograd.grad(out, (q, k), dout, retain_graph=True)}
-    if _is_installed("flash_mla"):
+    if is_installed("flash_mla"):
         from flash_mla import flash_mla_sparse_fwd
 
         given = (flat_q, flat_k[:, None], indices[:, None], scale, _LATENT, sinks, lengths)
         forwards["FlashMLA"] = lambda: flash_mla_sparse_fwd(*given, use_legacy=True)[:1]
-    if _is_installed("cudnn"):
+    if is_installed("cudnn"):
         from cudnn import deepseek_sparse_attention as cudnn
 
         sink = torch.full((heads,), _NO_SINK, device=GPU) if sinks is None else sinks
@@ -100,7 +100,7 @@ def _latent(
         times = _times(calls, rounds)
         figures[f"{name}, TFLOP/s"] = 2 * pairs * channels / times["hopper"] / 1e9
         figures |= {f"{name} / {peer}": ms / times["hopper"] for peer, ms in times.items() if peer != "hopper"}
-    return {"ms": {}, "figures": figures | {"Backward's scratch, MiB": _scratch_mib(backwards["hopper"])}}
+    return {"ms": {}, "figures": figures | {"Backward's scratch, MiB": scratch_mib(backwards["hopper"])}}
 
 
 def _blocks(
@@ -121,7 +121,7 @@ def _blocks(
     indices = selection(last, tokens // block, topk, recent).view(1, tokens, planes, topk)
     options = {"block": block, "deterministic": deterministic, "backend": "triton"}
     calls = {"triton": lambda q, k, v: sw.sparse_attention(q, k, v, indices, mask, **options)}
-    if _is_installed("fla") and block >= _NSA_BLOCK:
+    if is_installed("fla") and block >= _NSA_BLOCK:
         from fla.ops.nsa.parallel import ParallelNSAFunction
 
         calls["fla-core"] = lambda q, k, v: ParallelNSAFunction.apply(q, k, v, indices, topk, block, dim**-0.5, None)

@@ -22,11 +22,12 @@ def strided(x: Tensor) -> Strided:
 
 
 def has_aligned_rows(x: Tensor) -> bool:
-    """Of a 16-bit tensor: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
+    """Of an 8-bit or 16-bit tensor: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
     (batch, tokens, heads, dim), (batch_step, token_step, head_step, dim_step) = (1, *x.shape)[-4:], with_batch(x)[1:]
     # The stride of an axis of size 1 is arbitrary.
-    a, b, c = batch_step if batch > 1 else 8, token_step if tokens > 1 else 8, head_step if heads > 1 else 8
-    return dim_step == 1 and a * b * c > 0 and (a | b | c | dim) % 8 == 0 and x.data_ptr() % 16 == 0
+    a, b, c = batch_step if batch > 1 else 16, token_step if tokens > 1 else 16, head_step if heads > 1 else 16
+    unit = 16 if x.itemsize == 1 else 8
+    return dim_step == 1 and a * b * c > 0 and (a | b | c | dim) % unit == 0 and x.data_ptr() % 16 == 0
 
 
 @triton.jit

@@ -29,7 +29,8 @@ def describe(x: Tensor, tokens: int, width: int, swizzle: int = 128, block_heads
 @gluon.jit
 def allocate_tiles(COUNT: gl.constexpr, source: tensor_descriptor) -> gl.shared_memory_descriptor:
     SHAPE: gl.constexpr = [COUNT, source.block_shape[2], source.block_shape[3]]
-    return gl.allocate_shared_memory(source.dtype, SHAPE, gl.NVMMASharedLayout(source.layout.swizzle_byte_width, 16, 2))
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(source.layout.swizzle_byte_width, source.dtype.primitive_bitwidth, 2)
+    return gl.allocate_shared_memory(source.dtype, SHAPE, LAYOUT)
 
 
 @gluon.jit

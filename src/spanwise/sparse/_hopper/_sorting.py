@@ -1,10 +1,11 @@
 """A counting sort of each list into rising buckets, for the sweep. A full sort would take a tenth of the backward.
 
-One warp sorts a list, with its counters in shared memory. Gluon has no atomics there before Triton 3.8.
+One warp sorts a list, with its counters in shared memory.
 """
 
 import torch
 
+from spanwise._kernels.hopper.scatter import exchange, reserve_words, running_totals
 from spanwise._kernels.hopper.warp_sync import sync_warp
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.triton_private import gl, gluon
@@ -16,39 +17,26 @@ _LEAST_SHIFT = 10
 _BY_LANE = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
 
-@gluon.jit
-def _exchange(ACT: gl.constexpr, at: gl.tensor, values: gl.tensor) -> gl.tensor:
-    """An atomic on shared memory, which returns what was there."""
-    ASM: gl.constexpr = "atom.shared." + ACT + " $0, [$1], $2;"
-    return gl.inline_asm_elementwise(ASM, "=r,r,r,~{memory}", [at, values], gl.int32, is_pure=False, pack=1)
-
-
 @gluon.jit(do_not_specialize=["width", "k_len", "shift"])
 def sort_kernel(
     slots: gl.tensor, counts: gl.tensor, to: gl.tensor, width: gl.int32, k_len: gl.int32, shift: gl.int32
 ) -> None:
-    RESERVE: gl.constexpr = "{ .shared .align 4 .b32 counters[256]; mov.u32 $0, counters; }"
-    counters = gl.inline_asm_elementwise(RESERVE, "=r", [], gl.int32, is_pure=False, pack=1)
+    counters = reserve_words(_BUCKETS)
     start, count = gl.program_id(0).to(gl.int64) * width, gl.load(counts + gl.program_id(0))
     base, buckets = gl.load(slots + start, count > 0, 0) // k_len * k_len, gl.arange(0, _BUCKETS, _BY_LANE)
-    _exchange("exch.b32", counters + 4 * buckets, buckets * 0)
+    exchange("exch.b32", counters + 4 * buckets, buckets * 0)
     for is_placing in gl.static_range(2):
         sync_warp()
         for first in range(0, count, _STEP):
             at = first + gl.arange(0, _STEP, _BY_LANE)
             listed = gl.load(slots + start + at, at < count, base)
-            places = _exchange("add.u32", counters + 4 * ((listed - base) >> shift), (at < count).to(gl.int32))
+            places = exchange("add.u32", counters + 4 * ((listed - base) >> shift), (at < count).to(gl.int32))
             if is_placing:
                 gl.store(to + start + places, listed, at < count)
         if not is_placing:
             sync_warp()
-            sizes = _exchange("add.u32", counters + 4 * buckets, buckets * 0)
-            _exchange("exch.b32", counters + 4 * buckets, gl.associative_scan(sizes, 0, _add) - sizes)
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
+            sizes = exchange("add.u32", counters + 4 * buckets, buckets * 0)
+            exchange("exch.b32", counters + 4 * buckets, running_totals(sizes) - sizes)
 
 
 _sort = Launcher(sort_kernel)

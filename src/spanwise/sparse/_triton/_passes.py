@@ -109,15 +109,7 @@ def _add_by_blocks(problem: Problem, keys: _Keys, rows: _Rows, sums: Tensor) -> 
     _by_blocks(
         (-(-total // range_size) * -(-block // blocks.keys),),
         *(rows.q.contiguous(), *keys, rows.dout.contiguous(), choosers, dq_sums, sums),
-        *(
-            *mask_arguments(problem.plan, problem.k.shape[1], rows.chunk),
-            heads,
-            kv_heads,
-            block,
-            total,
-            range_size,
-            options.scale,
-        ),
+        *(*mask_arguments(problem.plan, k_len, rows.chunk), heads, kv_heads, block, total, range_size, options.scale),
         *((dim, options.v_dim), group, blocks.rows, blocks.keys),
         **blocks.options,
     )

@@ -1,0 +1,72 @@
+"""The kernel that writes keys into the cache. It computes the same bits as `_format.encode`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from spanwise._kernels import torch_fp8
+from spanwise._kernels.blocks import Strided, padded_dim
+from spanwise._kernels.fp8 import as_bits, as_float, quantize
+from spanwise._runtime.launcher import Launcher
+from spanwise.indexer import _format
+
+_TOKENS = tl.constexpr(8)
+_E4M3_MAX, _LEAST_MAGNITUDE = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(_format.LEAST_MAGNITUDE)
+_INFINITY, _NAN = tl.constexpr(0x7F800000), tl.constexpr(0x7FC00000)
+
+
+@triton.jit
+def _encode(k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    # As integers, magnitudes keep their order, and a NaN is the largest.
+    largest = tl.max(as_bits(k) & 0x7FFFFFFF, 1)
+    scales, is_finite = tl.div_rn(tl.maximum(as_float(largest), _LEAST_MAGNITUDE), _E4M3_MAX), largest < _INFINITY
+    values = tl.where(is_finite[:, None], quantize(k, scales[:, None]), 0).to(tl.uint8)
+    return values, as_float(tl.where(is_finite, as_bits(scales), _NAN))
+
+
+@triton.jit(
+    do_not_specialize=["rows", "tokens", "pages", "page_size", "table_width"],
+    do_not_specialize_on_alignment=["k_scale", "table", "positions"],
+)
+def append_kernel(
+    cache: tl.tensor,
+    page_stride: tl.int64,
+    k: Strided,
+    k_scale: tl.tensor,
+    table: tl.tensor,
+    positions: tl.tensor,
+    rows: tl.int32,
+    tokens: tl.int32,
+    pages: tl.int32,
+    page_size: tl.int32,
+    table_width: tl.int32,
+    DIM: tl.constexpr,
+) -> None:
+    row, dims = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS), tl.arange(0, padded_dim(DIM))[None, :]
+    entry, position = row // tokens, tl.load(positions + row, row < rows, -1).to(tl.int64)
+    is_listed = (position >= 0) & (position // page_size < table_width)
+    page = tl.load(table + entry * table_width + position // page_size, is_listed, -1).to(tl.int64)
+    exists, offset = (page >= 0) & (page < pages), position % page_size
+    inside, source = exists[:, None] & (dims < DIM), k.data + (entry * k.batch_stride + row % tokens * k.token_stride)
+    values = tl.load(source[:, None] + dims.to(tl.int64) * k.dim_stride, inside, 0)
+    if k_scale is None:
+        values, scales = _encode(values.to(tl.float32))
+    else:
+        scales = tl.load(k_scale + row, exists, 0.0)
+    start = cache + page * page_stride
+    tl.store((start + offset * DIM)[:, None] + dims, values, inside)
+    tl.store((start + page_size.to(tl.int64) * DIM).to(tl.pointer_type(tl.float32)) + offset, scales, exists)
+
+
+_launch = Launcher(append_kernel)
+
+
+def append(cache: Tensor, k: Tensor, k_scale: Tensor | None, table: Tensor, positions: Tensor) -> None:
+    rows, given = positions.numel(), k if k_scale is None else k.view(torch.uint8)
+    _launch(
+        (-(-rows // _TOKENS.value),),
+        *(cache, cache.stride(0), Strided(given, *k.stride()[:2], 0, k.stride(2))),
+        *(None if k_scale is None else k_scale.contiguous(), table.contiguous(), positions.contiguous()),
+        *(rows, k.shape[1], *cache.shape[:2], table.shape[1], k.shape[2]),
+    )
