@@ -190,8 +190,8 @@ def test_documents_that_the_indexer_does_not_see_raise(kind):
 def test_what_cannot_be_served_raises(kind):
     _, ours = pair_of(kind, attention_dropout=0.1)
     x, mask = tokens(1, 9), sw.masks.causal(9)
-    with pytest.raises(ValueError, match=r"shard_batch cannot shard.*layers would see only this rank's tokens"):
-        plugin.shard_batch({"input_ids": x}, ours.config, None)
+    with pytest.raises(ValueError, match=r"(layers|indexers) would see only this rank's tokens"):
+        ours(**plugin.shard_batch({"input_ids": x}, ours.config, None))
     with pytest.raises(ValueError, match=r"spanwise_mask, which the indexer does not see|would ignore spanwise_mask"):
         ours(x, spanwise_mask=mask)
     with pytest.raises(ValueError, match=r"indexer and has a dropout of 0\.1"):

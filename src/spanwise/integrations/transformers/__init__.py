@@ -16,8 +16,9 @@ except ImportError as error:
 from spanwise.integrations.transformers import _attention, _batching, _mask_interface
 from spanwise.integrations.transformers._batching import generate_batch
 from spanwise.integrations.transformers._sharding import shard_batch
+from spanwise.integrations.transformers._sparse._replace import indexer_losses, replace_sparse_layers
 
-__all__ = ["generate_batch", "shard_batch"]
+__all__ = ["generate_batch", "indexer_losses", "replace_sparse_layers", "shard_batch"]
 
 AttentionInterface.register("spanwise", _attention.attend)
 AttentionInterface.register(_batching.NAME, _attention.attend)

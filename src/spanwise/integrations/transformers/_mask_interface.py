@@ -37,7 +37,8 @@ def _create(arguments: dict[str, Any]) -> LayerMask:
     rule, runs = _rules.read(arguments["mask_function"], arguments.get("use_vmap", False))
     given = arguments.get("attention_mask")
     shard = _shard_rules.marked_by(given)
-    padding = None if shard is not None else _key_padding(given, arguments["batch_size"], k_len, k_offset)
+    is_padded = shard is None and given is not None
+    padding = key_padding(given, arguments["batch_size"], k_len, k_offset) if is_padded else None
     spans = None
     # A step of `generate` is bound by the host, and mostly needs no mask. Transformers clears this flag for a cache
     # that may be compiled. Under it, its own `sdpa` too waits for the device to look at the padding.
@@ -124,10 +125,8 @@ def _warn_of_other_layers(call: Call, mask: LayerMask, config: Any) -> None:
         _architecture.warn_of_leak(call.models[0], kind)
 
 
-def _key_padding(attention_mask: Any, batch: int, k_len: int, k_offset: int) -> Tensor | None:
+def key_padding(attention_mask: Any, batch: int, k_len: int, k_offset: int) -> Tensor:
     """bool [B, Sk]. Keys past the end of `attention_mask` are a static cache's unused slots."""
-    if attention_mask is None:
-        return None
     if not isinstance(attention_mask, Tensor):
         raise TypeError(
             f"attention_mask must be a tensor, not {type(attention_mask).__name__}; pass a Mask as spanwise_mask="

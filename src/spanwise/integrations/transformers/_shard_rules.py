@@ -1,7 +1,7 @@
 """What sharding a model's tokens would silently change. Some of it shows in the config, and some only in the call."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,8 @@ _ROUTERS = (
     "the routers' balancing loss would cover {}; turn output_router_logits off (in TRL, with router_aux_loss_coef=0)"
 )
 _ONE_RANK = "only this rank's tokens"
+SHARDED_INDEXERS = ("deepseek_v32", "glm_moe_dsa")
+"""The model types whose layers take a placement after `replace_sparse_layers`."""
 
 
 class Shard(NamedTuple):
@@ -41,16 +43,42 @@ def marked_by(attention_mask: Any) -> Shard | None:
     return _markers.get(attention_mask) if isinstance(attention_mask, Tensor) else None
 
 
+class _ForReplacedLayers:
+    """No config shows whether its model's layers were replaced. Transformers' own ask their mask for its shape."""
+
+    @property
+    def shape(self) -> NoReturn:
+        raise ValueError("this model's indexers would see only this rank's tokens; call replace_sparse_layers(model)")
+
+    ndim = shape
+
+
+def indexed_marker() -> dict[str, Any]:
+    """In place of `marker`, for a model with an indexer. The model takes a dict for masks that are ready."""
+    return {"indexed_attention": _ForReplacedLayers()}
+
+
+def is_indexed_shard(attention_mask: Any) -> bool:
+    return isinstance(attention_mask, Mapping) and isinstance(
+        attention_mask.get("indexed_attention"), _ForReplacedLayers
+    )
+
+
+def shards_indexers(config: PreTrainedConfig) -> bool:
+    """Transformers 5.17 has another name for the layers, which cannot be replaced there."""
+    return config.model_type in SHARDED_INDEXERS and set(config.layer_types or ()) == {"indexed_attention"}
+
+
 def check_model(config: PreTrainedConfig) -> None:
     if not isinstance(config, PreTrainedConfig):
         raise TypeError(f"config must be a model's config, as in model.config, not {type(config).__name__}")
-    if config._attn_implementation != "spanwise":
+    if reason := _obstacle(config):
+        raise ValueError(f"shard_batch cannot shard a {config.model_type} model's tokens: {reason}")
+    if config._attn_implementation != "spanwise" and not shards_indexers(config):
         raise ValueError(
             f"the model's attention is {config._attn_implementation!r}, which would ignore the placement; load it "
             "with attn_implementation='spanwise', and pass model.config"
         )
-    if reason := _obstacle(config):
-        raise ValueError(f"shard_batch cannot shard a {config.model_type} model's tokens: {reason}")
 
 
 def check_call(call: Call, config: PreTrainedConfig) -> None:
@@ -97,7 +125,7 @@ def _obstacle(config: PreTrainedConfig) -> str | None:
     is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or not getattr(config, "is_causal", True)
     if is_encoder or config.is_encoder_decoder or config.get_text_config() is not config:
         return "it must be a causal language model of text alone"
-    if other := other_layer_type(config):
+    if (other := other_layer_type(config)) and not shards_indexers(config):
         return f"its {other} layers would see only this rank's tokens"
     if reason := _local_positions(config):
         return reason

@@ -44,15 +44,17 @@ def shard_batch(
         batch: `input_ids`, [B, S], with any of `position_ids`, `attention_mask`, `labels` or `shift_labels`,
             `cu_seq_lens_q` and `cu_seq_lens_k`, `seq_idx`, `spanwise_mask` and `num_items_in_batch`. With `labels`, a
             labelled token must come right after the token that predicts it.
-        config: `model.config`, of a causal language model whose attention is "spanwise".
+        config: `model.config`, of a causal language model whose attention is "spanwise", or of DeepSeek V3.2 or GLM-5
+            after `replace_sparse_layers`.
         group: a process group, a 1-D `DeviceMesh`, or None for one rank.
         strategy: as in `spanwise.place`.
         device: the model's; by default that of `input_ids`.
 
     Returns:
         The shards `input_ids` and `position_ids`; `spanwise_mask`, the global masks by layer type; `placement`; an
-        `attention_mask` of ones; and `use_cache=False`. With labels, also their shifted shard, as `shift_labels` and
-        as `labels`, and `num_items_in_batch`, their count over all the ranks unless the batch gave one.
+        `attention_mask` that marks a shard; and `use_cache=False`. With labels, also their shifted shard, as
+        `shift_labels` and as `labels`, and `num_items_in_batch`, their count over all the ranks unless the batch
+        gave one.
     """
     link = open_link(group)
     with _agreement(link, "shard_batch") as claims:
@@ -82,6 +84,8 @@ def shard_batch(
     shard["attention_mask"] = _shard_rules.marker(
         shard["input_ids"], is_padded=keep is not None and not keep.all(), is_causal=batch.get("spanwise_mask") is None
     )
+    if _shard_rules.shards_indexers(config):
+        shard["attention_mask"] = _shard_rules.indexed_marker()
     # Labels are shifted first, since a token's successor may be on another rank.
     labels = tensors.get("shift_labels")
     if labels is None and "labels" in tensors:
@@ -121,6 +125,8 @@ def _per_token(batch: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _layer_types(config: PreTrainedConfig) -> list[str]:
+    if _shard_rules.shards_indexers(config):
+        return ["full_attention"]
     if kinds := getattr(config, "layer_types", None):
         return sorted(set(kinds))
     if getattr(config, "sliding_window", None):
@@ -133,8 +139,8 @@ def _global_masks(
 ) -> dict[str, Mask]:
     tokens, given, runs = tensors["input_ids"], batch.get("spanwise_mask"), None
     packing = Packing.of({**batch, **tensors, "numbered_mask": tensors.get("attention_mask")})
-    if packing.position_ids is not None and padding is None:
-        # These are the documents that Transformers itself would find in the whole batch.
+    if packing.position_ids is not None and padding is None and not _shard_rules.shards_indexers(config):
+        # These are the documents that Transformers itself would find in the whole batch. For indexers it finds none.
         runs = pad(packing.position_ids.diff() != 1, (1, 0)).cumsum(1)
     keys = _rules.keys_of(tokens.shape[1], tokens.shape[1], 0, 0, tokens.device)
     masks = {}
