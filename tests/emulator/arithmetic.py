@@ -10,10 +10,14 @@ TYPES |= {"f16x2": np.uint32, "bf16x2": np.uint32, "e4m3x2": np.uint16}
 TYPES |= {
     f"{kind}{bits}": np.dtype(f"{'ui'[kind == 's']}{bits // 8}").type for kind in "bus" for bits in (8, 16, 32, 64)
 }
+_E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
+_NAN = np.uint32(0x7FFFFFFF).view(np.float32)
 
 
 def widen(bits, kind):
-    """The float32 values of 16-bit patterns."""
+    """The float32 values of 16-bit patterns. Each holds two of e4m3, so then the last axis doubles."""
+    if kind == "e4m3":
+        return _E4M3[np.ascontiguousarray(bits).view(np.uint8)]
     return (bits.astype(np.uint32) << 16).view(np.float32) if kind == "bf16" else bits.view(np.float16).astype("f4")
 
 
@@ -73,8 +77,12 @@ _OPPOSITE = {"equ": "ne", "neu": "eq", "ltu": "ge", "leu": "gt", "gtu": "le", "g
 
 
 def _from_e4m3(pairs):
-    codes = torch.from_numpy(np.ascontiguousarray(pairs).view(np.uint8))
-    return codes.view(torch.float8_e4m3fn).half().numpy().view(np.uint32)
+    return widen(pairs, "e4m3").astype(np.float16).view(np.uint32)
+
+
+def _canonical(x):
+    """A GPU's sums give every NaN the same bits, where the host's keep an operand's."""
+    return np.where(x == x, x, _NAN)
 
 
 def _convert(modifiers, to, source):
@@ -82,6 +90,8 @@ def _convert(modifiers, to, source):
         return _from_e4m3, to, ["b16"]
     if to in ("f16x2", "bf16x2"):
         return lambda high, low: _narrow(high, to[:-2]) << 16 | _narrow(low, to[:-2]), to, [source] * 2
+    if (to, source) == ("bf16", "f16"):
+        return lambda x: _narrow(widen(x, source), to), "b16", ["b16"]
     if to in ("f16", "bf16"):
         return lambda x: _narrow(x, to), "b16", [source]
     if source in ("f16", "bf16"):
@@ -115,6 +125,12 @@ def meaning(opcode):
             return _extract, kind, [kind, "u32", "u32"]
         case "mul" | "mad", ["wide"]:
             return lambda a, b, c=0: a.astype(TYPES[double]) * b + c, double, [kind, kind, double]
+        case "add" | "fma", [] | ["rn"] if kind == "f32":
+            return lambda *x: _canonical(_SIMPLE[name](*x)), kind, [kind] * 3
+        case "max", ["NaN"]:
+            return np.maximum, kind, [kind] * 2
+        case "max", ["relu"]:
+            return lambda a, b: np.maximum(a, b).clip(0), kind, [kind] * 2
         case "mul", ["hi"]:
             return lambda a, b: a.astype(TYPES[double]) * b >> 8 * a.itemsize, kind, [kind] * 2
     if name not in _SIMPLE or not {*modifiers} <= {"lo", "rn", "full", "approx", "ftz", "param"} or "f16" in kind:

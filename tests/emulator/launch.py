@@ -27,9 +27,9 @@ class _Meeting:
 
 
 class Block:
-    def __init__(self, index, count, warps, parameters, memory, static_bytes, dynamic_bytes):
+    def __init__(self, index, count, warps, parameters, memory, shared, dynamic_bytes):
         self.index, self.count, self.warps, self.parameters, self.memory = index, count, warps, parameters, memory
-        self.shared, self.dynamic_bytes, self.meetings = Shared(static_bytes + dynamic_bytes), dynamic_bytes, {}
+        self.shared, self.dynamic_bytes, self.meetings = shared, dynamic_bytes, {}
 
     def meet(self, warp, name, threads):
         """`bar.sync`."""
@@ -79,10 +79,12 @@ def launch(compiled, grid, arguments):
             parameters.append(int(np.float32(value).view(np.uint32)) if kind == "fp32" else value)
     # Triton adds two pointers to scratch memory.
     assert len(parameters) + 2 == kernel.parameters
-    memory, shared_bytes = Global(tensors), (kernel.dynamic_shared, compiled.metadata.shared)
+    memory, dynamic_bytes = Global(tensors), compiled.metadata.shared
+    # In plain Triton the fences are the compiler's work, and it puts none between `cp.async` and wgmma.
+    new_shared = functools.partial(Shared, kernel.dynamic_shared + dynamic_bytes, compiled.src.fn.is_gluon())
     with np.errstate(all="ignore"):
         for index in random.sample(list(np.ndindex(grid)), math.prod(grid)):
-            Block(index, grid, warps, parameters, memory, *shared_bytes).run()
+            Block(index, grid, warps, parameters, memory, new_shared(), dynamic_bytes).run()
 
 
 def emulate_instead_of_launching():

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-WARPS, _BARRIERS = 12, 52
+WARPS, _BARRIERS = 20, 52
 IN_FLIGHT = 2**31 - 1
 
 
@@ -69,14 +69,14 @@ class Barrier:
 
 
 class Shared:
-    """Remembers who last wrote each word, and when each warp last read it. It starts full of NaNs."""
+    """Remembers who last wrote each word, and when each warp last read it or added to it. It starts full of NaNs."""
 
-    def __init__(self, size):
-        words = -(-size // 8) * 2
+    def __init__(self, size, needs_fences):
+        words, self.needs_fences = -(-size // 8) * 2, needs_fences
         self.data = np.full(4 * words, 0xFF, np.uint8)
         self.writer, self.written = np.zeros(words, np.intp), np.zeros(words, np.int32)
-        self.read = np.zeros((WARPS, words), np.int32)
-        self.barriers, self.is_barrier = {}, np.zeros(words, bool)
+        self.read, self.added = np.zeros((2, WARPS, words), np.int32)
+        self.barriers, self.is_barrier, self.has_atomics = {}, np.zeros(words, bool), False
 
     def _check_no_barrier(self, words):
         """PTX leaves that undefined. The compiler does it to a barrier that is initialised and never used."""
@@ -89,9 +89,14 @@ class Shared:
         self.is_barrier[words] = True
         self.barriers[address] = Barrier(WARPS + len(self.barriers), arrivals)
 
+    def _check_no_atomic(self, warp, words):
+        if self.has_atomics and (self.added[:, words.ravel()] > warp.clock[0, :WARPS, None]).any():
+            raise KernelError("an access races with an atomic")
+
     def note_read(self, warp, words, is_async=False):
+        self._check_no_atomic(warp, words)
         writer, written = self.writer[words], self.written[words]
-        if (written > warp.clock[int(is_async)][writer]).any():
+        if (written > warp.clock[int(is_async and self.needs_fences)][writer]).any():
             is_ordered = (written <= warp.clock[0][writer]).all()
             raise KernelError("a proxy fence is missing" if is_ordered else "a read races with a write")
         row = self.read[warp.index]
@@ -100,6 +105,7 @@ class Shared:
     def note_write(self, warp, words, changed, barrier=None):
         """Threads may race to store the value that a word holds already, so only `changed` words are checked."""
         self._check_no_barrier(words)
+        self._check_no_atomic(warp, words)
         if (self.written[changed] > warp.clock[0][self.writer[changed]]).any():
             raise KernelError("a write races with a write")
         if (self.read[:, changed] > warp.clock[0, :WARPS, None]).any():
@@ -107,6 +113,15 @@ class Shared:
         self.writer[words], self.written[words] = (
             (barrier.actor, barrier.phase + 1) if barrier else (warp.index, warp.now)
         )
+
+    def add(self, warp, addresses, values):
+        """Atomics may race with each other, and with nothing else."""
+        words, clock = addresses // 4, warp.clock[0]
+        self._check_no_barrier(words)
+        if (self.written[words] > clock[self.writer[words]]).any() or (self.read[:, words] > clock[:WARPS, None]).any():
+            raise KernelError("an atomic races with an access")
+        self.added[warp.index, words], self.has_atomics = warp.now, True
+        np.add.at(self.data.view(np.uint32), words, values)
 
     def load(self, warp, addresses, dtype, count):
         at = elements(addresses, dtype, count)

@@ -1,12 +1,13 @@
 """Reads the one kernel in a PTX module."""
 
+import math
 import re
 from collections import Counter
 from typing import NamedTuple
 
 _STATEMENT = re.compile(r"\s*(\{|\}|[\w$]+:(?!:)|[^;]+;)")
 _OPERAND = re.compile(r"\[[^]]*\]|\{[^}]*\}|[^,\s][^,]*")
-_FIRST_SHARED = 1024
+_FIRST_SHARED = _ALIGNMENT = 1024
 
 
 class Register(NamedTuple):
@@ -59,9 +60,9 @@ def parse(ptx):
                 for suffix in range(int(count)) if count else [""]:
                     scopes[0][f"{name}{suffix}"] = Register(size, registers[size])
                     registers[size] += 1
-        elif declared := re.match(r"\.shared \.align 1024 \.b8 (\w+)\[(\d+)\]", text):
-            scopes[0][declared[1]] = shared
-            shared += int(declared[2])
+        elif declared := re.match(r"\.shared \.align \d+ \.b(\d+) (\w+)\[(\d+)\]", text):
+            scopes[0][declared[2]] = shared
+            shared += math.ceil(int(declared[1]) // 8 * int(declared[3]) / _ALIGNMENT) * _ALIGNMENT
         elif text.startswith(".branchtargets"):
             tables.append((label, re.findall(r"\$\w+", text)))
         elif not text.startswith(".pragma"):

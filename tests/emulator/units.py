@@ -97,7 +97,7 @@ def _from_shared(warp, descriptors, kind, *which):
 
 
 def _from_registers(a, kind):
-    return widen(np.asarray(a).view(np.uint16), kind).reshape(2, 2, 8, 4, 2).transpose(1, 2, 0, 3, 4).reshape(16, 16)
+    return widen(np.asarray(a).view(np.uint16), kind).reshape(2, 2, 8, 4, -1).transpose(1, 2, 0, 3, 4).reshape(16, -1)
 
 
 def _to_registers(sums):
@@ -105,8 +105,8 @@ def _to_registers(sums):
 
 
 def small_product(kind, a, b):
-    """`mma.sync`: [16, 16] in four registers times [16, 8] in two."""
-    b = widen(np.asarray(b).view(np.uint16), kind).reshape(2, 8, 8).transpose(1, 0, 2).reshape(8, 16)
+    """`mma.sync`: 16 rows of 32 bytes in four registers, times 8 such columns in two."""
+    b = widen(np.asarray(b).view(np.uint16), kind).reshape(2, 8, -1).transpose(1, 0, 2).reshape(8, -1)
     return _to_registers(_from_registers(a, kind) @ b.T)
 
 

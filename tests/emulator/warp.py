@@ -98,7 +98,7 @@ class Warp:
 
         def step(lanes):
             if is_direct and lanes is _ALL:
-                function(*operands, result)
+                function(*operands, out=result)
             else:
                 np.copyto(result, function(*operands), "unsafe", lanes)
 
@@ -121,9 +121,17 @@ class Warp:
 
     def _shfl(self, opcode, result, source, by, clamp, members):
         assert (opcode[2], clamp) in (("bfly", 31), ("idx", 31), ("up", 0))
+        result, flag = result if isinstance(result, list) else (result, None)
         result, source, by = (self.value(x, "b32") for x in (result, source, by))
         if opcode[2] == "up":
-            return lambda lanes: np.copyto(result, source[_LANES - by * (by <= _LANES)], where=lanes)
+            has_source = self.value(flag, "pred")
+
+            def step(lanes):
+                np.copyto(has_source, by <= _LANES, where=lanes)
+                np.copyto(result, source[_LANES - by * (by <= _LANES)], where=lanes)
+
+            return step
+        assert flag is None
         own = _LANES * (opcode[2] == "bfly")
         return lambda lanes: np.copyto(result, source[(own ^ by) & 31], where=lanes)
 
@@ -206,6 +214,11 @@ class Warp:
                 result[lanes] = column
 
         return step
+
+    def _red(self, opcode, place, source):
+        assert opcode[1:] == ["shared", "add", "u32"]
+        address, source = self.address(place), self.value(source, "u32")
+        return lambda lanes: self.block.shared.add(self, address(lanes), source[lanes])
 
     def _ldmatrix(self, opcode, results, place):
         rows, address = [result.index for result in results], self.address(place)
@@ -332,7 +345,7 @@ class Warp:
         return step
 
     def _mma(self, opcode, results, a, b, added):
-        assert opcode[3:6] == ["m16n8k16", "row", "col"]
+        assert opcode[3:6] == ["m16n8k32" if opcode[-2] == "e4m3" else "m16n8k16", "row", "col"]
         a, b = ([self.value(x, "b32") for x in operand] for operand in (a, b))
         results, added = ([self.value(x, "f32") for x in operand] for operand in (results, added))
 
@@ -362,13 +375,13 @@ class Warp:
         if opcode[1] != "mma_async":
             return lambda lanes: self.products.wait(*operands) if operands else self.products.commit()
         results, a, b, is_added, sign_a, sign_b, *transposed = operands
-        assert sign_a == sign_b == 1 and opcode[-1] in ("f16", "bf16")
+        assert sign_a == sign_b == 1 and opcode[-1] == opcode[-2] in ("f16", "bf16", "e4m3")
         rows, sums = np.array([result.index for result in results]), self.files[4].view(np.float32)
         a = [self.value(x, "b32") for x in a] if isinstance(a, list) else self.value(a, "b64")
         b, is_added = self.value(b, "b64"), self.value(is_added, "pred")
 
         def step(lanes):
-            new = units.product(self, opcode[-1], 2 * len(rows), np.asarray(a), b, transposed)
+            new = units.product(self, opcode[-1], 2 * len(rows), np.asarray(a), b, transposed or [0])
             sums[rows] = sums[rows] + new if is_added[0] else new
 
         return step
