@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, Phase, settings
 from spanwise._runtime import tracing
 from spanwise._runtime.versions import triton_version
 from spanwise._runtime.warn import warn_once
+from spanwise.platform import _choice
+from spanwise.platform._target import Target
 from tests import interpreter
 from tests.rank_pool import RankPool
 
@@ -89,6 +91,15 @@ def rank_pool():
 def untraced(monkeypatch):
     """For a test that watches host code, which a trace left by an earlier test would skip."""
     monkeypatch.setattr(tracing.Traced, "__call__", lambda self, *arguments: self.function(*arguments))
+
+
+@pytest.fixture
+def on_sm_90(monkeypatch, untraced):
+    """Back ends are chosen as for an sm_90 GPU, which need not be there."""
+    monkeypatch.setattr(_choice, "find_target", lambda device: Target("cuda", 90, shared_bytes=227 * 1024))
+    _choice.choose.cache_clear()
+    yield
+    _choice.choose.cache_clear()
 
 
 @pytest.fixture(autouse=True)

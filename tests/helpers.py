@@ -80,13 +80,14 @@ every_kernel = over(TORCH, TRITON, HOPPER, HOPPER_64, *HOPPER_OTHERS)
 
 
 @contextlib.contextmanager
-def poisoned_allocations():
-    """Fresh buffers hold NaN, so an element that no kernel wrote cannot pass by luck."""
+def poisoned_allocations(integers=None):
+    """Fresh buffers hold NaN, or `integers` if given, so an element that no kernel wrote cannot pass by luck."""
 
     def poisoned(empty):
         def allocate(*args, **kwargs):
             x = empty(*args, **kwargs)
-            return x.fill_(torch.nan) if x.is_floating_point() else x
+            filler = torch.nan if x.is_floating_point() else integers
+            return x if filler is None else x.fill_(filler)
 
         return allocate
 

@@ -58,11 +58,8 @@ def replayed(problem, world_size, kind="place", is_padded=True):
 @over(searches.TORCH, searches.TORCH_FP8, *searches.ON_A_GPU)
 @pytest.mark.parametrize(("kind", "world_size"), [("place", 1), *((kind, 3) for kind in KINDS)])
 def test_every_placement_selects_the_keys_of_one_device(setup, kind, world_size):
-    """Half the keys are copies of others but for a scale's last bit, so that any other rounding would show."""
     for mask in (None, sw.masks.documents([90, 1, 60])):
-        search = setup.draw_normal(151, 151, 21, mask, batch=2)
-        search.k[:, 1::2] = search.k[:, :-1:2]
-        search.k_scale[:, 1::2] = search.k_scale[:, :-1:2].nextafter(torch.tensor(2.0, device=setup.device))
+        search = setup.draw_close(151, 151, 21, mask, batch=2)
         assert_same_bits(replayed(search, world_size, kind)["keys"], search.judge_rounded(search.run()))
 
 

@@ -47,6 +47,19 @@ def best_keys(scores, visible, topk):
     return torch.nn.functional.pad(keys, (0, topk - keys.shape[2]), value=-1).int()
 
 
+def scrambled(x):
+    """The same values, with the axes in reverse order in memory, gaps between them, and an odd start."""
+    filler = torch.nan if x.is_floating_point() else -9
+    wider = torch.full([2 * size + 1 for size in reversed(x.shape)], filler, device=x.device).to(x.dtype)
+    return wider.permute(*reversed(range(x.ndim)))[(slice(1, None, 2),) * x.ndim].copy_(x)
+
+
+def with_gaps(x):
+    """The same values, as the last part of a fused projection."""
+    filler = torch.nan if x.is_floating_point() else -9
+    return torch.full((*x.shape[:-1], x.shape[-1] + 16), filler, device=x.device).to(x.dtype)[..., 16:].copy_(x)
+
+
 def assert_same_bits(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
@@ -90,6 +103,17 @@ class Indexer(NamedTuple):
         q, k, weights = (torch.randn_like(x, dtype=torch.float32).to(x.dtype) for x in search[1:4])
         return search._replace(q=q, k=k, weights=weights, k_scale=torch.rand_like(search.k_scale) / 4 + 1)
 
+    def draw_close(self, q_len, k_len, topk, mask=None, *, batch=1):
+        """Each odd key's score differs from its neighbour's only by the order of a sum, so any other rounding shows.
+
+        Both halves of a query are the same, and the two keys have theirs swapped. Give an odd `topk`, to part a pair.
+        """
+        search, half = self.draw_normal(q_len, k_len, topk, mask, batch=batch), self.dim // 2
+        search.q[..., half:] = search.q[..., :half]
+        search.k[:, 1::2, :half], search.k[:, 1::2, half:] = search.k[:, :-1:2, half:], search.k[:, :-1:2, :half]
+        search.k_scale[:, 1::2] = search.k_scale[:, :-1:2]
+        return search
+
 
 class Search(NamedTuple):
     """One call's arguments."""
@@ -132,7 +156,7 @@ class Search(NamedTuple):
         return sw.select_keys(self.q, self.k, self.weights, self.topk, self.mask, **options)
 
     def run(self, **options):
-        with poisoned_allocations():
+        with poisoned_allocations(integers=-7):
             return self.select(**options)
 
     def judge(self, got):

@@ -22,6 +22,7 @@ from spanwise.cli._main import main
 from spanwise.testing._families import FAMILIES, sample
 from tests import decoding, paging, stand_in
 from tests.helpers import TORCH, check, run, with_gradients
+from tests.indexer import losses, searches
 from tests.sharding import STRATEGIES, on_world
 from tests.sparse.problems import ON_TORCH, TORCH_LATENT
 
@@ -254,6 +255,15 @@ def sparse_attention_is_accurate(device):
         problem.judge({name: brought_back(x, device) for name, x in there.run().items()})
 
 
+def the_indexer_selects_and_trains(device):
+    search = searches.TORCH.draw(9, 70, 20, sw.masks.causal(9, 70), batch=2)
+    search.judge(brought_back(search._make(moved(x, device) for x in search).run(backend=None), device))
+    for layer in losses.and_dense(losses.TORCH, losses.TORCH._replace(dtype=torch.bfloat16)):
+        problem = layer.draw(9, 70, mask=search.mask, batch=2)
+        there = problem._make(moved(x, device) for x in problem).with_options(backend=None)
+        problem.judge({name: brought_back(x, device) for name, x in there.run().items()})
+
+
 def the_strategy_equals_one_device(strategy, device):
     documents = sw.masks.documents([[250, 1, 149], [30, 300]])
     inputs, visible = SMALL.inputs(400, batch=2, heads=4, kv_heads=2), documents.to_dense()
@@ -312,6 +322,7 @@ ALONE = _by_name(
     mla_decodes,
     sparse_mla_attends,
     sparse_attention_is_accurate,
+    the_indexer_selects_and_trains,
 )
 ACROSS = {name: functools.partial(the_strategy_equals_one_device, name) for name in (*STRATEGIES, "auto")} | _by_name(
     placing_there_agrees_with_the_host,

@@ -6,8 +6,6 @@ import pytest
 import torch
 
 import spanwise as sw
-from spanwise.platform import _choice
-from spanwise.platform._target import Target
 from spanwise.sparse import _backends
 from tests.sparse.problems import HOPPER, TORCH_GQA, TRITON_GQA
 
@@ -87,18 +85,15 @@ def test_meta_tensors_give_shapes():
 
 
 @pytest.fixture
-def served_by(monkeypatch, untraced):
-    """Gives the back end that a problem takes on an sm_90 GPU, which need not be there. Nothing is launched."""
-    monkeypatch.setattr(_choice, "find_target", lambda device: Target("cuda", 90, shared_bytes=227 * 1024))
-    _choice.choose.cache_clear()
+def served_by(on_sm_90):
+    """Gives the back end that a problem takes. Nothing is launched."""
 
     def serve(problem, backend=None):
         with mock.patch.object(_backends, "load") as load:
             problem._replace(options={"backend": backend}).attend(**problem.tensors)
         return load.call_args.args[0]
 
-    yield serve
-    _choice.choose.cache_clear()
+    return serve
 
 
 LATENT, GQA = HOPPER._replace(on="cpu"), TRITON_GQA._replace(on="cpu")

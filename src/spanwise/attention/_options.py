@@ -47,5 +47,5 @@ def needs_of(options: Options, q: Tensor, v: Tensor) -> Needs:
     return Needs("attention", q.device, q.dtype, int(q.shape[3]), int(v.shape[3]), features)
 
 
-def shared_by_ranks(options: Options) -> dict[str, Any]:
+def shared_by_ranks(options: NamedTuple) -> dict[str, Any]:
     return {name: value for name, value in options._asdict().items() if name not in _UNSHARED}

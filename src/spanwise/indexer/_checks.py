@@ -102,7 +102,7 @@ def check_pages_are_whole(cache: Tensor) -> None:
     """Only a real tensor has an address, so the ops call this."""
     (pages, page_size, _, size), (page_stride, token_stride, _, byte_stride) = cache.shape, cache.stride()
     is_whole = byte_stride == 1 and (page_size == 1 or token_stride == size)
-    starts = cache.data_ptr() | cache.storage_offset() | (page_stride if pages > 1 else 0)
+    starts = cache.data_ptr() | int(cache.storage_offset()) | (page_stride if pages > 1 else 0)
     if pages and (not is_whole or starts % SCALE_BYTES):
         raise ValueError(
             f"cache has strides {list(cache.stride())} and starts at {cache.data_ptr():#x}; "
