@@ -8,6 +8,7 @@ import spanwise as sw
 from spanwise.attention._backends import load
 from spanwise.cli import _doctor
 from spanwise.cli._main import main
+from spanwise.indexer._torch import _passes as indexer
 from spanwise.platform._choice import OPERATIONS
 
 
@@ -56,6 +57,22 @@ def test_a_wrong_gradient_of_selected_keys_fails(capsys):
     with mock.patch("spanwise.sparse._torch._add"):
         report = examine(capsys)
     assert ["sparse_attention on cpu with 'torch' is wrong by" in problem for problem in report["problems"]] == [True]
+
+
+@pytest.mark.parametrize(
+    ("function", "damage", "operation"),
+    [
+        ("select_keys", lambda search, out: out[0, 0, -1].sub_(1), "indexer"),
+        ("select_slots", lambda search, out: out[0, 0, -1].sub_(1), "indexer"),
+        ("loss_backward", lambda *arguments: arguments[-1].k[7].zero_(), "indexer_loss"),
+    ],
+)
+def test_one_wrong_key_of_the_indexers_fails(capsys, monkeypatch, function, damage, operation):
+    sound = getattr(indexer, function)
+    monkeypatch.setattr(indexer, function, lambda *arguments: (sound(*arguments), damage(*arguments)))
+    monkeypatch.setattr(_doctor, "CHECKS", [operation])
+    problems = examine(capsys)["problems"]
+    assert [f"{operation} on cpu with 'torch' is wrong by" in problem for problem in problems] == [True]
 
 
 def test_a_driver_that_pytorch_cannot_use_is_a_problem_unless_the_gpus_are_hidden(capsys, monkeypatch, tmp_path):

@@ -76,6 +76,7 @@ def _add_precompile(command: argparse.ArgumentParser) -> None:
     add("--head-dim", type=_head_dims, default="64,128", help="of a head; 192/128 gives v its own" + default)
     add("--group", type=_sizes(1024), default="8,16", help="heads for each KV head in sparse attention" + default)
     add("--block", type=_sizes(MAX_TOKENS), default="1,128", help="keys for each index in sparse attention" + default)
+    add("--index-heads", type=_sizes(128), default="32,64", help="of an indexer" + default)
     add("--width", type=_widths, default="128", help="of the Hadamard transform" + default)
     about = f"also every combination of these: {', '.join(OPTIONS)}"
     add("--with", dest="options", type=_some_of(*OPTIONS), default=[], help=about)
@@ -159,7 +160,8 @@ def _run(args: argparse.Namespace) -> int:
             return doctor(args.json)
         if args.command == "precompile":
             dtypes = [getattr(torch, name) for name in args.dtype]
-            work = workloads(args.only, dtypes, args.head_dim, args.options, args.width, args.group, args.block)
+            sizes = (args.width, args.group, args.block, args.index_heads)
+            work = workloads(args.only, dtypes, args.head_dim, args.options, *sizes)
             return precompile(args.arch, list(work), args.jobs, strict=args.strict, dry_run=args.dry_run)
         if args.command == "demo":
             demo(args.files, args.steps, args.ranks)

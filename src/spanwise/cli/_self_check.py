@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 import spanwise as sw
+from spanwise._kernels.torch_fp8 import E4M3
 from spanwise.compat import flashinfer
 from spanwise.testing._reference import dense_attention
 
@@ -75,6 +76,43 @@ def _sparse_attention(device: torch.device, dtype: torch.dtype, backend: Any) ->
     return list(zip(got, (out, *torch.autograd.grad(out, (q, k), dout.double())), strict=True))
 
 
+def _index_scores(q: Tensor, k: Tensor, weights: Tensor) -> Tensor:
+    return torch.einsum("bih,bihj->bij", weights, torch.einsum("bihd,bjd->bihj", q, k).relu())
+
+
+def _indexer(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
+    """Small integers make every score exact. Keys are compared one-hot, so that a near miss is as wrong as any."""
+    q, k, weights = (x.round() for x in _draw(dtype, (1, 5, 32, 128), (1, 300, 128), (1, 5, 32)))
+    mask, scores = sw.masks.causal(5, 300), _index_scores(q.double(), k.double(), weights.double())
+    best = scores.masked_fill(~mask.to_dense()[0], -torch.inf).sort(descending=True, stable=True).indices[..., :40]
+    q, k, weights = (x.to(device) for x in (q, k, weights))
+    found = [sw.select_keys(q, k, weights, 40, mask.to(device), backend=backend)]
+    # Other devices may have no FP8, and still select keys.
+    if device.type in ("cpu", "cuda"):
+        q, k, positions = q.to(E4M3), k.to(E4M3), torch.arange(300, dtype=torch.int32, device=device)[None]
+        cache, scales = positions.new_zeros(5, 64, 1, 132, dtype=torch.uint8), torch.ones(1, 300, device=device)
+        found.append(sw.select_keys(q, k, weights, 40, mask.to(device), k_scale=scales, backend=backend))
+        sw.indexer_append(cache, k, positions[:, :5], positions, k_scale=scales, backend=backend)
+        found.append(sw.select_slots(q, cache, weights, positions[:, :5], positions[:, -1] + 1, 40, backend=backend))
+    keys = torch.arange(300)
+    return [(x.cpu()[..., None] == keys, best.sort().values[..., None] == keys) for x in found]
+
+
+def _indexer_loss(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
+    """The ReLU's gradient jumps at 0, so the indexer's products are exact, and no rounding moves one across."""
+    *inputs, q, k = _draw(dtype, (1, 20, 32, 128), (1, 150, 128), (1, 20, 32), (1, 20, 16, 576), (1, 150, 1, 576))
+    inputs = [inputs[0].round(), inputs[1].round(), inputs[2] / 64]
+    indices = _draw(torch.float32, (1, 20, 150))[0].topk(100).indices
+    leaves = [x.detach().to(device).requires_grad_() for x in inputs]
+    losses = sw.indexer_loss(*leaves, q.to(device), k.to(device), indices.int().to(device), backend=backend)
+    got = (losses, *torch.autograd.grad(losses.sum(), leaves))
+    leaves = [x.double().requires_grad_() for x in inputs]
+    logits = torch.einsum("bihd,binhd->bihn", q.double(), k.double()[0, indices]) * 576**-0.5
+    target = logits.softmax(3).mean(2)
+    losses = (target * (target.log() - _index_scores(*leaves).gather(2, indices).log_softmax(2))).sum(2)
+    return list(zip(got, (losses, *torch.autograd.grad(losses.sum(), leaves)), strict=True))
+
+
 def _collectives(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
     x, w = _draw(dtype, (40, 64), (64, 24))
     return [(sw.all_gather_matmul(x.to(device), w.to(device), None, backend=backend), x.double() @ w.double())]
@@ -100,6 +138,8 @@ CHECKS: dict[str, Callable[[torch.device, torch.dtype, Any], Pairs]] = {
     "paged": _paged,
     "mla": _mla,
     "sparse_attention": _sparse_attention,
+    "indexer": _indexer,
+    "indexer_loss": _indexer_loss,
     "collectives": _collectives,
     "workspace_exchange": _workspace_exchange,
     "hadamard": _hadamard,

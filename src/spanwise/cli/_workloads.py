@@ -11,11 +11,12 @@ import spanwise as sw
 from spanwise.attention._options import VARIANTS
 from spanwise.cli import _cache_workloads as caches
 from spanwise.cli import _collective_workloads as collectives
+from spanwise.cli import _indexer_workloads as indexer
 from spanwise.cli import _sparse_workloads as sparse
 from spanwise.platform._choice import Needs, choose
 from spanwise.testing._replay import replay_links
 
-PARTS = ("attention", "paged", "mla", "sparse", "exchange", "collectives", "hadamard")
+PARTS = ("attention", "paged", "mla", "sparse", "indexer", "exchange", "collectives", "hadamard")
 OPTIONS = ("sinks", "alibi", *VARIANTS, "draft-mask", "fp8", "ragged", "ranks")
 _HOST = torch.device("cpu")
 
@@ -33,8 +34,9 @@ def workloads(
     widths: Sequence[int] = (),
     groups: Sequence[int] = (),
     blocks: Sequence[int] = (),
+    index_heads: Sequence[int] = (),
 ) -> Iterator[Workload]:
-    if "attention" in parts or "sparse" in parts:
+    if {"attention", "sparse", "indexer"} & set(parts):
         yield Workload("masks", _plan_masks)
     if "attention" in parts:
         for dtype, dim, chosen in itertools.product(dtypes, dims, _subsets(options, "draft-mask", "fp8", "ragged")):
@@ -60,6 +62,8 @@ def workloads(
             kind = "latent" if block is None else f"blocks of {block}"
             label = _label("sparse", dtype, "head dim {}/{}".format(*dim), f"groups of {group}", kind, *chosen)
             yield Workload(label, partial(sparse.train, dtype, dim, group, block, chosen))
+    if "indexer" in parts:
+        yield from _indexer_workloads(dtypes, dims, options, groups, index_heads)
     if "exchange" in parts:
         yield Workload("exchange", collectives.exchange_in_a_workspace)
     if "collectives" in parts:
@@ -73,6 +77,26 @@ def workloads(
     if "hadamard" in parts:
         for dtype, width in itertools.product(dtypes, widths):
             yield Workload(_label("hadamard", dtype, width), partial(_rotate, dtype, width))
+
+
+def _indexer_workloads(
+    dtypes: Sequence[torch.dtype],
+    dims: Sequence[tuple[int, int]],
+    options: Sequence[str],
+    groups: Sequence[int],
+    index_heads: Sequence[int],
+) -> Iterator[Workload]:
+    subsets = _subsets([option for option in options if option == "ranks"])
+    for dtype, heads, chosen in itertools.product((*dtypes, torch.float8_e4m3fn), index_heads, subsets):
+        yield Workload(
+            _label("indexer", dtype, f"{heads} heads", *chosen), partial(indexer.select, dtype, heads, chosen)
+        )
+    subsets = _subsets([option for option in options if option in ("deterministic", "ranks")])
+    latents = itertools.product(sparse.LATENTS, indexer.LATENT_HEADS, [1])
+    layers = [*latents, *itertools.product(dims, groups, [2])]
+    for dtype, heads, ((dim, _), group, kv_heads), chosen in itertools.product(dtypes, index_heads, layers, subsets):
+        label = _label("indexer_loss", dtype, f"{heads} heads", f"head dim {dim}", f"groups of {group}", *chosen)
+        yield Workload(label, partial(indexer.train, dtype, heads, dim, group, kv_heads, chosen))
 
 
 def _subsets(options: Sequence[str], *others: str) -> list[tuple[str, ...]]:
