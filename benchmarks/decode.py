@@ -93,19 +93,38 @@ def _eager(rounds: int) -> Row:
     return _compare(calls, rounds, _uncaptured)
 
 
-def _indices(rows: int, keys: int) -> Tensor:
-    return torch.rand(rows, keys, device=GPU).topk(TOPK).indices.int()
+def _indices(rows: int, keys: int, topk: int = TOPK) -> Tensor:
+    return torch.rand(rows, keys, device=GPU).topk(topk).indices.int()
 
 
-def _sparse_decode(rounds: int) -> Row:
-    batch, keys, peer = 128, 8192, _peer_decode()
-    q, cache = _randn(batch, 2, 128, 576), sw.quantize_mla_cache(_randn(batch * keys // 64, 64, 1, 576))
+def _selection(batch: int, keys: int, topk: int, page_size: int, token_bytes: int) -> tuple[Tensor, Tensor]:
+    """A cache with that many keys for each request, and the slots that its two tokens select among them."""
+    kv = _randn(batch * keys // page_size, page_size, 1, 576 if token_bytes == 656 else 512)
     starts = torch.arange(batch, dtype=torch.int32, device=GPU)[:, None, None] * keys
-    indices = _indices(2 * batch, keys).view(batch, 2, TOPK) + starts
+    indices = _indices(2 * batch, keys, topk).view(batch, 2, topk) + starts
+    return sw.quantize_mla_cache(kv, token_bytes=token_bytes), indices
+
+
+def _sparse_decode(batch: int, heads: int, rounds: int) -> Row:
+    q, (cache, indices), peer = _randn(batch, 2, heads, 576), _selection(batch, 8192, TOPK, 64, 656), _peer_decode()
     calls = {
         BACKEND: lambda: sw.mla_sparse(q, cache, indices, scale=SCALE, backend=BACKEND)[0],
         "FlashMLA": lambda: peer(q, cache, None, None, is_fp8_kvcache=True, indices=indices),
     }
+    return _compare(calls, rounds)
+
+
+def _two_caches(batch: int, heads: int, topk: int, token_bytes: int, rounds: int) -> Row:
+    """As in DeepSeek V4: a window of 128 tokens, and the top of 4,096 compressed ones in an extra cache."""
+    q, sinks, peer = _randn(batch, 2, heads, 512), torch.randn(heads, device=GPU), _peer_decode()
+    cache, indices = _selection(batch, 256, 128, 256, token_bytes)
+    extra, slots = _selection(batch, 4096, topk, 64, token_bytes)
+    ours = functools.partial(sw.mla_sparse, extra_cache=extra, extra_indices=slots, sinks=sinks, backend=BACKEND)
+    calls = {BACKEND: lambda: ours(q, cache, indices, scale=512**-0.5)[0]}
+    # FlashMLA reads 528 bytes only on Blackwell.
+    if token_bytes == 584:
+        theirs = functools.partial(peer, extra_k_cache=extra, extra_indices_in_kvcache=slots, attn_sink=sinks)
+        calls["FlashMLA"] = lambda: theirs(q, cache, None, None, is_fp8_kvcache=True, indices=indices)
     return _compare(calls, rounds)
 
 
@@ -132,7 +151,13 @@ SUITES: dict[str, dict[str, Case]] = {
         "8 x 2K, 16 heads": functools.partial(_dense, 8, 2048, 16, 1),
         "32 x 4K, 32 heads, 2 tokens": functools.partial(_dense, 32, 4096, 32, 2),
         "128 x 8K, 16 heads, FP8": _dense_fp8,
-        "sparse FP8, 128 x 2 tokens, 128 heads": _sparse_decode,
+        "sparse FP8, 128 x 2 tokens, 128 heads": functools.partial(_sparse_decode, 128, 128),
+        "sparse FP8, 128 x 2 tokens, 64 heads": functools.partial(_sparse_decode, 128, 64),
+        "sparse FP8, 2 x 2 tokens, 128 heads": functools.partial(_sparse_decode, 2, 128),
+        "V4, 128 x 2 tokens, 128 heads, top 1,024": functools.partial(_two_caches, 128, 128, 1024, 584),
+        "V4, 128 x 2 tokens, 64 heads, top 512": functools.partial(_two_caches, 128, 64, 512, 584),
+        "V4, 2 x 2 tokens, 64 heads, top 512": functools.partial(_two_caches, 2, 64, 512, 584),
+        "V4.1, 128 x 2 tokens, 64 heads, top 512": functools.partial(_two_caches, 128, 64, 512, 528),
         "sparse prefill, 4K tokens, 128 heads": _sparse_prefill,
         "1 x 200, 16 heads, with no graph": _eager,
     }

@@ -78,6 +78,10 @@ MLA_VARIANTS = {
     "plain FP8, few heads": (16, 64, True),
     "ragged": (16, 64, False),
     "ragged, plain FP8": (16, 64, True),
+    "two lists": (128, 64, False),
+    "two lists, 584 bytes": (128, 64, True),
+    "two lists, 528 bytes": (128, 64, True),
+    "two lists, few heads, 584 bytes": (16, 64, True),
 }
 
 
@@ -86,8 +90,10 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
         importlib.import_module(f"spanwise.mla._{backend}._passes"),
         MLA_VARIANTS[variant],
     )
-    q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     width = dim if "plain" in variant or not is_fp8 else 656
+    if variant.endswith("bytes"):
+        dim, width = 512, int(variant.split()[-2])
+    q, table = torch.zeros(2, 1, heads, dim, dtype=dtype), torch.zeros(2, 1, dtype=torch.int32)
     cache, scale = (
         torch.zeros(2, page_size, 1, width, dtype=torch.uint8 if is_fp8 else dtype),
         mla.CacheScale(None, 1.0),
@@ -97,9 +103,9 @@ def launch_mla(target, backend, dtype, dim, v_dim, variant):
     result, boundaries = mla.Result(q.new_zeros(2, 1, heads, v_dim), *torch.zeros(2, 2, heads, 1)), None
     if "ragged" in variant:
         q, result, boundaries = q[:, 0], mla.Result(result.out[:, 0], result.lse, None), table.new_zeros(3)
-    keys = (
-        table[..., None] if variant == "sparse" else mla.Paged(table, table[:, 0], True, drafts, Sharding(), boundaries)
-    )
+    keys = mla.Paged(table, table[:, 0], True, drafts, Sharding(), boundaries)
+    if variant == "sparse" or "two lists" in variant:
+        keys = mla.Selected(table[..., None], None if variant == "sparse" else table[:, 0])
     kernels.attend(mla.Problem(q, cache, scale, keys, 0.1, sinks, False, target), result)
 
 

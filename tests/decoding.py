@@ -17,6 +17,11 @@ every_backend = over(TORCH, TRITON, TRITON_BF16, HOPPER)
 SCALE, KV_SCALE, E4M3 = 0.06, 0.037, torch.float8_e4m3fn
 
 
+def for_form(setup, form):
+    """With the dim of a cache's form, which is as `paged` takes it."""
+    return setup._replace(dim=512) if form in (584, 528) else setup
+
+
 def narrow(setup):
     return setup._replace(dim=48, v_dim=32)
 
@@ -36,7 +41,7 @@ class Paged(NamedTuple):
 def paged(setup, lengths, page_size=16, *, fp8=False, keys=None):
     """The pages are shuffled. Unused slots hold NaN, and unused table entries wild numbers.
 
-    `fp8` is True for the grouped form, or "plain" for e4m3 under KV_SCALE.
+    `fp8` is the bytes of a token in a grouped form, True for 656, or "plain" for e4m3 under KV_SCALE.
     """
     lengths, width = torch.tensor(lengths), -(-max(lengths) // page_size) + 1
     keys = setup.randn(len(lengths), int(lengths.max()), setup.dim) if keys is None else keys
@@ -51,9 +56,9 @@ def paged(setup, lengths, page_size=16, *, fp8=False, keys=None):
         cache, keys = (cache / KV_SCALE).to(E4M3), (keys / KV_SCALE).to(E4M3).double() * KV_SCALE
     elif fp8:
         cache, keys = (
-            sw.quantize_mla_cache(cache),
-            sw.dequantize_mla_cache(sw.quantize_mla_cache(keys), dtype=torch.float32),
+            sw.quantize_mla_cache(x, token_bytes=656 if fp8 is True else fp8) for x in (cache, keys[:, :, None])
         )
+        keys = sw.dequantize_mla_cache(keys, dtype=torch.float32)[:, :, 0]
     keys = keys * is_held[..., None].to(keys.device)
     return Paged(cache, table.int().to(setup.device), lengths.int().to(setup.device), keys)
 
@@ -119,10 +124,14 @@ def raw_decode(setup, q, cache, table, lengths, *, draft_mask=None, dealing=(0, 
         return torch.ops.spanwise.mla_decode(q, cache, table, lengths, draft_mask, True, list(dealing), *options)[:2]
 
 
-def gathered(cache, indices):
+def gathered(cache, indices, counts=None):
     """(keys, visible) for `reference`, with each token as a batch entry."""
-    slots = cache.flatten(0, 2)
-    slots = sw.dequantize_mla_cache(slots, dtype=torch.float32) if slots.dtype == torch.uint8 else slots
+    slots = sw.dequantize_mla_cache(cache, dtype=torch.float32) if cache.dtype == torch.uint8 else cache
+    slots = (slots.double() * KV_SCALE if cache.dtype == E4M3 else slots).flatten(0, 2)
+    if counts is not None:
+        indices = torch.where(
+            torch.arange(indices.shape[2], device=indices.device) < counts[:, None, None], indices, -1
+        )
     indices = indices.flatten(0, 1)
     exists = (indices >= 0) & (indices < len(slots))
     return torch.where(exists[..., None], slots[indices * exists], 0), exists[:, None]

@@ -157,7 +157,13 @@ def test_serialised_products_and_spills_are_found_in_a_kernel_that_lacks_registe
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize(
     ("dtype", "variant"),
-    [("bfloat16", "plain"), ("float16", "everything"), ("float32", "sparse"), ("bfloat16", "ragged, plain FP8")],
+    [
+        ("bfloat16", "plain"),
+        ("float16", "everything"),
+        ("float32", "sparse"),
+        ("bfloat16", "ragged, plain FP8"),
+        ("bfloat16", "two lists, 584 bytes"),
+    ],
 )
 def test_mla_kernels(compile_kernels, target, dtype, variant):
     kernels = compile_kernels(target, "mla triton", dtype, 576, 512, variant)

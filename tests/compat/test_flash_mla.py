@@ -5,7 +5,7 @@ import torch
 
 import spanwise as sw
 from spanwise.compat.flash_mla import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
-from tests.decoding import gathered, paged, reference, visibility
+from tests.decoding import for_form, gathered, paged, reference, visibility
 from tests.helpers import Setup, over
 
 SCALE = 576**-0.5
@@ -47,23 +47,24 @@ def test_the_dense_grid(setup, causal, batch, tokens, heads, kv_heads):
 
 
 @on_each_device
-@pytest.mark.parametrize("has_extra", [False, True])
-def test_sparse_decode_with_counts_sinks_and_an_extra_cache(setup, has_extra):
-    caches = [sw.quantize_mla_cache(small(setup, 4, size, 1, 576)) for size in (64, 2)]
+@pytest.mark.parametrize("forms", [(656,), (656, 656), (584,), (584, 584), (528, 528), (584, 528)], ids=str)
+def test_sparse_decode_with_counts_sinks_and_an_extra_cache(setup, forms):
+    dim, has_extra = for_form(setup, forms[0]).dim, len(forms) == 2
+    caches = [
+        sw.quantize_mla_cache(small(setup, 4, size, 1, dim), token_bytes=form)
+        for size, form in zip((64, 2), forms, strict=False)
+    ]
     indices = [torch.randint(-1, size, (3, 1, 40), device=setup.device).int() for size in (256, 8)]
     counts = torch.tensor([[40, 0, 17], [3, 0, 0]], device=setup.device).int()
-    q, sinks = small(setup, 3, 1, 4, 576), torch.tensor([torch.inf, -torch.inf, 3, 0], device=setup.device)
+    q, sinks = small(setup, 3, 1, 4, dim), torch.tensor([torch.inf, -torch.inf, 3, 0], device=setup.device)
     options = {"is_fp8_kvcache": True, "indices": indices[0], "attn_sink": sinks, "topk_length": counts[0]}
     if has_extra:
         options |= {"extra_k_cache": caches[1], "extra_indices_in_kvcache": indices[1], "extra_topk_length": counts[1]}
     got = flash_mla_with_kvcache(
         q, caches[0].view(torch.float8_e4m3fn), None, None, 512, *get_mla_metadata(), **options
     )
-    keys, visible = zip(*map(gathered, caches[: 1 + has_extra], indices), strict=True)
-    visible = [
-        x & (torch.arange(40, device=setup.device) < n[:, None, None]) for x, n in zip(visible, counts, strict=False)
-    ]
-    assert_passes(got, reference(q.double(), torch.cat(keys, 1).double(), torch.cat(visible, 2), SCALE, 512, sinks))
+    keys, visible = zip(*map(gathered, caches, indices, counts), strict=True)
+    assert_passes(got, reference(q.double(), torch.cat(keys, 1).double(), torch.cat(visible, 2), dim**-0.5, 512, sinks))
 
 
 @on_each_device
@@ -111,6 +112,27 @@ def test_the_values_of_flashmla_itself(is_sparse):
     if is_sparse:
         slots = pages.table[0, :62, None] * 64 + torch.arange(64, device="cuda").int()
         options = {"is_fp8_kvcache": True, "indices": slots.flatten()[torch.randint(slots.numel(), (3, 2, 256))]}
+    expected = peer.flash_mla_with_kvcache(*arguments, *peer.get_mla_metadata(), use_legacy=True, **options)
+    assert_passes(flash_mla_with_kvcache(*arguments, *get_mla_metadata(), **options), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+def test_flashmla_itself_reads_our_584_byte_caches_alike():
+    peer, setup = pytest.importorskip("flash_mla"), Setup("hopper", torch.bfloat16, 512, 512)
+    cache, extra = (sw.quantize_mla_cache(small(setup, 90, size, 1, 512), token_bytes=584) for size in (64, 5))
+    indices, counts = (
+        torch.randint(-1, 450, (2, 3, 2, 128), device="cuda").int(),
+        torch.randint(129, (2, 3)).int().cuda(),
+    )
+    arguments = (small(setup, 3, 2, 64, 512), cache, None, None, 512)
+    options = {
+        "is_fp8_kvcache": True,
+        "indices": indices[0],
+        "topk_length": counts[0],
+        "attn_sink": setup.randn(64).float(),
+    }
+    options |= {"extra_k_cache": extra, "extra_indices_in_kvcache": indices[1], "extra_topk_length": counts[1]}
     expected = peer.flash_mla_with_kvcache(*arguments, *peer.get_mla_metadata(), use_legacy=True, **options)
     assert_passes(flash_mla_with_kvcache(*arguments, *get_mla_metadata(), **options), expected)
 

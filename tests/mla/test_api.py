@@ -12,6 +12,7 @@ TABLE, LENGTHS = torch.tensor([[0, 1], [2, -1]]), torch.tensor([7, 4])
 SLOT = torch.zeros(1, 1, 1).int()
 ASKEW = torch.frombuffer(bytearray(12 * 656 + 1), dtype=torch.uint8, offset=1).view(3, 4, 1, 656)
 GOOD = {"q": torch.zeros(2, 3, 4, 576), "cache": torch.zeros(3, 4, 1, 576), "block_table": TABLE, "lengths": LENGTHS}
+V4 = torch.zeros(3, 4, 1, 584, dtype=torch.uint8)
 RAGGED = {"q": torch.zeros(6, 4, 576)}
 
 
@@ -72,6 +73,13 @@ def test_bad_decode_arguments_are_named(change, error, cause):
         (lambda c: sw.mla_append(c, torch.ones(2, 1, 512), TABLE, TABLE[:, :1]), ValueError, "dim 512"),
         (lambda c: sw.mla_append(ASKEW, torch.ones(2, 1, 576), TABLE, TABLE[:, :1]), ValueError, "multiple of 4"),
         (lambda c: sw.quantize_mla_cache(c[..., :512]), ValueError, r"\[..., 576\]"),
+        (lambda c: sw.quantize_mla_cache(c, token_bytes=584), ValueError, r"\[..., 512\] for 584 token_bytes"),
+        (lambda c: sw.quantize_mla_cache(c, token_bytes=288), ValueError, "token_bytes is 288"),
+        (lambda c: sw.quantize_mla_cache(c, token_bytes="v4"), TypeError, "token_bytes"),
+        (lambda c: sw.quantize_mla_cache(c[0, ..., :512], token_bytes=584), ValueError, "page_size, 1, 512"),
+        (lambda c: sw.dequantize_mla_cache(V4[0]), ValueError, "page_size, 1, 584"),
+        (lambda c: sw.dequantize_mla_cache(V4[:, ::2]), ValueError, "each page must be in one piece"),
+        (lambda c: sw.mla_append(V4[:, ::2], c[:1, :1, :, :512], SLOT[0], SLOT[0]), ValueError, "each page must"),
         (lambda c: sw.dequantize_mla_cache(c), TypeError, "raw is torch.float32"),
     ],
 )
@@ -80,6 +88,35 @@ def test_other_bad_arguments_are_named_and_nothing_is_written(call, error, cause
     with pytest.raises(error, match=cause):
         call(cache)
     assert not cache.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "cause"),
+    [
+        ({"cache": V4[..., :288]}, ValueError, "288 bytes a token.*584 or 528 at dim 512"),
+        ({"cache": torch.zeros(3, 4, 1, 656).byte()}, ValueError, "656 at dim 576.*q has dim 512"),
+        ({"kv_scale": 2.0}, ValueError, "584 bytes a token holds its own scales"),
+        ({"topk_length": LENGTHS}, ValueError, "topk_length has shape"),
+        ({"topk_length": torch.ones(1)}, TypeError, "topk_length is torch.float32"),
+        ({"topk_length": 5}, TypeError, "topk_length must be a tensor"),
+        ({"extra_cache": V4}, ValueError, "extra_cache and extra_indices must be given together"),
+        ({"extra_indices": SLOT}, ValueError, "must be given together"),
+        ({"extra_topk_length": LENGTHS[:1]}, ValueError, "extra_topk_length needs extra_cache"),
+        ({"extra_cache": V4[..., :528], "extra_indices": SLOT}, ValueError, "must have the form of cache"),
+        ({"extra_cache": V4[:, ::2], "extra_indices": SLOT}, ValueError, "extra_cache has strides"),
+        ({"extra_cache": V4.to("meta"), "extra_indices": SLOT}, ValueError, "extra_cache is on meta"),
+        ({"extra_cache": V4, "extra_indices": SLOT[0]}, ValueError, "extra_indices has shape"),
+        ({"extra_cache": V4, "extra_indices": SLOT.expand(1, 1, 2**24 + 1)}, ValueError, "extra_indices lists"),
+    ],
+)
+def test_bad_sparse_arguments_are_named(change, error, cause):
+    with pytest.raises(error, match=cause):
+        sw.mla_sparse(**{"q": torch.zeros(1, 1, 2, 512), "cache": V4, "indices": SLOT, "scale": 1.0} | change)
+
+
+def test_528_bytes_at_dim_528_are_a_plain_cache():
+    cache = torch.full((1, 1, 1, 528), 2.0).to(torch.float8_e4m3fn)
+    assert (sw.mla_sparse(torch.zeros(1, 1, 1, 528), cache, SLOT, scale=1, kv_scale=3.0)[0] == 6).all()
 
 
 def test_a_weight_that_needs_a_gradient_is_fine_without_grad_mode():
@@ -101,6 +138,30 @@ def test_opcheck(setup):
     torch.library.opcheck(ops.mla_append, (cache, q[:, :, :1], table, positions, [0, 1, 1], setup.backend))
     torch.library.opcheck(ops.mla_quantize, (q.transpose(0, 2),))
     torch.library.opcheck(ops.mla_dequantize, (cache.transpose(0, 1), torch.float32))
+
+
+@over(TORCH, HOPPER)
+@pytest.mark.parametrize("size", [584, 528])
+def test_opcheck_and_a_whole_compiled_step_with_an_extra_cache(setup, size):
+    ops, kv, q = torch.ops.spanwise, setup.randn(4, 3, 1, 512), setup.randn(2, 1, 3, 512)
+    table = torch.tensor([[1], [2]], device=setup.device).int()
+    indices = torch.randint(12, (2, 1, 9), device=setup.device).int()
+
+    def sparse_step(kv):
+        cache, extra = (sw.quantize_mla_cache(x, token_bytes=size) for x in (kv, -kv))
+        sw.mla_append(cache, q[:, :, :1], table, table, backend=setup.backend)
+        keys = {"extra_cache": extra, "extra_indices": indices, "extra_topk_length": table[:, 0]}
+        return *sw.mla_sparse(q, cache, indices, scale=SCALE, backend=setup.backend, **keys), sw.dequantize_mla_cache(
+            cache
+        )
+
+    torch.compiler.reset()
+    got = torch.compile(sparse_step, fullgraph=True, backend="aot_eager")(kv)
+    torch.testing.assert_close(got, sparse_step(kv), atol=0, rtol=0)
+    cache, options = sw.quantize_mla_cache(kv, token_bytes=size), (None, SCALE, False, 512, q.dtype, setup.backend)
+    torch.library.opcheck(ops.mla_sparse, (q, cache, indices, *options, None, 1.0, table[:, 0], cache, indices))
+    torch.library.opcheck(ops.mla_quantize, (kv, size))
+    torch.library.opcheck(ops.mla_dequantize, (cache, torch.float32))
 
 
 def step(setup, q, kv, cache, table, lengths):

@@ -4,7 +4,18 @@ import pytest
 import torch
 
 import spanwise as sw
-from tests.decoding import HOPPER, HOPPER_FP16, TORCH, TRITON, TRITON_BF16, decode
+from tests.decoding import (
+    HOPPER,
+    HOPPER_FP16,
+    TORCH,
+    TRITON,
+    TRITON_BF16,
+    check_decode,
+    decode,
+    every_backend,
+    for_form,
+    paged,
+)
 from tests.helpers import DEVICES, over
 
 
@@ -52,19 +63,53 @@ def test_every_code_is_read_under_any_scale(setup, label):
     assert torch.equal(out[0].flatten().cpu(), expected.to(setup.dtype)) and out[1].isnan().all()
 
 
+@over(TORCH, TRITON._replace(dtype=torch.float32), HOPPER)
+@pytest.mark.parametrize(("size", "group"), [(584, 64), (528, 32)])
+@pytest.mark.parametrize("heads", [1, 17])
+def test_every_code_is_read_under_e8m0_scales_from_the_least_to_nan(setup, size, group, heads):
+    codes, quantized = torch.arange(256).repeat(2).byte(), 448 if size == 584 else 512
+    codes[codes & 0x7F == 0x7F] = 0
+    scales = torch.tensor([127, 0, 246, 130, 100, 126, 3, 255, 200, 0, 50, 128, 129, 125, 1, 20]).byte()
+    scales[7] = 255 if size == 584 else 140
+    rope = torch.randn(512 - quantized).bfloat16()
+    raw = torch.cat((codes[:quantized], rope.view(torch.uint8), scales[: 512 // group], torch.zeros(-size % 16).byte()))
+    raw = raw.repeat(3, 1)
+    raw[1, 9] = raw[2, size - 3] = 0xFF
+    pages = (raw, torch.arange(3)[:, None], torch.ones(3).long())
+    cache, *rest = (x.to(setup.device) for x in pages)
+    out, _ = decode(setup, setup.randn(3, 1, heads, 512) * 0, [cache[:, None, None, :size], *rest])
+    expected = codes.view(torch.float8_e4m3fn).double() * (scales.double() - 127).exp2().repeat_interleave(group)[:512]
+    expected = torch.cat((expected[:quantized], rope))
+    assert torch.equal(sw.dequantize_mla_cache(raw[:1, None, None, :size], dtype=torch.float64).flatten(), expected)
+    torch.testing.assert_close(out[0, 0, -1].cpu(), expected.to(setup.dtype), rtol=0, atol=2**-126)
+    assert out[1:].isnan().all()
+
+
+@every_backend
+@pytest.mark.parametrize("size", [584, 528])
+def test_dense_decode_reads_the_forms_of_dim_512(setup, size):
+    setup = for_form(setup, size)
+    check_decode(setup, setup.randn(3, 2, 9, 512), paged(setup, [70, 2, 11], 5, fp8=size))
+
+
 @over(TORCH, TRITON, TRITON_BF16, TRITON._replace(dtype=torch.float32))
-def test_append_quantises_to_the_same_bits(setup):
-    kv = torch.randn(1, 40, 576) * torch.logspace(-6, 3, 40)[:, None] * torch.rand(576) ** 8
-    # Every tie between two codes, and both zeros.
+@pytest.mark.parametrize(("size", "dim"), [(656, 576), (584, 512), (528, 512)])
+def test_append_quantises_to_the_same_bits(setup, size, dim):
+    kv = torch.randn(1, 40, dim) * torch.logspace(-6, 3, 40)[:, None] * torch.rand(dim) ** 8
+    # Every tie between two codes, and both zeros. Each group holds 448, so that its scale is 1.
     steps = torch.arange(127).byte().view(torch.float8_e4m3fn).float()
-    kv[0, 0, :256] = (
-        torch.cat(((steps[1:] + steps[:-1]) / 2, torch.tensor([448, 0]))).outer(torch.tensor([1, -1])).T.flatten()
-    )
+    ties = torch.cat(((steps[1:] + steps[:-1]) / 2, torch.zeros(2))).outer(torch.tensor([1, -1])).flatten()
+    kv[0, 0, :384] = torch.nn.functional.pad(ties.view(-1, 2), (0, 1), value=448).flatten()
     kv[0, 1, [3, 200]], kv[0, 2] = torch.tensor([torch.nan, torch.inf]), 0
     kv, positions = kv.to(setup.device, setup.dtype), torch.arange(40, device=setup.device)[None]
-    cache = torch.zeros(40, 1, 1, 656, dtype=torch.float8_e4m3fn, device=setup.device)
-    sw.mla_append(cache, kv, positions, positions, backend=setup.backend)
-    assert torch.equal(cache.view(torch.uint8)[:, 0, 0], sw.quantize_mla_cache(kv)[0])
+    memory = torch.full((8, 5 * size + 8), 77, dtype=torch.uint8, device=setup.device)
+    cache = memory[:, :-8].view(8, 5, 1, size)
+    for some in (slice(0, None, 2), slice(1, None, 2)):
+        sw.mla_append(
+            cache.view(torch.float8_e4m3fn), kv[:, some], positions[:, :8], positions[:, some], backend=setup.backend
+        )
+    assert torch.equal(cache, sw.quantize_mla_cache(kv.view(8, 5, 1, dim), token_bytes=size))
+    assert (memory[:, -8:] == 77).all()
 
 
 @over(TORCH, TRITON, TRITON_BF16)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import spanwise as sw
 from spanwise.mla._api import attend_sparsely
+from spanwise.mla._problem import Selected
 from tests import strategies
 from tests.decoding import (
     HOPPER,
@@ -17,6 +18,7 @@ from tests.decoding import (
     assert_attends,
     check_decode,
     decode,
+    for_form,
     paged,
     raw_decode,
     visibility,
@@ -30,7 +32,11 @@ class Way(NamedTuple):
     page_sizes: tuple
     shapes: tuple
     """(tokens, heads)."""
-    fp8: bool | str = False
+    fp8: bool | str | int = False
+
+    @property
+    def dim(self):
+        return for_form(HOPPER, self.fp8).dim
 
 
 FEW, MANY = ((4, 3), (1, 16), (2, 8), (1, 1)), ((5, 20), (1, 17), (1, 64), (2, 128), (70, 3))
@@ -45,19 +51,23 @@ WAYS = {
     "widened": Way((64, 1, 5), MANY, fp8=True),
     "plain FP8, few rows": Way((64, 1, 5), FEW, fp8="plain"),
     "plain FP8": Way((64, 1, 5), MANY, fp8="plain"),
+    "584 bytes, few rows": Way((64, 1, 5), FEW, fp8=584),
+    "584 bytes": Way((64, 1, 5), MANY, fp8=584),
+    "528 bytes, few rows": Way((64, 1, 5), FEW, fp8=528),
+    "528 bytes": Way((64, 1, 5), MANY, fp8=528),
 }
 every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 def inputs(setup, way, lengths, keys=None):
-    pages = paged(setup, lengths, way.page_sizes[0], fp8=way.fp8, keys=keys)
-    return setup.randn(len(lengths), *way.shapes[0], 576), pages
+    pages = paged(for_form(setup, way.fp8), lengths, way.page_sizes[0], fp8=way.fp8, keys=keys)
+    return setup.randn(len(lengths), *way.shapes[0], way.dim), pages
 
 
-@pytest.mark.parametrize("name", [name for name, way in WAYS.items() if not way.fp8])
+@pytest.mark.parametrize("name", [name for name, way in WAYS.items() if way.fp8 in (False, "plain")])
 def test_a_key_that_is_all_value(name):
     setup, way = HOPPER._replace(dim=512), WAYS[name]
-    check_decode(setup, setup.randn(3, *way.shapes[0], 512), paged(setup, [700, 9, 64], way.page_sizes[0]))
+    check_decode(setup, setup.randn(3, *way.shapes[0], 512), paged(setup, [700, 9, 64], way.page_sizes[0], fp8=way.fp8))
 
 
 @every_way
@@ -65,7 +75,7 @@ def test_a_key_that_is_all_value(name):
 @settings(max_examples=25)
 @given(data=st.data())
 def test_any_lengths_and_rule(way, has_tree, data):
-    setup = HOPPER_FP16 if has_tree else HOPPER
+    setup = for_form(HOPPER_FP16 if has_tree else HOPPER, way.fp8)
     lengths = data.draw(st.lists(st.one_of(st.integers(0, 70), st.integers(0, 2500)), min_size=1, max_size=5))
     tokens, heads = data.draw(st.sampled_from(way.shapes))
     torch.manual_seed(sum(lengths))
@@ -74,7 +84,7 @@ def test_any_lengths_and_rule(way, has_tree, data):
         options |= {"draft_mask": setup.randn(len(lengths), tokens, tokens) < 0, "sinks": setup.randn(heads)}
     pages = paged(setup, lengths, data.draw(st.sampled_from(way.page_sizes)), fp8=way.fp8)
     scale = data.draw(st.sampled_from([SCALE, SCALE, 0.3, -SCALE]))
-    check_decode(setup, setup.randn(len(lengths), tokens, heads, 576), pages, scale, **options)
+    check_decode(setup, setup.randn(len(lengths), tokens, heads, way.dim), pages, scale, **options)
 
 
 @every_way
@@ -89,7 +99,7 @@ def test_every_length_to_three_tiles_and_the_same_bits_again(way):
 @pytest.mark.parametrize("growth", [0.01, 0.085, 1, -0.1])
 def test_scores_that_keep_growing(way, growth):
     """By less than the softmax's headroom in a tile, by about as much, and by far more. No sequence is split."""
-    keys = HOPPER.randn(132, 640, 576)
+    keys = HOPPER.randn(132, 640, way.dim)
     # Beside a plain FP8 cache, q holds most of the growth.
     share = 64 if way.fp8 == "plain" else 1
     keys[..., -1] = torch.arange(640, device="cuda") * growth / share
@@ -113,7 +123,7 @@ def test_wild_pages_are_skipped(way):
 
 @every_way
 def test_ranks_see_by_global_position(way):
-    lengths, keys = torch.tensor([2, 131, 900], device="cuda").int(), HOPPER.randn(3, 900, 576)
+    lengths, keys = torch.tensor([2, 131, 900], device="cuda").int(), HOPPER.randn(3, 900, way.dim)
     q, whole = inputs(HOPPER, way, lengths.tolist(), keys)
     parts = []
     for rank in range(3):
@@ -157,5 +167,5 @@ def test_hopper_is_the_default():
 def test_the_largest_score_is_exact_though_the_base_lags(setup, tokens):
     q, cache = setup.randn(1, tokens, 70, 576), setup.randn(1, 1000, 1, 576)
     indices = torch.arange(1000, device="cuda").int().expand(1, tokens, -1)
-    top = attend_sparsely(q, cache, indices, SCALE, 512, None, backend=setup.backend).row_max
+    top = attend_sparsely(q, cache, Selected(indices), SCALE, 512, None, backend=setup.backend).row_max
     torch.testing.assert_close(top, (q.double() @ cache[0, :, 0].double().T * SCALE).amax(3).mT.float())

@@ -115,6 +115,9 @@ def traceable(inputs, mask):
     for page_size in (64, 16):
         yield from sw.mla_decode(rows, cache[:, :page_size], table, lengths, scale=1.0, backend="hopper")
     yield from sw.mla_sparse(rows, cache, table.view(2, 3, 1), scale=1.0, backend="hopper")
+    v4, slots = cache.view(torch.uint8).flatten()[: 4 * 584].view(2, 2, 1, 584), table.view(2, 3, 1)
+    extra = {"extra_cache": v4, "extra_indices": slots, "extra_topk_length": lengths}
+    yield from sw.mla_sparse(rows[..., :512], v4, slots, scale=1.0, backend="hopper", **extra)
     pages, fp8 = q[:, :64], q.view(torch.float8_e4m3fn)[:, :64, :, :64]
     for caches, scales in (((pages, pages), {}), ((fp8, fp8), {"k_scale": sinks, "v_scale": 0.5})):
         sw.paged_append(*caches, q[0, :3], q[1, :3], table[0], **scales)

@@ -34,6 +34,12 @@ def from_e4m3(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_e8m0(codes: tl.tensor) -> tl.tensor:
+    """Each, an int32, is a float32's exponent. With the fraction's top bit, 0 becomes 2**-127 and 255 becomes NaN."""
+    return as_float(codes << 23 | tl.where((codes + 1) & 0xFE == 0, 1 << 22, 0))
+
+
+@triton.jit
 def unpack_e4m3(words: tl.tensor, BYTE: tl.constexpr, HAS_CVT: tl.constexpr) -> tl.tensor:
     """The first or second e4m3 of each 16-bit word, as float16. NVIDIA's GPUs have a `cvt` for it from sm_89."""
     if HAS_CVT:

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from spanwise._core.checks import MAX_TOKENS
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.sharding import Sharding
 
@@ -21,6 +22,25 @@ class Pages(NamedTuple):
     world_size: tl.tensor
     interleave: tl.tensor
 
+
+class TwoLists(NamedTuple):
+    """The lengths of sequences that are each one token's two lists of slots. The second list starts a tile.
+
+    Counts are by batch entry, and a list that has none is full. The first list's width is `Pages.table_width`.
+    """
+
+    first_counts: tl.tensor
+    has_first_counts: tl.tensor
+    second_counts: tl.tensor
+    has_second_counts: tl.tensor
+    second_width: tl.tensor
+    tokens: tl.tensor
+    """Of a batch entry."""
+
+
+_TILE = tl.constexpr(64)
+"""A multiple of the keys in any tile over `TwoLists`."""
+_FULL = tl.constexpr(MAX_TOKENS)
 
 PAGE_ARGUMENTS = ["pages", "page_size", "table_width", "rank", "world_size", "interleave"]
 
@@ -68,12 +88,45 @@ def look_up(pages: Pages, table_row: tl.tensor, keys: tl.tensor, count: tl.tenso
 
 
 @triton.jit
+def page_and_offset(
+    pages: Pages, entries: tl.tensor, keys: tl.tensor, SPARSE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For what `look_up` returned."""
+    if SPARSE:
+        # Unsigned division is the shorter.
+        slots = entries.to(tl.uint64 if entries.dtype == tl.int64 else tl.uint32)
+        page = (slots // pages.size.to(slots.dtype)).to(entries.dtype)
+        page, offset = tl.where(entries < 0, -1, page), (entries - page * pages.size).to(tl.uint32)
+    else:
+        page, offset = entries, keys.to(tl.uint32) % pages.size.to(tl.uint32)
+    return page, offset
+
+
+@triton.jit
 def locate_keys(
     cache: Strided, pages: Pages, entries: tl.tensor, keys: tl.tensor, SPARSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """`locate`, for what `look_up` returned."""
-    if SPARSE:
-        page, offset = tl.where(entries < 0, -1, entries // pages.size), entries % pages.size
-    else:
-        page, offset = entries, keys.to(tl.uint32) % pages.size.to(tl.uint32)
-    return locate(cache, pages, page, offset)
+    return locate(cache, pages, *page_and_offset(pages, entries, keys, SPARSE))
+
+
+@triton.jit
+def _list_count(counts: tl.tensor, has_counts: tl.tensor, entry: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(tl.load(counts + entry, has_counts != 0, _FULL), 0), width).to(tl.int32)
+
+
+@triton.jit
+def first_count(pages: Pages, lists: TwoLists, sequence: tl.tensor) -> tl.tensor:
+    return _list_count(lists.first_counts, lists.has_first_counts, sequence // lists.tokens, pages.table_width)
+
+
+@triton.jit
+def second_start(first_count: tl.tensor) -> tl.tensor:
+    return (first_count + (_TILE - 1)) & -_TILE
+
+
+@triton.jit
+def count_of_both(pages: Pages, lists: TwoLists, sequence: tl.tensor) -> tl.tensor:
+    """With the gap between them."""
+    second = _list_count(lists.second_counts, lists.has_second_counts, sequence // lists.tokens, lists.second_width)
+    return second_start(first_count(pages, lists, sequence)) + second

@@ -7,11 +7,17 @@ from typing import Any
 import torch
 
 import spanwise as sw
-from spanwise.mla._format import BYTES, DIM, LATENT
+from spanwise.mla._format import DIM, FORMS, LATENT
 from spanwise.platform._choice import Needs, choose
 
 _HOST = torch.device("cpu")
-MLA_CACHES = {"pages of 64": 64, "pages of 16": 16, "other pages": 1, "FP8": 64}
+MLA_CACHES = {
+    "pages of 64": (64, 0),
+    "pages of 16": (16, 0),
+    "other pages": (1, 0),
+    **{f"FP8 in {size} bytes": (64, size) for size in FORMS},
+}
+"""The page size, and the bytes of a token in a grouped cache."""
 
 
 def _options(q: torch.Tensor, chosen: tuple[str, ...]) -> dict[str, Any]:
@@ -52,15 +58,18 @@ def serve(dtype: torch.dtype, dim: int, v_dim: int, chosen: tuple[str, ...]) -> 
 
 
 def decode(dtype: torch.dtype, kind: str, heads: int, chosen: tuple[str, ...]) -> None:
-    backend, table = choose(Needs("mla", _HOST, dtype, DIM, LATENT)), torch.zeros(2, 1, dtype=torch.int32)
-    q = torch.zeros(2, 1, heads, DIM, dtype=dtype)
-    width = BYTES if kind == "FP8" and "fp8" not in chosen else DIM
-    cache = torch.zeros(2, MLA_CACHES[kind], 1, width, dtype=torch.uint8 if kind == "FP8" or "fp8" in chosen else dtype)
+    """With "fp8" the cache is a plain one, unless its kind is grouped."""
+    page_size, grouped = MLA_CACHES[kind]
+    dim, table = FORMS[grouped].dim if grouped else DIM, torch.zeros(2, 1, dtype=torch.int32)
+    backend, q = choose(Needs("mla", _HOST, dtype, dim, LATENT)), torch.zeros(2, 1, heads, dim, dtype=dtype)
+    cache = torch.zeros(2, page_size, 1, grouped or dim, dtype=torch.uint8 if grouped or "fp8" in chosen else dtype)
     options, boundaries = _options(q, chosen), torch.zeros(3, dtype=torch.int32) if "ragged" in chosen else None
-    for scale in _scales(chosen):
+    for scale in _scales(() if grouped else chosen):
         shared: dict[str, Any] = {"kv_scale": scale, "backend": backend}
         queries = q if boundaries is None else q[:, 0]
         sw.mla_decode(queries, cache, table, table[:, 0], scale=1.0, cu_seqlens_q=boundaries, **options, **shared)
-        sw.mla_sparse(q, cache, table[..., None], scale=1.0, sinks=options["sinks"], **shared)
+        # Counts take the same kernel as an extra cache does.
+        for counts in (None, table[:, 0]):
+            sw.mla_sparse(q, cache, table[..., None], scale=1.0, topk_length=counts, sinks=options["sinks"], **shared)
         for positions in (table, table.long()):
-            sw.mla_append(cache, torch.zeros(2, 1, 1, DIM, dtype=dtype), table, positions, **shared)
+            sw.mla_append(cache, torch.zeros(2, 1, 1, dim, dtype=dtype), table, positions, **shared)

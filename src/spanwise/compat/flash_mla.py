@@ -15,7 +15,8 @@ from spanwise.attention._merge import merge
 from spanwise.compat._flash_lse import empty_as_infinity
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, mla_decode
-from spanwise.mla._checks import BYTE_TYPES, check_cache
+from spanwise.mla._checks import BYTE_TYPES, are_alike, check_cache, check_extra_is_whole, check_selection
+from spanwise.mla._problem import Selected
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -66,10 +67,12 @@ def flash_mla_with_kvcache(
     _check_out(out, q, head_dim_v)
     if is_fp8_kvcache and k_cache.dtype not in BYTE_TYPES:
         raise TypeError(f"is_fp8_kvcache is set, but k_cache is {k_cache.dtype}; see spanwise.quantize_mla_cache")
-    if (extra_k_cache is None) != (extra_indices_in_kvcache is None):
-        raise ValueError("extra_k_cache and extra_indices_in_kvcache must be given together")
-    if extra_k_cache is None and extra_topk_length is not None:
-        raise ValueError("extra_topk_length needs extra_k_cache")
+    extra: dict[str, Any] = {
+        "extra_k_cache": extra_k_cache,
+        "extra_indices_in_kvcache": extra_indices_in_kvcache,
+        "extra_topk_length": extra_topk_length,
+    }
+    check_extra_is_whole(**extra)
     scale = max(q.shape[3], 1) ** -0.5 if softmax_scale is None else softmax_scale
 
     if indices is None:
@@ -79,21 +82,12 @@ def flash_mla_with_kvcache(
         result, lse = _dense(q, k_cache, block_table, cache_seqlens, attn_sink, out, options)
     elif causal:
         raise ValueError("causal must be False with indices, which alone say what is visible")
-    elif extra_k_cache is None:
-        source = _source(q, k_cache=k_cache, indices=indices, topk_length=topk_length)
-        result, lse, _ = attend_sparsely(q, *source, scale, head_dim_v, attn_sink, enable_batch_invariant)
     else:
-        extra = {"extra_indices_in_kvcache": extra_indices_in_kvcache, "extra_topk_length": extra_topk_length}
-        sources = (
-            _source(q, k_cache=k_cache, indices=indices, topk_length=topk_length),
-            _source(q, extra_k_cache=extra_k_cache, **extra),
-        )
-        parts = [
-            attend_sparsely(q, *source, scale, head_dim_v, None, enable_batch_invariant, out_dtype=torch.float32)
-            for source in sources
-        ]
-        result, lse = merge([part.out for part in parts], [part.lse for part in parts], sinks=attn_sink)
-        result = result.to(q.dtype)
+        check_selection(q, False, k_cache=k_cache, indices=indices, topk_length=topk_length)
+        if extra_k_cache is not None:
+            check_selection(q, False, **extra)
+        keys = Selected(indices, topk_length, *extra.values())
+        result, lse = _sparse(q, k_cache, keys, scale, head_dim_v, attn_sink, enable_batch_invariant)
     return result if result is out else delivered(result, out), empty_as_infinity(lse)
 
 
@@ -117,8 +111,10 @@ def flash_mla_sparse_fwd(
     check_layout("indices", indices, INTEGERS, tokens=q.shape[0], heads=1, topk=None)
     _check_sink(attn_sink, q)
     _check_out(out, q, d_v)
-    source = _source(q[:, None], kv=kv[:, None], indices=indices, topk_length=topk_length)
-    result, lse, row_max = attend_sparsely(q[:, None], *source, sm_scale, d_v, attn_sink)
+    check_selection(q[:, None], False, kv=kv[:, None], indices=indices, topk_length=topk_length)
+    result, lse, row_max = attend_sparsely(
+        q[:, None], kv[:, None], Selected(indices, topk_length), sm_scale, d_v, attn_sink
+    )
     return delivered(result[:, 0], out), row_max[..., 0], empty_as_infinity(lse[..., 0])
 
 
@@ -141,6 +137,18 @@ def _dense(
     return torch.cat([part for part, _ in parts], 2), torch.cat([lse for _, lse in parts], 1)
 
 
+def _sparse(
+    q: Tensor, cache: Tensor, keys: Selected, scale: float, v_dim: int, sinks: Tensor | None, is_invariant: bool
+) -> tuple[Tensor, Tensor]:
+    if keys.extra_cache is None or keys.extra_indices is None or are_alike(cache, keys.extra_cache):
+        return attend_sparsely(q, cache, keys, scale, v_dim, sinks, is_invariant)[:2]
+    # A kernel reads one form.
+    sources = (cache, Selected(*keys[:2])), (keys.extra_cache, Selected(keys.extra_indices, keys.extra_counts))
+    parts = [attend_sparsely(q, *each, scale, v_dim, None, is_invariant, out_dtype=torch.float32) for each in sources]
+    result, lse = merge([part.out for part in parts], [part.lse for part in parts], sinks=sinks)
+    return result.to(q.dtype), lse
+
+
 def _check_out(out: Tensor | None, q: Tensor, v_dim: int) -> None:
     if out is not None:
         check_tensors(q=q, out=out)
@@ -152,15 +160,3 @@ def _check_sink(sink: Tensor | None, q: Tensor) -> None:
     if sink is not None:
         check_tensors(q=q, attn_sink=sink)
         check_layout("attn_sink", sink, FLOATS, heads=q.shape[-2])
-
-
-def _source(q: Tensor, **named: Any) -> tuple[Tensor, Tensor]:
-    """Checks a cache, its indices and their counts, under the caller's names. Returns the cache and kept indices."""
-    (cache_name, cache), (indices_name, indices), (counts_name, counts) = named.items()
-    check_tensors(q=q, **{name: x for name, x in named.items() if x is not None})
-    check_cache(cache, "q", q, cache_name, takes_plain=False)
-    check_layout(indices_name, indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
-    if counts is not None:
-        check_layout(counts_name, counts, INTEGERS, batch=q.shape[0])
-        indices = torch.where(torch.arange(indices.shape[2], device=q.device) < counts[:, None, None], indices, -1)
-    return cache, indices

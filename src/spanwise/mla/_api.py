@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.group import compare_calls, ranks_of, request_digests
-from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks
+from spanwise._core.checks import check_dtype, check_layout, check_scale, check_sinks, count
 from spanwise._core.dtypes import FLOATS, autocast_for_cache, wide_dtype
 from spanwise._kernels.cache_calls import by_kind, delivered, given
 from spanwise._kernels.page_checks import (
@@ -25,8 +25,8 @@ from spanwise._runtime.tracing import Traced
 from spanwise.collectives import attend_across
 from spanwise.mla import _checks, _ops
 from spanwise.mla._checks import BYTE_TYPES
-from spanwise.mla._format import BYTES, DIM, LATENT
-from spanwise.mla._problem import Result
+from spanwise.mla._format import FORMS, LATENT
+from spanwise.mla._problem import Result, Selected
 from spanwise.platform._choice import BackendName, check_backend
 
 
@@ -114,7 +114,8 @@ def _decode(
     out_dtype = check_out(out, out_dtype, q, v_dim)
     keys = (cache, block_table, lengths, draft_mask, bool(causal), tuple(sharding))
     options = (float(scale), bool(batch_invariant), v_dim)
-    rest: tuple[Any, ...] = (backend, cu_seqlens_q, kv_scale, _checks.check_kv_scale(kv_scale, kv_number, cache))
+    kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache, q.shape[-1])
+    rest: tuple[Any, ...] = (backend, cu_seqlens_q, kv_scale, kv_factor)
     if ranks.size == 1:
         if not is_unobserved(q, cache, block_table, lengths, sinks, *optional.values()):
             return _ops.decode_op(q, *keys, sinks, *options, out_dtype, *rest)[:2]
@@ -138,6 +139,10 @@ def mla_sparse(
     *,
     scale: float,
     v_dim: int = LATENT,
+    topk_length: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
     sinks: Tensor | None = None,
     kv_scale: float | Tensor | None = None,
     batch_invariant: bool = False,
@@ -148,15 +153,19 @@ def mla_sparse(
     Args:
         indices: int [batch, tokens, topk], each `page * page_size + offset`. One that is negative or past the cache is
             skipped, and one that repeats counts again.
+        topk_length: int [batch]. Only that many of a token's first indices count, and the rest take no time.
+        extra_cache: a second cache of the same form, with any page size. One softmax covers the keys of both.
+        extra_indices, extra_topk_length: as `indices` and `topk_length`, for `extra_cache`.
     """
-    out, lse, _ = attend_sparsely(q, cache, indices, scale, v_dim, sinks, batch_invariant, backend, kv_scale=kv_scale)
+    keys = Selected(indices, topk_length, extra_cache, extra_indices, extra_topk_length)
+    out, lse, _ = attend_sparsely(q, cache, keys, scale, v_dim, sinks, batch_invariant, backend, kv_scale=kv_scale)
     return out, lse
 
 
 def attend_sparsely(
     q: Tensor,
     cache: Tensor,
-    indices: Tensor,
+    keys: Selected,
     scale: float,
     v_dim: int,
     sinks: Tensor | None,
@@ -166,7 +175,7 @@ def attend_sparsely(
     kv_scale: float | Tensor | None = None,
 ) -> Result:
     kv_scale, kv_number = by_kind(kv_scale)
-    tensors = (q, _as_bytes(cache), indices, sinks, kv_scale)
+    tensors = (q, _as_bytes(cache), *keys._replace(extra_cache=_as_bytes(keys.extra_cache)), sinks, kv_scale)
     options: tuple[Any, ...] = (scale, v_dim, kv_number, batch_invariant, backend, out_dtype)
     return Result(*(_traced_sparse if is_plain(*tensors) else _sparse)(*tensors, *options))
 
@@ -175,6 +184,10 @@ def _sparse(
     q: Tensor,
     cache: Tensor,
     indices: Tensor,
+    topk_length: Tensor | None,
+    extra_cache: Tensor | None,
+    extra_indices: Tensor | None,
+    extra_topk_length: Tensor | None,
     sinks: Tensor | None,
     kv_scale: Tensor | None,
     scale: float,
@@ -184,11 +197,22 @@ def _sparse(
     backend: BackendName | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    q = _prepare(q, cache, sinks, scale, v_dim, backend, indices=indices, **given(kv_scale=kv_scale))
-    check_layout("indices", indices, INTEGERS, batch=q.shape[0], tokens=q.shape[1], topk=None)
-    options = (float(scale), bool(batch_invariant), v_dim, out_dtype or q.dtype, backend)
-    sparse = _ops.sparse if is_unobserved(q, cache, indices, sinks, kv_scale) else _ops.sparse_op
-    return sparse(q, cache, indices, sinks, *options, kv_scale, _checks.check_kv_scale(kv_scale, kv_number, cache))
+    q = _prepare(q, cache, sinks, scale, v_dim, backend, **given(kv_scale=kv_scale))
+    _checks.check_selection(q, True, cache=cache, indices=indices, topk_length=topk_length)
+    extra = {"extra_cache": extra_cache, "extra_indices": extra_indices, "extra_topk_length": extra_topk_length}
+    _checks.check_extra_is_whole(**extra)
+    if extra_cache is not None:
+        _checks.check_selection(q, True, **extra)
+        if not _checks.are_alike(cache, extra_cache):
+            raise ValueError(
+                f"extra_cache has tokens of {extra_cache.shape[3]} {extra_cache.dtype}, and must have the form of "
+                f"cache, {cache.shape[3]} {cache.dtype}; or attend to each by itself, and use spanwise.merge"
+            )
+    kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache, q.shape[3])
+    options = (float(scale), bool(batch_invariant), v_dim, out_dtype or q.dtype, backend, kv_scale, kv_factor)
+    rest = (topk_length, extra_cache, extra_indices, extra_topk_length)
+    sparse = _ops.sparse if is_unobserved(q, cache, indices, sinks, kv_scale, *rest) else _ops.sparse_op
+    return sparse(q, cache, indices, sinks, *options, *rest)
 
 
 _traced_sparse = Traced(_sparse)
@@ -225,29 +249,44 @@ def mla_append(
     ranks = ranks_of(group)
     sharding = Sharding(ranks.rank, ranks.size, check_interleave(interleave))
     check_positions(positions, block_table, cache, sharding)
-    kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache)
+    kv_factor = _checks.check_kv_scale(kv_scale, kv_number, cache, kv.shape[3])
     _ops.append_op(cache, kv, block_table, positions, list(sharding), backend, kv_scale, kv_factor)
 
 
-def quantize_mla_cache(kv: Tensor) -> Tensor:
-    """[..., 576] to the grouped FP8 form, uint8 [..., 656]: 512 e4m3 values, 4 float32 scales, 64 bfloat16 values."""
-    _check_last_axis("kv", kv, FLOATS, DIM)
-    return _ops.quantize_op(kv)
+def quantize_mla_cache(kv: Tensor, *, token_bytes: int = 656) -> Tensor:
+    """Tokens to a grouped FP8 form, uint8 [..., token_bytes].
+
+    Args:
+        kv: [..., 576] for 656 bytes, and [..., 512] for 528. For 584 it is whole pages, [pages, page_size, 1, 512].
+        token_bytes: 656 as in DeepSeek V3.2, 584 as in V4, or 528 as in V4.1.
+    """
+    if count("token_bytes", token_bytes) not in FORMS:
+        raise ValueError(f"token_bytes is {token_bytes}, and must be 656, 584 or 528")
+    _check_tokens("kv", kv, FLOATS, {FORMS[token_bytes].dim: token_bytes}, f" for {token_bytes} token_bytes")
+    return _ops.quantize_op(kv, token_bytes)
 
 
 def dequantize_mla_cache(raw: Tensor, *, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    """The grouped FP8 form, [..., 656], to [..., 576]."""
-    _check_last_axis("raw", raw, BYTE_TYPES, BYTES)
+    """The way back from `quantize_mla_cache`. The last axis of `raw` tells its form."""
+    _check_tokens("raw", raw, BYTE_TYPES, {size: size for size in FORMS})
     if dtype not in FLOATS:
         raise TypeError(f"dtype is {dtype}, and must be bfloat16, float16, float32 or float64")
     return _ops.dequantize_op(raw.view(torch.uint8), dtype)
 
 
-def _check_last_axis(name: str, x: Any, dtypes: tuple[torch.dtype, ...], size: int) -> None:
+def _check_tokens(name: str, x: Any, dtypes: tuple[torch.dtype, ...], forms: dict[int, int], reason: str = "") -> None:
+    """`forms` has the bytes of a stored token, for each size that the last axis may have."""
     check_tensors(**{name: x})
     check_dtype(name, x, dtypes)
-    if x.ndim == 0 or x.shape[-1] != size:
-        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [..., {size}]")
+    if x.ndim == 0 or x.shape[-1] not in tuple(forms):
+        shapes = " or ".join(f"[..., {size}]" for size in forms)
+        raise ValueError(f"{name} has shape {list(x.shape)}, and must be {shapes}{reason}")
+    for size, stored in forms.items():
+        if x.shape[-1] == size and FORMS[stored].has_scales_apart and (x.ndim != 4 or x.shape[2] != 1):
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}, and must be [pages, page_size, 1, {size}]: "
+                f"with {stored} bytes a token, a page's scales follow its last token"
+            )
 
 
 def _as_bytes(cache: Any) -> Any:

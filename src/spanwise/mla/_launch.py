@@ -1,5 +1,10 @@
 """From a `Problem` to the grids and arguments of its split-KV kernels, for both GPU back ends."""
 
+from typing import Any
+
+from torch import Tensor
+
+from spanwise._kernels.blocks import Strided
 from spanwise._kernels.pages import PAGE_ARGUMENTS, page_arguments
 from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.softmax import LOG2E
@@ -7,15 +12,40 @@ from spanwise._kernels.split_kv.launch import SPLIT_ARGUMENTS, Launch, invariant
 from spanwise._kernels.split_kv.lists import FAR, Rule, Schedule, new_schedule
 from spanwise._kernels.split_kv.partials import Outputs, Rows
 from spanwise._kernels.split_kv.scheduler import Listing, fill_lists
+from spanwise.mla._format import token_stride
 from spanwise.mla._problem import Paged, Problem, Result
+from spanwise.mla._sources import EXTRA_ARGUMENTS
 
 
 def unspecialized(*others: str) -> dict[str, list[str]]:
     """The options that let a kernel take any arguments from `launches`, and `others`, with no new compilation."""
+    tables = ["table", "lengths", "extra_table", "counts", "extra_counts"]
     return {
-        "do_not_specialize": [*SPLIT_ARGUMENTS, "causal", "draft_size", *PAGE_ARGUMENTS, *others],
-        "do_not_specialize_on_alignment": ["table", "lengths", "draft_mask", "kv_scale"],
+        "do_not_specialize": [*SPLIT_ARGUMENTS, "causal", "draft_size", *PAGE_ARGUMENTS, *EXTRA_ARGUMENTS, *others],
+        "do_not_specialize_on_alignment": [*tables, "draft_mask", "kv_scale"],
     }
+
+
+def strided_cache(cache: Tensor) -> Strided:
+    return Strided(cache, cache.stride()[0], token_stride(cache), *cache.stride()[2:])
+
+
+def second_cache(problem: Problem) -> Tensor | None:
+    """Counts alone take the kernel for two sources, with a second that lists nothing."""
+    keys = problem.keys
+    if isinstance(keys, Paged) or (keys.counts is None and keys.extra_cache is None):
+        return None
+    return problem.cache if keys.extra_cache is None else keys.extra_cache
+
+
+def _extra_arguments(problem: Problem, table: Tensor) -> tuple[Any, ...]:
+    """From `extra_table` to `extra_width`. `table` stands for what is missing, so that one kernel serves all."""
+    keys, cache = problem.keys, second_cache(problem)
+    if isinstance(keys, Paged) or cache is None:
+        return (None, None, None, *[0] * len(EXTRA_ARGUMENTS))
+    tensors = (table if x is None else x.contiguous() for x in (keys.extra_indices, keys.counts, keys.extra_counts))
+    width = 0 if keys.extra_indices is None else keys.extra_indices.shape[2]
+    return (*tensors, int(keys.counts is not None), int(keys.extra_counts is not None), *cache.shape[:2], width)
 
 
 def row_count(problem: Problem) -> int | None:
@@ -54,7 +84,7 @@ def launches(problem: Problem, result: Result, block_rows: int, resident_ctas: i
             rows, lengths = block_tokens * heads, schedule.key_counts
         lengths, causal = lengths.contiguous(), keys.causal
     else:
-        table, lengths, drafts, sharding = keys, None, None, Sharding()
+        table, lengths, drafts, sharding = keys.indices, None, None, Sharding()
         sequences, rows, causal = problem.q.shape[0] * tokens, heads, False
 
     fixed_splits = None
@@ -70,9 +100,11 @@ def launches(problem: Problem, result: Result, block_rows: int, resident_ctas: i
         resident_ctas=resident_ctas,
         fixed_splits=fixed_splits,
     )
+    table = table.contiguous()
     arguments = (
-        *(table.contiguous(), lengths, drafts, schedule, *problem.cache_scale, *attend.arguments),
+        *(table, lengths, drafts, schedule, *problem.cache_scale, *attend.arguments),
         *(int(causal), 0 if drafts is None else drafts.shape[1], *page_arguments(problem.cache, table, sharding)),
+        *_extra_arguments(problem, table),
         problem.scale * LOG2E.value,
     )
     extents = None if schedule is None else schedule.extents

@@ -9,13 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from spanwise._kernels.cache_calls import given
 from spanwise._kernels.page_checks import check_reach, check_rows
 from spanwise._kernels.sharding import Sharding
 from spanwise._runtime.device import made_current
 from spanwise._runtime.warn import warn_once
 from spanwise.mla import _format, _hopper
-from spanwise.mla._checks import check_alignment, is_aligned
-from spanwise.mla._problem import Backend, CacheScale, Paged, Problem, Result
+from spanwise.mla._checks import check_alignment, check_pages_are_whole, is_aligned
+from spanwise.mla._problem import Backend, CacheScale, Paged, Problem, Result, Selected
 from spanwise.platform._choice import BackendName, Needs, choose, portable_refusal, refusal, register, serve, target_for
 
 register(
@@ -33,9 +34,10 @@ def _load(backend: BackendName) -> Backend:
     )
 
 
-def _needs(x: Tensor, cache: Tensor, v_dim: int) -> Needs:
-    features = ("FP8 cache",) * (cache.itemsize == 1 and x.shape[-1] != _format.DIM)
-    features += () if is_aligned(cache, 16) else ("unaligned cache",)
+def _needs(x: Tensor, v_dim: int, **caches: Tensor) -> Needs:
+    for name, cache in caches.items():
+        check_alignment(name, cache, x.shape[-1])
+    features = () if all(is_aligned(cache, 16) for cache in caches.values()) else ("unaligned cache",)
     return Needs("mla", x.device, x.dtype, int(x.shape[-1]), v_dim, features)
 
 
@@ -52,15 +54,15 @@ def _attend(
     q: Tensor,
     cache: Tensor,
     cache_scale: CacheScale,
-    keys: Paged | Tensor,
+    keys: Paged | Selected,
     sinks: Tensor | None,
     scale: float,
     batch_invariant: bool,
     result: Result,
     backend: str | None,
 ) -> None:
-    check_alignment(cache)
-    needs = _needs(q, cache, int(result.out.shape[-1]))
+    extra = given(extra_cache=keys.extra_cache) if isinstance(keys, Selected) else {}
+    needs = _needs(q, int(result.out.shape[-1]), cache=cache, **extra)
     target = target_for(choose(needs, backend), q.device)
     if (
         backend is None
@@ -69,7 +71,8 @@ def _attend(
     ):
         warn_once(
             "spanwise is using its far slower 'triton' back end for MLA, as the cache's tokens are not each in one "
-            "piece at a multiple of 16 bytes. Give the cache a tensor of its own, or name backend='triton'"
+            "piece at a multiple of 16 bytes. Give the cache a tensor of its own, with pages a multiple of 16 bytes "
+            "apart, or name backend='triton'"
         )
     if q.numel():
         sinks = None if sinks is None else sinks.float().contiguous()
@@ -144,10 +147,16 @@ def sparse(
     backend: str | None,
     kv_scale: Tensor | None = None,
     kv_factor: float = 1.0,
+    topk_length: Tensor | None = None,
+    extra_cache: Tensor | None = None,
+    extra_indices: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    check_reach("indices", indices, 1)
+    for name, table in given(indices=indices, extra_indices=extra_indices).items():
+        check_reach(name, table, 1)
+    keys = Selected(indices, topk_length, extra_cache, extra_indices, extra_topk_length)
     out, lse, row_max = result = _allocate(q, v_dim, out_dtype)
-    _attend(q, cache, CacheScale(kv_scale, kv_factor), indices, sinks, scale, batch_invariant, result, backend)
+    _attend(q, cache, CacheScale(kv_scale, kv_factor), keys, sinks, scale, batch_invariant, result, backend)
     return out, lse, row_max
 
 
@@ -198,9 +207,8 @@ def append_op(
     kv_scale: Tensor | None = None,
     kv_factor: float = 1.0,
 ) -> None:
-    check_alignment(cache)
     check_reach("block_table", block_table, cache.shape[1])
-    needs = _needs(kv, cache, _format.LATENT)
+    needs = _needs(kv, _format.LATENT, cache=cache)
     choose(needs, backend)
     if kv.numel():
         cache, scale = cache if cache.itemsize > 1 else cache.view(torch.uint8), CacheScale(kv_scale, kv_factor)
@@ -213,20 +221,26 @@ def append_op(
 
 
 @torch.library.custom_op("spanwise::mla_quantize", mutates_args=())
-def quantize_op(kv: Tensor) -> Tensor:
-    return _format.encode(kv)
+def quantize_op(kv: Tensor, token_bytes: int = 656) -> Tensor:
+    raw = _format.encode(kv, token_bytes)
+    if not _format.has_scales_apart(raw):
+        return raw
+    cache = _format.new_cache(kv, token_bytes)
+    _format.write(cache, (), raw)
+    return cache
 
 
 @quantize_op.register_fake
-def _(kv: Tensor) -> Tensor:
-    return kv.new_empty(*kv.shape[:-1], _format.BYTES, dtype=torch.uint8)
+def _(kv: Tensor, token_bytes: int = 656) -> Tensor:
+    return _format.new_cache(kv, token_bytes)
 
 
 @torch.library.custom_op("spanwise::mla_dequantize", mutates_args=())
 def dequantize_op(raw: Tensor, dtype: torch.dtype) -> Tensor:
-    return _format.decode(raw).to(dtype)
+    check_pages_are_whole("raw", raw)
+    return _format.decode(_format.read(raw, ())).to(dtype)
 
 
 @dequantize_op.register_fake
 def _(raw: Tensor, dtype: torch.dtype) -> Tensor:
-    return raw.new_empty(*raw.shape[:-1], _format.DIM, dtype=dtype)
+    return raw.new_empty(*raw.shape[:-1], _format.FORMS[int(raw.shape[-1])].dim, dtype=dtype)

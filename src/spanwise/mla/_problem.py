@@ -24,6 +24,18 @@ class Paged(NamedTuple):
     """Whether the sequences are neighbouring tokens, each with its own list of keys in pages of one."""
 
 
+class Selected(NamedTuple):
+    """Keys by token, from the cache and perhaps from an extra one of the same form."""
+
+    indices: Tensor
+    """[B, Sq, topk] of slots."""
+    counts: Tensor | None = None
+    """[B]: only that many of a token's first slots count. Any value may be out of range."""
+    extra_cache: Tensor | None = None
+    extra_indices: Tensor | None = None
+    extra_counts: Tensor | None = None
+
+
 class CacheScale(NamedTuple):
     """What the values of a plain FP8 cache are multiplied by: the tensor's one value, or if that is None the number."""
 
@@ -37,10 +49,9 @@ class Problem(NamedTuple):
     q: Tensor
     """[B, Sq, H, D], or with `cu_seqlens_q` [T, H, D]."""
     cache: Tensor
-    """[pages, page_size, 1, D] in q's dtype, or either FP8 form in uint8."""
+    """[pages, page_size, 1, D] in q's dtype, or any FP8 form in uint8."""
     cache_scale: CacheScale
-    keys: Paged | Tensor
-    """The tensor is [B, Sq, topk] of slots."""
+    keys: Paged | Selected
     scale: float
     sinks: Tensor | None
     """float32 [H], contiguous."""

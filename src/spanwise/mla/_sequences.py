@@ -12,7 +12,7 @@ import triton.language as tl
 from spanwise._kernels.pages import Pages, counting_locally
 from spanwise._kernels.split_kv.lists import SPLIT_BLOCKS, Block, read_block
 from spanwise._kernels.split_kv.partials import Rows, read_extent
-from spanwise._kernels.split_kv.ranges import Range, open_listed_range, open_range
+from spanwise._kernels.split_kv.ranges import Range, Split, next_split, open_listed_range, open_range
 
 
 class Place(NamedTuple):
@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 @triton.jit
-def counting(lists: tl.tuple, pages: Pages) -> Pages:
+def _counting(lists: tl.tuple, pages: Pages) -> Pages:
     """For the key counts, which in a list are local already."""
     return counting_locally(pages, True) if len(lists) else pages
 
@@ -34,6 +34,7 @@ def open_sequences(
     lists: tl.tuple,
     pages: Pages,
     lengths: tl.tensor,
+    extra: tl.tuple,
     sequences: tl.tensor,
     cta: tl.tensor,
     ctas: tl.tensor,
@@ -41,13 +42,23 @@ def open_sequences(
     offsets: tl.tensor,
     KEYS: tl.constexpr,
 ) -> Range:
-    """`open_range`. With a list, `sequences` is its capacity."""
+    """`open_range`. With a list, `sequences` is its capacity. `extra` is as in `_sources.py`."""
     if len(lists):
-        size, local = tl.load(lists[0].sizes + SPLIT_BLOCKS), counting(lists, pages)
+        size, local = tl.load(lists[0].sizes + SPLIT_BLOCKS), _counting(lists, pages)
         kv_range = open_listed_range(local, lengths, size, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    elif len(extra):
+        kv_range = open_range(pages, extra[0].lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     else:
         kv_range = open_range(pages, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     return kv_range
+
+
+@triton.jit
+def next_of(
+    lists: tl.tuple, pages: Pages, lengths: tl.tensor, extra: tl.tuple, kv_range: Range, KEYS: tl.constexpr
+) -> tuple[Split, Range]:
+    """`next_split`."""
+    return next_split(_counting(lists, pages), extra[0].lengths if len(extra) else lengths, kv_range, KEYS)
 
 
 @triton.jit

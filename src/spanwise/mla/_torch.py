@@ -11,12 +11,12 @@ from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.torch_fp8 import E4M3, quantize
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
 from spanwise.mla import _format
-from spanwise.mla._problem import CacheScale, Paged, Problem, Result
+from spanwise.mla._problem import CacheScale, Paged, Problem, Result, Selected
 
 _QUERIES, _KEYS = 32, 2048
 
-Block = tuple[Tensor, Tensor | None]
-"""Some keys' slots, and whether each query token sees each of them, or None if all do."""
+Block = tuple[Tensor, Tensor, Tensor | None]
+"""A cache, some keys' slots in it, and whether each query token sees each of them, or None if all do."""
 
 
 def _paged_blocks(paged: Paged, entry: int, tokens: int, rows: slice, cache: Tensor) -> Iterator[Block]:
@@ -34,29 +34,32 @@ def _paged_blocks(paged: Paged, entry: int, tokens: int, rows: slice, cache: Ten
             visible = paged.draft_mask[entry % len(paged.draft_mask), rows][:, among_new.clamp(min=0)] | (among_new < 0)
         elif paged.causal and tokens > 1:
             visible = among_new <= torch.arange(rows.start, rows.stop, device=cache.device)[:, None]
-        yield page * page_size + local % page_size, visible
+        yield cache, page * page_size + local % page_size, visible
 
 
-def _sparse_blocks(indices: Tensor, cache: Tensor) -> Iterator[Block]:
-    for slots in indices.long().split(_KEYS):
-        yield slots[(slots >= 0) & (slots < cache.shape[0] * cache.shape[1])], None
+def _sparse_blocks(keys: Selected, entry: int, token: int, main: Tensor) -> Iterator[Block]:
+    for cache, indices, counts in ((main, keys.indices, keys.counts), keys[2:]):
+        if cache is not None and indices is not None:
+            count = None if counts is None else max(int(counts[entry]), 0)
+            for slots in indices[entry, token, :count].long().split(_KEYS):
+                yield cache, slots[(slots >= 0) & (slots < cache.shape[0] * cache.shape[1])], None
 
 
 def _attend(problem: Problem, q: Tensor, blocks: Iterable[Block], result: Result) -> None:
     """An online softmax for q, [tokens, H, D]. `result` holds views for those tokens."""
-    cache, v_dim = problem.cache, result.out.shape[2]
+    v_dim = result.out.shape[2]
     q = q.to(wide_dtype(q.dtype), memory_format=torch.contiguous_format, copy=True)
     factor = (
         problem.cache_scale.number if problem.cache_scale.tensor is None else problem.cache_scale.tensor.to(q.dtype)
     )
     row_max = q.new_full((*q.shape[:2], 1), -torch.inf)
     row_sum, shift, acc = torch.zeros_like(row_max), torch.zeros_like(row_max), q.new_zeros(result.out.shape)
-    for slots, visible in blocks:
+    for cache, slots, visible in blocks:
         if not len(slots):
             continue
-        keys = cache[slots // cache.shape[1], slots % cache.shape[1], 0]
+        keys = _format.read(cache, (slots // cache.shape[1], slots % cache.shape[1]))[:, 0]
         if keys.dtype == torch.uint8:
-            keys = _format.decode(keys) if _format.is_grouped(keys) else keys.view(E4M3)
+            keys = _format.decode(keys) if _format.grouped_bytes(keys, q.shape[2]) else keys.view(E4M3)
         keys = keys.to(q.dtype)
         scores = (q @ keys.T).mul_(problem.scale * factor)
         if visible is not None:
@@ -100,7 +103,7 @@ def attend(problem: Problem, result: Result) -> None:
                 if isinstance(keys, Paged):
                     blocks = _paged_blocks(keys, entry, len(q), rows, cache)
                 else:
-                    blocks = _sparse_blocks(keys[entry, first], cache)
+                    blocks = _sparse_blocks(keys, entry, first, cache)
                 _attend(problem, q[rows], blocks, _part(own, rows))
 
 
@@ -117,5 +120,6 @@ def append(
     exists = (page >= 0) & (page < pages)
     kv = kv[exists]
     if cache.dtype == torch.uint8:
-        kv = _format.encode(kv) if _format.is_grouped(cache) else quantize(kv, *scale)
-    cache[page[exists], local[exists] % page_size] = kv
+        size = _format.grouped_bytes(cache, kv.shape[2])
+        kv = _format.encode(kv, size) if size else quantize(kv, *scale)
+    _format.write(cache, (page[exists], local[exists] % page_size), kv)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from spanwise._kernels.pages import Pages, local_count
+from spanwise._kernels.pages import Pages, count_of_both, local_count
 from spanwise._kernels.split_kv.partials import (
     FIRST_PARTIAL,
     INVARIANT_OFFSET,
@@ -62,8 +62,14 @@ class Split(NamedTuple):
 
 @triton.jit
 def _key_count(pages: Pages, lengths: tl.tensor, sequence: tl.tensor) -> tl.tensor:
-    """`lengths` is None for sparse attention, where every row of the indices is full."""
-    return pages.table_width if lengths is None else local_count(pages, tl.load(lengths + sequence))
+    """For sparse attention `lengths` is `TwoLists`, or None if there is one list and each of its rows is full."""
+    if lengths is None:
+        count = pages.table_width
+    elif isinstance(lengths, tl.tensor):
+        count = local_count(pages, tl.load(lengths + sequence))
+    else:
+        count = count_of_both(pages, lengths, sequence)
+    return count
 
 
 @triton.jit

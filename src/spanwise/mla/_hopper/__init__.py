@@ -10,8 +10,6 @@ def refusal(target: Target, needs: Needs) -> str | None:
         return reason
     if needs.dim not in (DIM, LATENT) or needs.v_dim != LATENT:
         return f"it takes dim {DIM} or {LATENT} with v_dim {LATENT}, not {needs.dim} with {needs.v_dim}"
-    if needs.dim != DIM and "FP8 cache" in needs.features:
-        return f"with an FP8 cache it takes dim {DIM}, not {needs.dim}"
     if "unaligned cache" in needs.features:
         return "it needs each token of the cache in one piece, at a multiple of 16 bytes"
     return None

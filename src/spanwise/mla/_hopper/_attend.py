@@ -6,7 +6,7 @@ scores and softmax, and hands the weights to the *value worker*. With at most 16
 
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.fp8 import factor_of
-from spanwise._kernels.pages import Pages
+from spanwise._kernels.pages import Pages, TwoLists
 from spanwise._kernels.pdl import pdl_wait
 from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
@@ -21,6 +21,7 @@ from spanwise.mla._hopper._shared import KEYS, ROWS, Job, Shared, allocate_share
 from spanwise.mla._hopper._value_worker import value_worker
 from spanwise.mla._launch import unspecialized
 from spanwise.mla._sequences import open_sequences
+from spanwise.mla._sources import Extra
 
 
 @gluon.jit
@@ -40,6 +41,7 @@ def _load(
     cache: gl.tensor,
     strides: gl.tuple,
     BOX: gl.constexpr,
+    GROUPED: gl.constexpr,
 ) -> None:
     if BOX > 0:
         load_tma(shared, job, lengths, table, q, cache)
@@ -49,20 +51,25 @@ def _load(
             _in_elements(cache, strides[3], strides[4], strides[4]),
         )
         if cache.dtype.element_ty == gl.uint8:
-            load_fp8(shared, job, lengths, table, queries, keys)
+            load_fp8(shared, job, lengths, table, queries, keys, GROUPED)
         else:
             load_gather(shared, job, lengths, table, queries, keys)
 
 
-@gluon.jit(**unspecialized("q_entry", "q_token", "q_head", "cache_page", "cache_token", "stride"))
+@gluon.jit(
+    **unspecialized("q_entry", "q_token", "q_head", "cache_page", "cache_token", "extra_page", "extra_token", "stride")
+)
 def attend_kernel(
     q: gl.tensor,
     cache: gl.tensor,
+    extra_cache: gl.tensor,
     q_entry: gl.int64,
     q_token: gl.int64,
     q_head: gl.int64,
     cache_page: gl.int64,
     cache_token: gl.int64,
+    extra_page: gl.int64,
+    extra_token: gl.int64,
     table: gl.tensor,
     lengths: gl.tensor,
     draft_mask: gl.tensor,
@@ -86,12 +93,20 @@ def attend_kernel(
     rank: gl.int32,
     world_size: gl.int32,
     interleave: gl.int32,
+    extra_table: gl.tensor,
+    counts: gl.tensor,
+    extra_counts: gl.tensor,
+    has_counts: gl.int32,
+    has_extra_counts: gl.int32,
+    extra_pages: gl.int32,
+    extra_page_size: gl.int32,
+    extra_width: gl.int32,
     scale: gl.float32,
     stride: gl.int32,
     BLOCK: gl.constexpr,
     BOX: gl.constexpr,
     IS_FP8: gl.constexpr,
-    IS_GROUPED: gl.constexpr,
+    GROUPED: gl.constexpr,
     HAS_ROPE: gl.constexpr,
     ARE_LISTS: gl.constexpr,
 ) -> None:
@@ -113,13 +128,18 @@ def attend_kernel(
     offsets = gl.arange(0, SCAN, gl.BlockedLayout([SCAN // 32], [32], [4], [0]))
     lists: gl.tuple = () if schedule is None else (schedule, draft_size)
     turns: gl.tuple = (stride, sequences) if ARE_LISTS else ()
+    extra: gl.tuple = ()
+    if extra_table is not None:
+        both = TwoLists(counts, has_counts, extra_counts, has_extra_counts, extra_width, tokens)
+        second = _in_elements(extra_cache, extra_page, extra_token, extra_token)
+        extra = (Extra(both, second, extra_table, extra_pages, extra_page_size),)
     if stride > 0 if ARE_LISTS else False:
         kv_range = range_in_turn(cta, sequences)
     else:
-        kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, offsets, KEYS)
-    cache_scale: gl.tuple = (factor_of(kv_scale, 0, 0, kv_factor),) if IS_FP8 and not IS_GROUPED else ()
+        kv_range = open_sequences(lists, paging, lengths, extra, sequences, cta, ctas, metadata_offset, offsets, KEYS)
+    cache_scale: gl.tuple = (factor_of(kv_scale, 0, 0, kv_factor),) if IS_FP8 and GROUPED == 0 else ()
     shape = Rows(tokens, heads, row_count)
-    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale, turns)
+    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale, turns, extra)
     scale = dequantized(job, scale)
     strides = (q_entry, q_token, q_head, cache_page, cache_token)
     out, lse, row_max = outputs.out, outputs.lse, outputs.row_max
@@ -135,7 +155,7 @@ def attend_kernel(
                     score_worker,
                     (shared, job, lengths, draft_mask, causal, scale, out, lse, row_max, outputs.sinks, partials, BOX),
                 ),
-                (_load, (shared, job, lengths, table, q, cache, strides, BOX)),
+                (_load, (shared, job, lengths, table, q, cache, strides, BOX, GROUPED)),
             ],
             [4, LOADER_WARPS],
             [208, 136] if IS_FP8 else [240, 32 if BOX > 0 else 40],
@@ -147,8 +167,8 @@ def attend_kernel(
                     attend_few_rows,
                     (shared, job, lengths, draft_mask, causal, scale, out, lse, row_max, outputs.sinks, partials, BOX),
                 ),
-                (_load, (shared, job, lengths, table, q, cache, strides, BOX)),
+                (_load, (shared, job, lengths, table, q, cache, strides, BOX, GROUPED)),
             ],
             [LOADER_WARPS],
-            [136],
+            [176 if IS_FP8 else 136],
         )

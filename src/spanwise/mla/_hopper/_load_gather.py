@@ -5,11 +5,11 @@ What does not exist is never read, and becomes zeros: masking its score would no
 
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
-from spanwise._kernels.pages import locate_keys, look_up
 from spanwise._kernels.split_kv.partials import locate_rows
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn, take_split
 from spanwise.mla._sequences import place_of, table_row_of
+from spanwise.mla._sources import locate_tile, look_up_tile, open_sources
 
 
 @gluon.jit
@@ -58,11 +58,12 @@ def load_gather(shared: Shared, job: Job, lengths: gl.tensor, table: gl.tensor, 
     while kv_range.left > 0:
         split, kv_range = take_split(job, lengths, kv_range)
         table_row = table_row_of(job.lists, table, job.pages, split.sequence)
-        entries = look_up(job.pages, table_row, keys + split.start, split.stop, SPARSE)
+        sources = open_sources(job.extra, cache, job.pages, table_row, split)
+        entries = look_up_tile(sources, split.start, keys, SPARSE)
         send_queries(shared, step, turn, job, q, split.sequence)
         for first in range(split.start, end_of(split), KEYS):
-            tokens, exists = locate_keys(cache, job.pages, entries, keys + first, SPARSE)
-            entries = look_up(job.pages, table_row, keys + (first + KEYS), split.stop, SPARSE)
+            tokens, _, exists = locate_tile(sources, first, keys, entries, SPARSE)
+            entries = look_up_tile(sources, first + KEYS, keys, SPARSE)
             slot = shared.low.reserve(step)
             _copy_low(shared.k, slot, tokens, exists)
             mark_present(shared, slot, keys, exists)

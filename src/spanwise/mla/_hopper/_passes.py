@@ -8,11 +8,11 @@ from spanwise._kernels.hopper.tma import readable
 from spanwise._kernels.split_kv.combine_hopper import COMBINE_REGISTERS, combine_kernel
 from spanwise._kernels.split_kv.launch import Launch
 from spanwise._runtime.launcher import Launcher
-from spanwise.mla._format import is_grouped
+from spanwise.mla._format import grouped_bytes, token_stride
 from spanwise.mla._hopper._attend import attend_kernel
 from spanwise.mla._hopper._load_tma import describe
 from spanwise.mla._hopper._shared import FEW_ROWS, LATENT, ROWS
-from spanwise.mla._launch import launches, row_count
+from spanwise.mla._launch import launches, row_count, second_cache
 from spanwise.mla._problem import Paged, Problem, Result
 from spanwise.mla._triton._passes import append
 
@@ -22,6 +22,8 @@ _attend, _combine = Launcher(attend_kernel), Launcher(combine_kernel)
 
 _LEAST_TURNS = 8
 """With fewer sequences to a CTA, splitting them evens out the work better."""
+_FEW_FP8_REGISTERS = 200
+"""That kernel has only two warpgroups, and with the usual count both would spill."""
 
 
 def _box_for(problem: Problem) -> int:
@@ -32,9 +34,10 @@ def _box_for(problem: Problem) -> int:
     return 64 if page_size % 64 == 0 else 16 if page_size % 16 == 0 else 0
 
 
-def _strides(x: Tensor, axes: int) -> list[int]:
-    unit = 16 // x.itemsize
-    return [stride // unit for stride in with_batch(x)[1 : 1 + axes]]
+def _strides(q: Tensor, *caches: Tensor) -> list[int]:
+    """In units of 16 bytes."""
+    strides = [stride // (16 // q.itemsize) for stride in with_batch(q)[1:4]]
+    return strides + [stride // (16 // x.itemsize) for x in caches for stride in (x.stride()[0], token_stride(x))]
 
 
 def _with_even_rows(q: Tensor) -> Tensor:
@@ -58,9 +61,12 @@ def attend(problem: Problem, result: Result) -> None:
     launch, combine = launches(problem, result, block, problem.target.sm_count)
     are_lists = isinstance(problem.keys, Paged) and problem.keys.are_lists
     stride = _stride_of_turns(q, launch, block) if are_lists else 0
-    arguments = (*sources, *_strides(q, 3), *_strides(cache, 2), *launch.arguments, stride, block, box)
-    form = (cache.itemsize == 1, is_grouped(cache), q.shape[-1] > LATENT.value, are_lists)
-    _attend(launch.grid, *arguments, *form, launch_pdl=True, maxnreg=LAUNCH_REGISTERS)
+    extra = second_cache(problem)
+    strides = _strides(q, cache, cache if extra is None else extra)
+    arguments = (*sources, extra, *strides, *launch.arguments, stride, block, box)
+    form = (cache.itemsize == 1, grouped_bytes(cache, q.shape[-1]), q.shape[-1] > LATENT.value, are_lists)
+    registers = _FEW_FP8_REGISTERS if cache.itemsize == 1 and block == FEW_ROWS.value else LAUNCH_REGISTERS
+    _attend(launch.grid, *arguments, *form, launch_pdl=True, maxnreg=registers)
     if combine:
         # With turns it has nothing to do, but a shorter call will need it.
         _combine(combine.grid, *combine.arguments, LATENT.value, launch_pdl=True, maxnreg=COMBINE_REGISTERS)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from spanwise._kernels.hopper.pipeline import Pipeline, open_pipeline
 from spanwise._kernels.pages import Pages
 from spanwise._kernels.split_kv.partials import Rows
-from spanwise._kernels.split_kv.ranges import Range, Split, next_split, range_in_turn
+from spanwise._kernels.split_kv.ranges import Range, Split, range_in_turn
 from spanwise._runtime.triton_private import fence_async_shared, gl, gluon
 from spanwise.mla import _format
-from spanwise.mla._sequences import counting
+from spanwise.mla._sequences import next_of
 
 ROWS, KEYS = gl.constexpr(64), gl.constexpr(64)
 FEW_ROWS = gl.constexpr(16)
@@ -34,6 +34,8 @@ class Job(NamedTuple):
     """That of a plain FP8 cache, or empty. Its tiles hold the values without it, and so exactly."""
     turns: gl.tuple
     """(stride, sequences) if the CTAs may take whole sequences in turn, or empty. With a stride of 0 they do not."""
+    extra: gl.tuple
+    """As in `_sources.py`."""
 
 
 class Tiles(NamedTuple):
@@ -108,7 +110,7 @@ def allocate_shared(BLOCK: gl.constexpr, DTYPE: gl.constexpr, IS_FP8: gl.constex
 
 @gluon.jit
 def take_split(job: Job, lengths: gl.tensor, kv_range: Range) -> tuple[Split, Range]:
-    split, rest = next_split(counting(job.lists, job.pages), lengths, kv_range, KEYS)
+    split, rest = next_of(job.lists, job.pages, lengths, job.extra, kv_range, KEYS)
     if len(job.turns):  # noqa: SIM102 (one is known when compiling)
         if job.turns[0] > 0:
             rest = range_in_turn(split.sequence + job.turns[0], job.turns[1])

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from spanwise._kernels.blocks import Strided, product
 from spanwise._kernels.fp8 import factor_of
-from spanwise._kernels.pages import Pages, global_position, local_count, locate_keys, look_up
+from spanwise._kernels.pages import Pages, TwoLists, global_position, local_count
 from spanwise._kernels.softmax import INF, Softmax, add_scores, add_values, start_softmax
 from spanwise._kernels.split_kv.lists import Schedule
 from spanwise._kernels.split_kv.partials import (
@@ -23,16 +23,17 @@ from spanwise._kernels.split_kv.partials import (
     row_index,
     store_acc,
 )
-from spanwise._kernels.split_kv.ranges import SCAN, Split, clear_metadata, next_split, partial_of, write_metadata
+from spanwise._kernels.split_kv.ranges import SCAN, Split, clear_metadata, partial_of, write_metadata
 from spanwise.mla._launch import unspecialized
-from spanwise.mla._sequences import block_of, counting, draft_rows, open_sequences, place_of, queries_of, table_row_of
+from spanwise.mla._sequences import block_of, draft_rows, next_of, open_sequences, place_of, queries_of, table_row_of
+from spanwise.mla._sources import Extra, locate_tile, look_up_tile, open_sources, source_of
 from spanwise.mla._triton._cache import load_halves
+from spanwise.mla._triton._fp8 import load_fp8
 
 
 class Visibility(NamedTuple):
     """Which of a sequence's keys its rows see."""
 
-    count: tl.tensor
     bounds: tl.tensor
     """[rows]: each sees the keys below its bound."""
     new: tl.tensor
@@ -61,16 +62,15 @@ def _visibility(
             drafts, applies = draft_rows(lists, draft_mask, block, queries)
             new, is_causal = tl.where(applies, block.queries, 0), is_causal & ~applies
         bounds = tl.where(is_causal, local_count(pages, first_new + queries + 1), bounds)
-    return Visibility(split.count, bounds, new, first_new, drafts)
+    return Visibility(bounds, new, first_new, drafts)
 
 
 @triton.jit
 def _attend_keys(
     softmax: Softmax,
     queries: tl.tuple,
-    cache: Strided,
+    sources: tl.tuple,
     pages: Pages,
-    table_row: tl.tensor,
     visibility: Visibility,
     start: tl.tensor,
     stop: tl.tensor,
@@ -79,21 +79,23 @@ def _attend_keys(
     DRAFT: tl.constexpr,
     KEYS: tl.constexpr,
     DIM: tl.constexpr,
-    IS_GROUPED: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> Softmax:
     q_main, q_rest = queries
     for first in range(start, stop, KEYS):
-        keys = tl.arange(0, KEYS) + first
+        keys, entries = tl.arange(0, KEYS) + first, look_up_tile(sources, first, tl.arange(0, KEYS), SPARSE)
         # An unused slot is never read: masking its score would not do, since 0 * NaN is NaN.
-        tokens, exists = locate_keys(
-            cache, pages, look_up(pages, table_row, keys, visibility.count, SPARSE), keys, SPARSE
-        )
-        main, rest = load_halves(tokens, exists, cache.dim_stride, q_main.shape[1], DIM, IS_GROUPED)
+        tokens = locate_tile(sources, first, tl.arange(0, KEYS), entries, SPARSE, GROUPED)
+        if GROUPED > 0:
+            main, rest = load_fp8(tokens, GROUPED)
+        else:
+            stride = source_of(sources, first).cache.dim_stride
+            main, rest = load_halves(tokens.data, tokens.exists, stride, q_main.shape[1], DIM)
         main = main.to(q_main.dtype)
         scores = product(q_main, tl.trans(main), None)
         if q_main.shape[1] < DIM:
             scores = product(q_rest, tl.trans(rest.to(q_rest.dtype)), scores)
-        visible = exists[None, :] & (keys[None, :] < visibility.bounds[:, None])
+        visible = tokens.exists[None, :] & (keys[None, :] < visibility.bounds[:, None])
         if DRAFT:
             among_new = (global_position(pages, keys) - visibility.first_new)[None, :]
             is_new = (among_new >= 0) & (among_new < visibility.new)
@@ -108,6 +110,7 @@ def _attend_keys(
 def attend_kernel(
     q: Strided,
     cache: Strided,
+    extra_cache: Strided,
     table: tl.tensor,
     lengths: tl.tensor,
     draft_mask: tl.tensor,
@@ -131,17 +134,26 @@ def attend_kernel(
     rank: tl.int32,
     world_size: tl.int32,
     interleave: tl.int32,
+    extra_table: tl.tensor,
+    counts: tl.tensor,
+    extra_counts: tl.tensor,
+    has_counts: tl.int32,
+    has_extra_counts: tl.int32,
+    extra_pages: tl.int32,
+    extra_page_size: tl.int32,
+    extra_width: tl.int32,
     scale: tl.float32,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     MAIN: tl.constexpr,
     DIM: tl.constexpr,
     V_DIM: tl.constexpr,
-    IS_GROUPED: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     """`table` is the block table, or with no `lengths` the indices. `scale` includes log2(e).
 
-    `schedule` is None unless the queries are ragged: see `_sequences.py`.
+    `schedule` is None unless the queries are ragged: see `_sequences.py`. `extra_table` is None unless there are two
+    sources, and GROUPED is as in `_sources.py`.
     """
     SPARSE: tl.constexpr = lengths is None
     paging, shape = Pages(pages, page_size, table_width, rank, world_size, interleave), Rows(tokens, heads, row_count)
@@ -149,19 +161,24 @@ def attend_kernel(
     cta, block = tl.program_id(0) // tl.cdiv(row_count, ROWS), tl.program_id(0) % tl.cdiv(row_count, ROWS)
     rows = block * ROWS + tl.arange(0, ROWS)
     lists: tl.tuple = () if schedule is None else (schedule, draft_size)
-    kv_range = open_sequences(lists, paging, lengths, sequences, cta, ctas, metadata_offset, tl.arange(0, SCAN), KEYS)
+    extra: tl.tuple = ()
+    if extra_table is not None:
+        both = TwoLists(counts, has_counts, extra_counts, has_extra_counts, extra_width, tokens)
+        extra = (Extra(both, extra_cache, extra_table, extra_pages, extra_page_size),)
+    offsets = tl.arange(0, SCAN)
+    kv_range = open_sequences(lists, paging, lengths, extra, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     clear_metadata(partials, cta, metadata_offset, block == 0)
     factor = factor_of(kv_scale, 0, 0, kv_factor)
     scale *= factor
 
     while kv_range.left > 0:
-        split, kv_range = next_split(counting(lists, paging), lengths, kv_range, KEYS)
+        split, kv_range = next_of(lists, paging, lengths, extra, kv_range, KEYS)
         write_metadata(partials, split, kv_range, cta, metadata_offset, block == 0)
         extent, sequence, origin = place_of(lists, shape, split.sequence)
         own = origin + rows
         exists = own < extent.count
         queries = load_halves(locate_rows(q, extent, sequence, own), exists, q.dim_stride, MAIN, DIM)
-        table_row = table_row_of(lists, table, paging, split.sequence)
+        sources = open_sources(extra, cache, paging, table_row_of(lists, table, paging, split.sequence), split)
         visibility = _visibility(lists, paging, lengths, draft_mask, causal, shape, split, rows)
 
         softmax, middle = start_softmax(ROWS, MAIN), split.stop
@@ -169,28 +186,14 @@ def attend_kernel(
             middle = local_count(paging, visibility.first_new) // KEYS * KEYS
             middle = tl.maximum(tl.minimum(middle, split.stop), split.start)
         softmax = _attend_keys(
-            softmax,
-            queries,
-            cache,
-            paging,
-            table_row,
-            visibility,
-            split.start,
-            middle,
-            scale,
-            SPARSE,
-            False,
-            KEYS,
-            DIM,
-            IS_GROUPED,
+            softmax, queries, sources, paging, visibility, split.start, middle, scale, SPARSE, False, KEYS, DIM, GROUPED
         )
         if draft_mask is not None:
             softmax = _attend_keys(
                 softmax,
                 queries,
-                cache,
+                sources,
                 paging,
-                table_row,
                 visibility,
                 middle,
                 split.stop,
@@ -199,7 +202,7 @@ def attend_kernel(
                 True,
                 KEYS,
                 DIM,
-                IS_GROUPED,
+                GROUPED,
             )
 
         stats, dims = Stats(softmax.row_max, softmax.row_max, softmax.row_sum), tl.arange(0, MAIN)[None, :]

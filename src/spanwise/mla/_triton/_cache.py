@@ -5,8 +5,9 @@ import triton.language as tl
 
 from spanwise._kernels.blocks import Strided
 from spanwise._kernels.fp8 import factor_of, from_e4m3, quantize
-from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, global_position, local_count, locate
-from spanwise.mla._triton._fp8 import ROPE, load_fp8, store_fp8
+from spanwise._kernels.pages import PAGE_ARGUMENTS, Pages, global_position, local_count
+from spanwise.mla._sources import locate_tokens
+from spanwise.mla._triton._fp8 import ROPE, store_fp8
 
 
 @triton.jit
@@ -20,26 +21,18 @@ def _channels(
 
 @triton.jit
 def load_halves(
-    tokens: tl.tensor,
-    exists: tl.tensor,
-    stride: tl.tensor,
-    MAIN: tl.constexpr,
-    DIM: tl.constexpr,
-    IS_GROUPED: tl.constexpr = False,
+    tokens: tl.tensor, exists: tl.tensor, stride: tl.tensor, MAIN: tl.constexpr, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The first MAIN channels and the 64 after them, since blocks are powers of two. What does not exist is 0.
 
     A plain FP8 cache's values come without their scale.
     """
-    if IS_GROUPED:
-        main, rest = load_fp8(tokens, exists)
-    else:
-        at, inside = _channels(tokens, exists, stride, 0, MAIN, DIM)
-        main = tl.load(at, inside, 0)
-        rest_at, rest_inside = _channels(tokens, exists, stride, MAIN, ROPE, DIM)
-        rest = tl.load(rest_at, rest_inside, 0)
-        if main.dtype == tl.uint8:
-            main, rest = from_e4m3(main), from_e4m3(rest)
+    at, inside = _channels(tokens, exists, stride, 0, MAIN, DIM)
+    main = tl.load(at, inside, 0)
+    rest_at, rest_inside = _channels(tokens, exists, stride, MAIN, ROPE, DIM)
+    rest = tl.load(rest_at, rest_inside, 0)
+    if main.dtype == tl.uint8:
+        main, rest = from_e4m3(main), from_e4m3(rest)
     return main, rest
 
 
@@ -65,7 +58,7 @@ def append_kernel(
     TOKENS: tl.constexpr,
     MAIN: tl.constexpr,
     DIM: tl.constexpr,
-    IS_GROUPED: tl.constexpr,
+    GROUPED: tl.constexpr,
 ) -> None:
     paging = Pages(pages, page_size, table_width, rank, world_size, interleave)
     index = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
@@ -74,11 +67,13 @@ def append_kernel(
     local = local_count(paging, position)
     is_here = (global_position(paging, local) == position) & (local // page_size < table_width)
     page = tl.load(block_table + entry * table_width + local // page_size, is_here, -1)
-    slots, exists = locate(cache, paging, page, local % page_size)
+    to = locate_tokens(cache, paging, page, local % page_size, GROUPED)
+    slots, exists = to.data, to.exists
     source = kv.data + (entry * kv.batch_stride + token * kv.token_stride)
     main, rest = load_halves(source, exists, kv.dim_stride, MAIN, DIM)
-    if IS_GROUPED:
-        store_fp8(slots, exists, main, rest)
+    if GROUPED > 0:
+        at, inside = _channels(source, exists, kv.dim_stride, DIM - ROPE, ROPE, DIM)
+        store_fp8(to, main, tl.load(at, inside, 0), GROUPED)
     else:
         if cache.data.dtype.element_ty == tl.uint8:
             scale = factor_of(kv_scale, 0, 0, kv_factor)

@@ -9,8 +9,8 @@ from spanwise._kernels.pages import page_arguments
 from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
-from spanwise.mla._format import is_grouped
-from spanwise.mla._launch import launches, row_count
+from spanwise.mla._format import grouped_bytes
+from spanwise.mla._launch import launches, row_count, second_cache, strided_cache
 from spanwise.mla._problem import CacheScale, Problem, Result
 from spanwise.mla._triton._attend import attend_kernel
 from spanwise.mla._triton._cache import append_kernel
@@ -53,10 +53,16 @@ def attend(problem: Problem, result: Result) -> None:
     dim, v_dim = int(problem.q.shape[-1]), result.out.shape[-1]
     blocks = _choose_blocks(problem.target, problem.q.itemsize, problem.cache.itemsize == 1, row_count(problem))
     launch, combine = launches(problem, result, blocks.rows, blocks.resident_ctas)
+    extra = second_cache(problem)
     _attend(
         launch.grid,
-        *(with_batch(problem.q), strided(problem.cache), *launch.arguments),
-        *(blocks.rows, blocks.keys, _main_channels(dim, v_dim), dim, v_dim, is_grouped(problem.cache)),
+        *(
+            with_batch(problem.q),
+            strided_cache(problem.cache),
+            None if extra is None else strided_cache(extra),
+            *launch.arguments,
+        ),
+        *(blocks.rows, blocks.keys, _main_channels(dim, v_dim), dim, v_dim, grouped_bytes(problem.cache, dim)),
         num_warps=blocks.warps,
         num_stages=blocks.stages,
     )
@@ -70,7 +76,7 @@ def append(
     batch, tokens, _, dim = kv.shape
     _append(
         (-(-batch * tokens // _APPENDED),),
-        *(strided(cache), strided(kv), block_table.contiguous(), positions.contiguous(), *scale, batch, tokens),
+        *(strided_cache(cache), strided(kv), block_table.contiguous(), positions.contiguous(), *scale, batch, tokens),
         *page_arguments(cache, block_table, sharding),
-        *(_APPENDED, _main_channels(dim, 1), dim, is_grouped(cache)),
+        *(_APPENDED, _main_channels(dim, 1), dim, grouped_bytes(cache, dim)),
     )
