@@ -15,6 +15,7 @@ from benchmarks import (
     collectives,
     decode,
     hadamard,
+    indexer,
     model,
     overlap,
     paged,
@@ -24,9 +25,11 @@ from benchmarks import (
     report,
     small_calls,
     sparse,
+    sparse_layer,
 )
 
 _MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, sparse, collectives, hadamard, model)
+_MODULES += (indexer, sparse_layer)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "placing-cpu"]
 

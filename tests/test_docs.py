@@ -21,6 +21,8 @@ PAGES = {
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_examples_run_as_pasted(page):
+    if page == "docs/transformers.md":
+        pytest.importorskip("transformers", minversion="5.27")
     exec("\n".join(PAGES[page]), {})
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -313,19 +314,21 @@ def test_weights_that_accelerate_offloads(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [GLM, V4])
-def test_a_compiled_model(kind):
-    two_layers = {GLM: {"indexer_types": ["full", "shared"], "mlp_layer_types": ["dense"] * 2}, V4: {}}[kind]
-    changes = {"num_hidden_layers": 2, "experts_implementation": "batched_mm"} | two_layers
-    eager, ours = pair_of(kind, indexer_loss="selected", **changes)
+def test_a_compiled_model_trains_its_indexer():
+    one_layer = {"num_hidden_layers": 1, "mlp_layer_types": ["dense"]}
+    _, ours = pair_of(V32, indexer_loss="selected", **one_layer)
     _, batch = packed(LENGTHS)
     expected = results(ours, batch)
     ours.compile(backend="aot_eager")
     assert_same(results(ours, batch), expected)
 
-    ours, x, keep = replace(copy.deepcopy(eager)), tokens(1, 9), torch.ones(1, 9, dtype=torch.long)
+
+@pytest.mark.slow
+def test_the_steps_of_a_static_cache_compile_whole():
+    eager, ours = pair_of(V4, num_hidden_layers=1, layer_types=[CSA], experts_implementation="batched_mm")
     ours.forward = torch.compile(ours.forward, backend="eager", fullgraph=True)
-    options = {"cache_implementation": "static", "max_new_tokens": 3, "min_new_tokens": 3}
+    x, keep = tokens(1, 11), torch.ones(1, 11, dtype=torch.long)
+    options = {"cache_implementation": "static", "max_new_tokens": 2, "min_new_tokens": 2}
     assert_same(generated(ours, x, keep, **options), generated(eager, x, keep, **options))
 
 
@@ -353,12 +356,24 @@ def test_calls_that_cannot_be_served_raise(kind):
         ours.train()(x)
 
 
+def test_heads_that_are_split_over_ranks_raise():
+    _, ours = pair_of(V32)
+    ours.model.layers[0].self_attn.q_b_proj.register_forward_hook(lambda module, args, out: out.chunk(2, 2)[0])
+    with pytest.raises(ValueError, match=r"gives 2 of the layer's 4 heads.*tensor parallelism"):
+        ours(tokens(1, 8))
+
+
 def test_models_and_options_that_cannot_be_served_raise():
     with pytest.raises(ValueError, match="knows the model types deepseek_v32, glm_moe_dsa, deepseek_v4, and not llama"):
         replace(twins("llama")[0])
     with pytest.raises(TypeError, match="model must be a model of Transformers, not str"):
         replace("zai-org/GLM-5")
     model = eager_model(V4, layer_types=[CSA] * 3)
+    with (
+        mock.patch.object(plugin._sparse._replace, "__version__", "5.17.0"),
+        pytest.raises(ImportError, match=r"needs Transformers 5\.27"),
+    ):
+        replace(model)
     with pytest.raises(ValueError, match="holds 2 models"):
         replace(nn.ModuleList([model, copy.deepcopy(model)]))
     with pytest.raises(ValueError, match="indexer_loss is True, and must be 'selected', 'dense' or None"):

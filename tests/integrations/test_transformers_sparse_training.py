@@ -23,6 +23,7 @@ from tests.integrations.sparse_models import (
     ties_to_the_lower_key,
 )
 from tests.integrations.tiny_models import (
+    VOCAB,
     assert_same,
     each_alone,
     generated,
@@ -39,6 +40,8 @@ pytestmark = needs_a_new_release
 each_stage = pytest.mark.parametrize("stage", ["selected", "dense"])
 replace, indexer_losses = plugin.replace_sparse_layers, plugin.indexer_losses
 LENGTHS = [17, 1, 23, 2, 9]
+ONE_STEP_OF_SGD = {"max_steps": 1, "optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0, "use_cpu": True}
+ONE_STEP_OF_SGD |= {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
 
 
 def reference(eager, batch):
@@ -181,22 +184,36 @@ def test_trainer_accumulates_the_gradient_of_the_whole_batch(kind, tmp_path):
     _, whole = pair_of(kind, indexer_loss="selected")
     model = copy.deepcopy(whole)
     steps = {name: -g for name, g in results(whole, batch)[2].items()}
-    arguments = transformers.TrainingArguments(
-        tmp_path,
-        per_device_train_batch_size=1,
-        gradient_accumulation_steps=4,
-        activation_checkpointing=True,
-        max_steps=1,
-        optim="sgd",
-        learning_rate=1.0,
-        max_grad_norm=0,
-        save_strategy="no",
-        report_to=[],
-        use_cpu=True,
-        disable_tqdm=True,
-    )
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "activation_checkpointing": True}
+    arguments = transformers.TrainingArguments(tmp_path, **options, **ONE_STEP_OF_SGD)
     rows = [{name: x[row] for name, x in batch.items()} for row in range(4)]
     transformers.Trainer(model, arguments, train_dataset=rows).train()
+    assert_same({name: model.get_parameter(name) - whole.get_parameter(name) for name in steps}, steps)
+
+
+@pytest.mark.slow
+def test_trl_trains_the_indexers_once_its_loss_adds_theirs(tmp_path, monkeypatch):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    documents, batch = packed([17, 23, 9])
+    _, whole = pair_of(GLM, indexer_loss="selected")
+    model = copy.deepcopy(whole)
+    logits = whole(**batch).logits[0, :-1]
+    loss = torch.nn.functional.cross_entropy(logits, batch["labels"][0, 1:]) + indexer_losses(whole).sum()
+    steps = {name: -g for name, g in gradients(whole, loss).items()}
+
+    class WithIndexers(trl.SFTTrainer):
+        def compute_loss(self, model, inputs, **keywords):
+            loss = super().compute_loss(model, inputs, **keywords)
+            return loss + indexer_losses(model).sum() / self.current_gradient_accumulation_steps
+
+    tokenizer = transformers.GPT2Tokenizer(
+        vocab={"<|endoftext|>": 0} | {f"t{i}": i for i in range(1, VOCAB)}, merges=[]
+    )
+    arguments = trl.SFTConfig(tmp_path, packing=True, max_length=64, bf16=False, **ONE_STEP_OF_SGD)
+    data = datasets.Dataset.from_dict({"input_ids": [x.tolist() for x in documents]})
+    WithIndexers(model, arguments, train_dataset=data, processing_class=tokenizer).train()
     assert_same({name: model.get_parameter(name) - whole.get_parameter(name) for name in steps}, steps)
 
 
@@ -268,6 +285,11 @@ def test_one_ranks_shard_is_the_whole_batch(device, case):
 def _on_ranks(rank):
     for case in SHARDED:
         _compare_shards(*case, dist.group.WORLD)
+
+    # DDP waits for every parameter's gradient, even if a row is too short for one entry.
+    model = torch.nn.parallel.DistributedDataParallel(pair_of(V4, indexer_loss="selected")[1])
+    for x in (tokens(1, 2 if rank else 19), tokens(1, 19)):
+        model(x, labels=x).loss.backward()
 
     # With the rest frozen, no layer's output would have a gradient of its own to make FSDP gather the weights.
     _, ours = pair_of(GLM, indexer_loss="dense")

@@ -6,9 +6,8 @@ from numbers import Real
 from types import MethodType
 from typing import Any, TypeVar, get_args
 
-import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, __version__
 
 from spanwise._runtime.versions import version_numbers
 from spanwise.integrations.transformers._sparse import _hooks
@@ -40,9 +39,9 @@ def replace_sparse_layers(
     if not (isinstance(indexer_loss_weight, Real) and 0 <= indexer_loss_weight < math.inf):
         raise ValueError(f"indexer_loss_weight is {indexer_loss_weight!r}, and must be a finite number, at least 0")
     base = _base_of(model)
-    if version_numbers(transformers.__version__) < (5, 27):
+    if version_numbers(__version__) < (5, 27):
         raise ImportError(
-            f"replace_sparse_layers needs Transformers 5.27 or newer, and {transformers.__version__} is installed; "
+            f"replace_sparse_layers needs Transformers 5.27 or newer, and {__version__} is installed; "
             "pip install 'transformers>=5.27'"
         )
     classes = importlib.import_module(f"{__package__}.{_FILES[base.config.model_type]}").REPLACEMENTS
