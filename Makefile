@@ -14,6 +14,11 @@ PYTEST = $(BIN)/python -m pytest -n auto --maxprocesses 16
 EMULATE = CUDA_VISIBLE_DEVICES= $(PYTEST) --emulate
 UNDER_OLDEST_TRANSFORMERS = .venv-vllm/bin/python -m pytest
 EMULATED_IN_TESTS = tests/attention/test_stages.py tests/emulator tests/paged/test_attention.py tests/mla/test_ragged.py
+EMULATED_IN_TESTS += $(addprefix tests/indexer/test_, \
+    selection.py::test_the_best_keys_are_found_exactly \
+    ranking.py::test_scores_are_ranked_exactly_and_ties_go_to_the_lower_key \
+    slots.py::test_each_new_token_selects_among_itself_and_what_came_before \
+    loss_edges.py::test_a_row_that_sees_no_key_gives_zero)
 EMULATED_MLA = $(addprefix tests/mla/test_,decode.py plain_fp8.py ragged.py)
 
 # Every operation and back end, in a few minutes.
@@ -30,7 +35,7 @@ test-slow: $(READY) $(VLLM)
 test-all: test test-slow
 
 emulate: $(READY)
-	$(EMULATE) tests/attention tests/paged $(EMULATED_MLA) tests/emulator
+	$(EMULATE) tests/attention tests/paged $(EMULATED_MLA) tests/indexer tests/emulator
 
 lint: $(READY)
 	$(BIN)/python -m ruff check .

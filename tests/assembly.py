@@ -44,7 +44,7 @@ def mixes_swizzles(ptx):
 
 def serialises(sass):
     """Short of registers, ptxas waits after every product, and says so only in its log."""
-    return sass.count("WARPGROUP.DEPBAR") >= sass.count("HGMMA") > 0
+    return sass.count("WARPGROUP.DEPBAR") >= len(re.findall("[HQ]GMMA", sass)) > 0
 
 
 def count_in_main_loops(sass, opcodes):
@@ -52,7 +52,7 @@ def count_in_main_loops(sass, opcodes):
     code = {int(address, 16): text for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)}
     exits, products, matches = (
         [address for address, text in code.items() if re.search(rf"\b({name})\b", text)]
-        for name in ("EXIT", "HG?MMA", opcodes)
+        for name in ("EXIT", "HMMA|[HQ]GMMA", opcodes)
     )
 
     def count(addresses, start, end):

@@ -52,8 +52,9 @@ def report(kernel):
         sass = disassemble(kernel.asm["cubin"])
         uses += ["serialised products"] * serialises(sass)
         spills, barriers = (count_in_main_loops(sass, opcodes) for opcodes in ("LDL|STL", r"BAR\.SYNC"))
-    # The staging buffers for dQ are outside Triton's count.
-    shared = kernel.metadata.shared + sum(map(int, re.findall(r"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", assembly)))
+    # The staging buffers for dQ, and the top-k's candidates, are outside Triton's count.
+    own = re.findall(r"\.shared \.align \d+ \.b(\d+) \w+\[(\d+)\]", assembly)
+    shared = kernel.metadata.shared + sum(int(bits) // 8 * int(count) for bits, count in own)
     print(json.dumps({"name": kernel.name, "shared": shared, "uses": uses, "spills": spills, "barriers": barriers}))
 
 
@@ -136,6 +137,27 @@ def launch_sparse(backend, dtype, dim, v_dim, variant, chosen):
     (out[0] if "options" in chosen else out).sum().backward()
 
 
+def launch_indexer(backend, dtype, dim, attention_dim, variant, chosen):
+    """The variant is "keys", "slots" or "loss". A number among the chosen is the indexer's heads."""
+    heads, mask = next((int(word) for word in chosen if word.isdigit()), 64), sw.masks.causal(256)
+    q, k, weights = (
+        torch.zeros(1, 256, heads, dim, dtype=dtype),
+        torch.zeros(1, 256, dim, dtype=dtype),
+        torch.ones(1, 256, heads),
+    )
+    table, k_scale = torch.zeros(1, 256, dtype=torch.int32), weights[..., 0] if dtype.itemsize == 1 else None
+    if variant == "keys":
+        sw.select_keys(q, k, weights, 2, mask, k_scale=k_scale, backend=backend)
+    elif variant == "slots":
+        cache = torch.zeros(2, 64, 1, dim + 4, dtype=torch.uint8)
+        sw.indexer_append(cache, k, table, table, k_scale=k_scale, backend=backend)
+        sw.select_slots(q, cache, weights, table, table[:, 0], 2, backend=backend)
+    else:
+        attended = (torch.zeros(1, 256, count, attention_dim, dtype=dtype) for count in (128, 1))
+        options = {"deterministic": "deterministic" in chosen, "backend": backend}
+        sw.indexer_loss(q.requires_grad_(), k, weights, *attended, table[..., None], mask, **options).sum().backward()
+
+
 def launch_collectives(target, dtype, rows, variant):
     from spanwise.collectives._fifo import _merge
     from spanwise.collectives._staging import _copiers, _gather, _scatter
@@ -171,6 +193,10 @@ def main(target, backend, dtype, dim, v_dim, variant):
     if backend.startswith("sparse "):
         return launch_sparse(
             backend.removeprefix("sparse "), getattr(torch, dtype), int(dim), int(v_dim), variant, chosen
+        )
+    if backend.startswith("indexer "):
+        return launch_indexer(
+            backend.removeprefix("indexer "), getattr(torch, dtype), int(dim), int(v_dim), variant, chosen
         )
     if backend.startswith("mla "):
         return launch_mla(target, backend.removeprefix("mla "), getattr(torch, dtype), int(dim), int(v_dim), variant)

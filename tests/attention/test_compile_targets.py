@@ -314,6 +314,58 @@ def test_hopper_sparse_kernels(compile_kernels, dtype, dim, variant):
         assert_no_new_spills(kernels[name], dim, variant)
 
 
+INDEXER_PRODUCTS = {
+    "keys": {"scores_kernel"},
+    "slots": {"scores_kernel"},
+    "loss": {"reduce_kernel", "gradients_kernel"},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "dtype", "dim", "attention_dim", "variant"),
+    [
+        *((target, "float8_e4m3fn", 128, 0, "keys") for target in TARGETS),
+        *((target, "bfloat16", 128, 0, "slots+32") for target in TARGETS),
+        *((target, "bfloat16", 128, 576, "loss") for target in TARGETS),
+        *((target, "float32", 128, 0, "keys") for target in ("sm_86", "gfx942")),
+        *((target, "float16", 256, 0, "keys") for target in ("sm_86", "gfx942")),
+        *((target, "float16", 256, 256, "loss+deterministic") for target in ("sm_86", "gfx942")),
+        *((target, "bfloat16", 128, 256, "loss+128") for target in ("sm_86", "sm_100")),
+        ("sm_86", "float32", 128, 576, "loss"),
+        ("sm_90", "float16", 40, 0, "keys+24"),
+        ("sm_90", "float16", 40, 72, "loss+24"),
+    ],
+)
+def test_indexer_kernels(compile_kernels, target, dtype, dim, attention_dim, variant):
+    kernels = compile_kernels(target, "indexer triton", dtype, dim, attention_dim, variant)
+    for name, kernel in kernels.items():
+        assert kernel["shared"] <= shared_bytes(target) and "mixed swizzles" not in kernel["uses"], name
+    for name in INDEXER_PRODUCTS[variant.split("+")[0]]:
+        assert {"mma", "mfma"} & set(kernels[name]["uses"]) or dtype == "float32", name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "attention_dim", "variant"),
+    [
+        ("float8_e4m3fn", 0, "keys"),
+        ("bfloat16", 0, "keys+32"),
+        ("float16", 0, "keys+24"),
+        ("float8_e4m3fn", 0, "slots"),
+        ("bfloat16", 576, "loss"),
+        ("float16", 512, "loss+32"),
+    ],
+)
+def test_hopper_indexer_kernels(compile_kernels, dtype, attention_dim, variant):
+    kernels = compile_kernels("sm_90", "indexer hopper", dtype, 128, attention_dim, variant)
+    for name, kernel in kernels.items():
+        assert kernel["shared"] <= shared_bytes("sm_90") and "mixed swizzles" not in kernel["uses"], name
+    kernel = kernels["reduce_kernel" if attention_dim else "scores_kernel"]
+    assert {"wgmma", "setmaxnreg"} <= set(kernel["uses"]) and "serialised products" not in kernel["uses"]
+    assert_no_new_spills(kernel, dtype, variant)
+
+
 @pytest.mark.slow_except("sm_90")
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 def test_exchange_kernel(compile_kernels, target):

@@ -206,7 +206,9 @@ def test_an_indexer_too_large_for_the_kernels_warns_once_with_the_reason(setup):
     [
         (searches.HOPPER._replace(dim=64), "dim 128, not 64"),
         (searches.HOPPER._replace(heads=129), "up to 128 heads"),
-        (searches.TRITON._replace(dim=257), "dim up to 256"),
+        (searches.TRITON._replace(dim=257), "and dim 256"),
+        (searches.TRITON._replace(heads=65, dim=129), "up to 32 KiB"),
+        (searches.TRITON._replace(dtype=torch.float32, heads=128, dim=128), "up to 32 KiB"),
         (searches.TRITON._replace(dtype=torch.float64), "not float64"),
         (losses.HOPPER._replace(kv_heads=2), "one latent, of 576 or 512"),
         (losses.TRITON._replace(index_heads=129), "up to 128 heads"),

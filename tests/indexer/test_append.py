@@ -11,6 +11,7 @@ from tests.indexer.searches import E4M3, HOPPER, TORCH, TRITON, scrambled, with_
 FLOATS = (
     *(TORCH._replace(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32, torch.float64)),
     *(TRITON._replace(dtype=dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)),
+    TORCH._replace(on="cuda"),
     HOPPER,
 )
 every_backend = over(TORCH, TRITON, HOPPER)

@@ -7,7 +7,8 @@ import spanwise as sw
 from tests.helpers import over
 from tests.indexer.searches import HOPPER, TORCH, TRITON, every_backend, every_indexer, quick_on_torch
 
-KEYS = 2500
+KEYS = 4500
+"""More than `hopper` has room for, so that it samples the row."""
 _EPS = torch.finfo(torch.float32).eps
 
 
@@ -54,10 +55,11 @@ def test_scores_are_ranked_exactly_and_ties_go_to_the_lower_key(setup, name):
 
 
 @over(*(each._replace(on="cuda") for each in (TRITON, HOPPER)))
-def test_long_rows_of_such_scores(setup):
-    search = setup.draw(2, 40 * KEYS, 2048, sw.masks.causal(2, 40 * KEYS, device="cuda"))
+@pytest.mark.parametrize(("length", "topk"), [(3000, 300), (100_000, 2048), (100_000, 4095), (100_000, 5000)])
+def test_short_and_long_rows_of_such_scores(setup, length, topk):
+    search = setup.draw(2, length, topk, sw.masks.causal(2, length, device="cuda"))
     for draw in SCORES.values():
-        search.with_scores(torch.cat([draw() for _ in range(40)])).check()
+        search.with_scores(torch.cat([draw() for _ in range(0, length, KEYS)])[:length]).check()
 
 
 @quick_on_torch

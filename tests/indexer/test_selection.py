@@ -10,6 +10,7 @@ from tests.indexer.searches import (
     E4M3,
     HOPPER,
     HOPPER_FP8,
+    KERNELS,
     ON_A_GPU,
     TORCH,
     TORCH_FP8,
@@ -36,7 +37,7 @@ def test_a_selection_worked_by_hand():
     assert got == [[0], [0, 3, 4], [0, 2, 3, 4], [0, 1, 2, 3, 4, -1]]
 
 
-@every_indexer
+@over(TORCH, TORCH_FP8, TORCH_FP8._replace(on="cuda"), *KERNELS)
 def test_the_best_keys_are_found_exactly(setup):
     setup.draw(setup.rows(), 300, 33, sw.masks.causal(setup.rows(), 300), batch=2).check()
 
@@ -109,7 +110,7 @@ def test_empty_tensors(setup, batch, q_len, k_len):
 @quick_on_torch
 @over(
     *(TORCH._replace(heads=heads, dim=dim) for heads, dim in ((1, 1), (24, 33), (129, 512))),
-    *(TRITON._replace(heads=heads, dim=dim) for heads, dim in ((1, 7), (4, 33), (128, 256))),
+    *(TRITON._replace(heads=heads, dim=dim) for heads, dim in ((1, 7), (4, 33), (128, 128), (64, 256))),
     TRITON_FP8._replace(heads=3, dim=20),
     *(HOPPER_FP8._replace(heads=heads) for heads in (1, 4, 24, 32, 128)),
     *(HOPPER._replace(heads=heads) for heads in (24, 64, 128)),

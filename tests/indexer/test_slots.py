@@ -9,6 +9,7 @@ from tests.indexer.caches import UNUSED, WILD, draw_paged, new_cache, paged, ran
 from tests.indexer.searches import (
     E4M3,
     HOPPER_FP8,
+    KERNELS,
     ON_A_GPU,
     TORCH,
     TORCH_FP8,
@@ -24,7 +25,7 @@ from tests.indexer.searches import (
 )
 
 
-@every_indexer
+@over(TORCH, TORCH_FP8, TORCH_FP8._replace(on="cuda"), *KERNELS)
 def test_each_new_token_selects_among_itself_and_what_came_before(setup):
     """The sequences are longer than topk, shorter, shorter than their new tokens, and empty."""
     draw_paged(setup, 3, [300, 20, 2, 0], 33).check()

@@ -174,6 +174,14 @@ def others(inputs, mask):
     for block in (1, 32):
         yield (out := sw.sparse_attention(leaf[:, :3], q, q, indices, block=block, backend="triton"))
         yield from torch.autograd.grad(out, leaf, q[:, :3])
+    trained = latents[..., :128], cache[:2, :, 0, :128], rows[..., 0]
+    pages, fp8 = table.new_zeros(2, 64, 1, 132, dtype=torch.uint8), rows[..., :128].to(torch.float8_e4m3fn)
+    for backend in ("triton", "hopper"):
+        sw.indexer_append(pages, rows[:, :, 0, :128], table, table, backend=backend)
+        yield sw.select_slots(fp8, pages, trained[2], table, table[:, 0], 2, backend=backend)
+        yield sw.select_keys(*trained, 2, backend=backend)
+        yield (out := sw.indexer_loss(*trained, rows, cache[:2], indices, backend=backend))
+        yield from torch.autograd.grad(out.sum(), latents)
 
 
 def main(folder):

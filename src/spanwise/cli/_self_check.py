@@ -104,7 +104,8 @@ def _indexer_loss(device: torch.device, dtype: torch.dtype, backend: Any) -> Pai
     inputs = [inputs[0].round(), inputs[1].round(), inputs[2] / 64]
     indices = _draw(torch.float32, (1, 20, 150))[0].topk(100).indices
     leaves = [x.detach().to(device).requires_grad_() for x in inputs]
-    losses = sw.indexer_loss(*leaves, q.to(device), k.to(device), indices.int().to(device), backend=backend)
+    (index_q, index_k, weights), selected = leaves, indices.int().to(device)
+    losses = sw.indexer_loss(index_q, index_k, weights, q.to(device), k.to(device), selected, backend=backend)
     got = (losses, *torch.autograd.grad(losses.sum(), leaves))
     leaves = [x.double().requires_grad_() for x in inputs]
     logits = torch.einsum("bihd,binhd->bihn", q.double(), k.double()[0, indices]) * 576**-0.5
