@@ -38,7 +38,7 @@ def _top_k(scores: Tensor, lengths: Tensor, topk: int) -> Tensor:
 
 
 def _check_same_keys(peer: str, found: Tensor, ours: Tensor) -> None:
-    found, ours = (x.flatten(0, -2)[::7].sort().values for x in (found, ours))
+    found, ours = (x.flatten(0, -2)[: found.shape[:-1].numel() : 7].sort().values for x in (found, ours))
     places = torch.searchsorted(ours, found).clamp(max=ours.shape[1] - 1)
     if (shared := float((ours.gather(1, places) == found).float().mean())) < _LEAST_SHARED:
         raise AssertionError(f"{peer} shares only {shared:.2%} of its keys with ours")
@@ -69,7 +69,7 @@ def _select(tokens: int, heads: int, is_fp8: bool, rounds: int, topk: int = 2048
             from deep_gemm import fp8_mqa_logits
 
             given = (q[0], (k[0], k_scale[0]), weights[0], torch.zeros_like(ends), ends)
-            calls["DeepGEMM + cuDNN"] = lambda: _top_k(_whole_rows(fp8_mqa_logits(*given)), ends, topk)
+            calls["DeepGEMM + cuDNN"] = lambda: _top_k(_whole_rows(fp8_mqa_logits(*given)), ends[:-1], topk)
     ours = calls[_BACKEND]()
     for name, call in calls.items():
         _check_same_keys(name, call(), ours)
@@ -82,8 +82,8 @@ def _select(tokens: int, heads: int, is_fp8: bool, rounds: int, topk: int = 2048
 
 
 def _whole_rows(scores: Tensor) -> Tensor:
-    """DeepGEMM pads its rows, and cuDNN would copy them. With their padding they are contiguous."""
-    return scores.as_strided((len(scores), scores.stride(0)), scores.stride())
+    """DeepGEMM pads all its rows but the last, and cuDNN would copy them. So it gets only the padded ones."""
+    return scores.as_strided((len(scores) - 1, scores.stride(0)), scores.stride())
 
 
 def _decode(batch: int, keys: int, tokens: int, rounds: int, heads: int = 64, topk: int = 2048) -> Row:
@@ -108,7 +108,7 @@ def _decode(batch: int, keys: int, tokens: int, rounds: int, heads: int = 64, to
         schedule = deep_gemm.get_paged_mqa_logits_metadata(counts, _PAGE, deep_gemm.get_num_sms())
         given = (q, cache, weights.flatten(0, 1), counts, table, schedule, keys)
         calls["DeepGEMM + cuDNN"] = peers = lambda: _top_k(
-            _whole_rows(deep_gemm.fp8_paged_mqa_logits(*given)), counts.flatten(), topk
+            deep_gemm.fp8_paged_mqa_logits(*given), counts.flatten(), topk
         )
         found = peers().view(batch, -1).long()
         _check_same_keys(
@@ -120,13 +120,19 @@ def _decode(batch: int, keys: int, tokens: int, rounds: int, heads: int = 64, to
     return {"ms": {}, "figures": figures | _against(times)}
 
 
+def _training_inputs(tokens: int, heads: int, index_heads: int, dim: int) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """(q, k, the indexer's three inputs)."""
+    q, k = (_normal(1, tokens, n, dim).requires_grad_() for n in (heads, 1))
+    weights = _normal(1, tokens, index_heads).float() * (index_heads * _DIM) ** -0.5
+    trained = [x.requires_grad_() for x in (_normal(1, tokens, index_heads, _DIM), _normal(1, tokens, _DIM), weights)]
+    return q, k, trained
+
+
 def _loss(
     tokens: int, heads: int, index_heads: int, rounds: int, dim: int = 576, topk: int = 2048, is_uniform: bool = False
 ) -> Row:
     """Both passes of each. The selections are those of the suite `sparse`."""
-    q, k = (_normal(1, tokens, n, dim).requires_grad_() for n in (heads, 1))
-    weights = _normal(1, tokens, index_heads).float() * (index_heads * _DIM) ** -0.5
-    trained = [x.requires_grad_() for x in (_normal(1, tokens, index_heads, _DIM), _normal(1, tokens, _DIM), weights)]
+    q, k, trained = _training_inputs(tokens, heads, index_heads, dim)
     last = torch.full((tokens,), tokens - 1, device=GPU) if is_uniform else torch.arange(tokens, device=GPU)
     indices = selection(last, tokens, topk, 0 if is_uniform else topk // 2)[None]
     attend = functools.partial(sw.sparse_attention, q, k, None, indices, backend=_BACKEND)
@@ -152,6 +158,22 @@ def _loss(
     return {"ms": {}, "figures": {"ms": times[_BACKEND], "Attention, ms": times["attention"]} | shares}
 
 
+def _dense_loss(tokens: int, heads: int, index_heads: int, rounds: int) -> Row:
+    """Both passes over all the earlier keys, as in an indexer's warm-up."""
+    q, k, trained = _training_inputs(tokens, heads, index_heads, 576)
+    mask, everything = sw.masks.causal(tokens, device=GPU), torch.zeros(1, tokens, 1, dtype=torch.int32, device=GPU)
+    with torch.no_grad():
+        lse = sw.sparse_attention(q, k, None, everything, mask, block=tokens, return_lse=True)[1]
+
+    def train() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(
+            sw.indexer_loss(*trained, q, k, None, mask, lse=lse, backend=_BACKEND).sum(), trained
+        )
+
+    ((ms,),) = race({_BACKEND: uncaptured(train)}, GPU, rounds, _TURN_MS).values()
+    return {"ms": {}, "figures": {"ms": ms, "Scratch, MiB": scratch_mib(train)}}
+
+
 SUITES: dict[str, dict[str, Case]] = {
     "select": {
         "32K, 64 heads, FP8": functools.partial(_select, 32_768, 64, True),
@@ -169,9 +191,11 @@ SUITES: dict[str, dict[str, Case]] = {
     },
     "indexer-loss": {
         "GLM-5, 8K": functools.partial(_loss, 8192, 64, 32),
+        "GLM-5, 8K, uniform": functools.partial(_loss, 8192, 64, 32, is_uniform=True),
         "GLM-5, 32K": functools.partial(_loss, 32_768, 64, 32),
         "GLM-5, 32K, uniform": functools.partial(_loss, 32_768, 64, 32, is_uniform=True),
         "V3.2, 32K": functools.partial(_loss, 32_768, 128, 64),
         "V4, 32K": functools.partial(_loss, 32_768, 64, 64, dim=512, topk=512),
+        "GLM-5, 8K, all keys": functools.partial(_dense_loss, 8192, 64, 32),
     },
 }

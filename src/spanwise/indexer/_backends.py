@@ -24,19 +24,18 @@ from spanwise.platform._choice import (
 )
 from spanwise.platform._target import Target
 
-_MOST_HEADS, _WIDEST, _HOPPER_DIM = 128, 256, 128
+_MOST_HEADS, _WIDEST, _MOST_BYTES, _HOPPER_DIM = 128, 256, 2**15, 128
 _HOPPER_LATENTS = (576, 512)
-_MANY_HEADS, _GQA = "many heads", "several KV heads"
+_LARGE, _GQA = "large indexer", "several KV heads"
 
 
-def _size_refusal(needs: Needs, dim: int) -> str | None:
-    if dim > _WIDEST or _MANY_HEADS in needs.features:
-        return f"it takes an indexer of up to {_MOST_HEADS} heads, of dim up to {_WIDEST}"
-    return None
+def _size_refusal(needs: Needs) -> str | None:
+    limits = f"{_MOST_HEADS} heads and dim {_WIDEST}, where a token's q, padded to powers of two, takes up to 32 KiB"
+    return f"it takes an indexer of up to {limits}" if _LARGE in needs.features else None
 
 
 def _triton_refusal(target: Target, needs: Needs) -> str | None:
-    return _size_refusal(needs, needs.dim) or portable_refusal(target, needs)
+    return _size_refusal(needs) or portable_refusal(target, needs)
 
 
 def _hopper_refusal(target: Target, needs: Needs) -> str | None:
@@ -44,7 +43,7 @@ def _hopper_refusal(target: Target, needs: Needs) -> str | None:
         return reason
     if needs.dim != _HOPPER_DIM:
         return f"it takes an indexer of dim {_HOPPER_DIM}, not {needs.dim}"
-    return _size_refusal(needs, needs.dim)
+    return _size_refusal(needs)
 
 
 def _hopper_loss_refusal(target: Target, needs: Needs) -> str | None:
@@ -69,7 +68,10 @@ register(
 
 def search_needs(q: torch.Tensor, dtype: torch.dtype) -> Needs:
     """`dtype` is that of the products."""
-    return Needs("indexer", q.device, dtype, int(q.shape[3]), 0, (_MANY_HEADS,) * (q.shape[2] > _MOST_HEADS))
+    heads, dim = int(q.shape[2]), int(q.shape[3])
+    size = max(dtype.itemsize, 2) << (heads - 1).bit_length() + (dim - 1).bit_length()
+    is_large = heads > _MOST_HEADS or dim > _WIDEST or size > _MOST_BYTES
+    return Needs("indexer", q.device, dtype, dim, 0, (_LARGE,) * is_large)
 
 
 def loss_needs(problem: Loss) -> Needs:
@@ -86,8 +88,8 @@ def load(backend: BackendName) -> Backend:
 
 
 def run(needs: Needs, requested: str | None, work: Callable[[Backend, Target | None], None]) -> None:
-    is_too_large = requested is None and choose(needs) == "torch" and _size_refusal(needs, needs.dim)
-    if is_too_large and needs.device.type != "cpu" and not refusal("triton", needs._replace(dim=1, features=())):
+    is_too_large = requested is None and choose(needs) == "torch" and _size_refusal(needs)
+    if is_too_large and needs.device.type != "cpu" and not refusal("triton", needs._replace(features=())):
         warn_once(f"spanwise is using its slower 'torch' back end for the indexer. Of 'triton': {is_too_large}")
     with made_current(needs.device):
         serve(needs, requested, lambda name: work(load(name), target_for(name, needs.device)))

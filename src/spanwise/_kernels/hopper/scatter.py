@@ -38,6 +38,11 @@ def scatter(at: gl.tensor, values: gl.tensor, is_due: gl.tensor) -> None:
 
 
 @gluon.jit
+def read_word(at: gl.tensor) -> gl.tensor:
+    return gl.inline_asm_elementwise("ld.shared.b32 $0, [$1];", "=r,r,~{memory}", [at], gl.int32, False, 1)
+
+
+@gluon.jit
 def read_fours(at: gl.tensor) -> gl.tensor:
     """Each thread's addresses are in aligned runs of four words."""
     ASM: gl.constexpr = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
@@ -48,13 +53,3 @@ def read_fours(at: gl.tensor) -> gl.tensor:
 def clear_fours(at: gl.tensor) -> None:
     ASM: gl.constexpr = "mov.b32 $0, 0; st.shared.v4.b32 [$4], {$0, $0, $0, $0};"
     gl.inline_asm_elementwise(ASM, "=&r,=r,=r,=r,r,r,r,r,~{memory}", [at], gl.int32, is_pure=False, pack=4)
-
-
-@gluon.jit
-def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    return a + b
-
-
-@gluon.jit
-def running_totals(x: gl.tensor) -> gl.tensor:
-    return gl.associative_scan(x, 0, _add)

@@ -167,10 +167,8 @@ _launch = Launcher(reduce_kernel)
 
 def _blocks(reduction: Reduction, heads: int, dim: int) -> tuple[int, int, int]:
     """(heads, slots, registers). They leave room for two CTAs on an SM, or with the indexer's small q for three."""
-    block = PART.value if reduction == "lse" else min(padded_dim(heads), 128)
-    if reduction == "score":
-        return block, 6, 80 if block <= 64 else 128
-    return block, 8 if block > 64 else 5, 128
+    block = PART.value if reduction == "lse" else min(padded_dim(heads), PART.value)
+    return (block, 6, 80) if reduction == "score" else (block, 5, 128)
 
 
 def reduce(

@@ -1,41 +1,60 @@
 """The scores of a chunk's columns, warp-specialised. A loader streams key tiles, and each worker has its own tokens.
 
-While one worker sums its products over the heads, the other's products run.
+While one worker sums its products over the heads, the others' products run. With a cache a CTA has only one worker,
+and several CTAs share an SM.
 """
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from spanwise._kernels.blocks import padded_dim
-from spanwise._kernels.hopper.pipeline import (
-    LAUNCH_REGISTERS,
-    LOADER_REGISTERS,
-    WORKER_REGISTERS,
-    Pipeline,
-    open_pipeline,
-)
+from spanwise._kernels.blocks import has_aligned_rows, padded_dim
+from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, Pipeline, open_pipeline
 from spanwise._kernels.hopper.tma import allocate_tiles, describe, load_tile, readable
 from spanwise._kernels.hopper.wgmma import PART, only_tile
-from spanwise._runtime.launcher import Launcher
+from spanwise._kernels.pdl import pdl_launch_dependents
+from spanwise._runtime.launcher import Launcher, Tiled
 from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
     gl,
     gluon,
     tensor_descriptor,
+    tma_load,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
+from spanwise.indexer._hopper._head_sums import add_lanes, add_own, places_of
 from spanwise.indexer._triton import _scores as portable
-from spanwise.indexer._triton._columns import Columns, pages_of, relu
-from spanwise.masks._plan_reader import TILE
+from spanwise.indexer._triton._columns import (
+    COLUMN_ARGUMENTS,
+    HIDDEN,
+    Columns,
+    clamped,
+    pages_of,
+    ranks_of,
+    relu,
+    size_of,
+)
 from spanwise.platform._target import Target
 
 DIM = gl.constexpr(128)
-_WORKERS, _WIDTH = 2, 256
-"""A worker's products have a column for each head of each of its tokens."""
-_CTAS_PER_SM = 4
+_WORKER_REGISTERS = gl.constexpr(112)
+
+
+class _Blocks(NamedTuple):
+    workers: int
+    width: int
+    """Of a worker's products: a column for each head of each of its tokens."""
+    slots: int
+    registers: int
+    """Of each thread, at the launch."""
+    ctas_per_sm: int
+    """The grid's, where the keys can be split that finely."""
+
+
+_FOR_KEYS, _FOR_ONE_TOKEN, _FOR_A_FEW = _Blocks(4, 128, 4, 96, 4), _Blocks(1, 64, 5, 64, 16), _Blocks(1, 128, 8, 128, 8)
 
 
 class _Job(NamedTuple):
@@ -44,206 +63,212 @@ class _Job(NamedTuple):
     rows: gl.tensor
     """From there to the end of its batch entry."""
     start: gl.tensor
-    stop: gl.tensor
-    """Places in the band's table."""
+    steps: gl.tensor
+    """Both count PART columns."""
     heads: gl.tensor
-    k_len: gl.tensor
     pitch: gl.tensor
+    q: gl.tensor
+    q_row: gl.tensor
+    q_head: gl.tensor
+    """In units of 16 bytes."""
+    weights: gl.tensor
+    counts: gl.tensor
+    ranks: gl.tensor
+
+
+class _Shared(NamedTuple):
+    pipeline: Pipeline
+    """Its metadata is whether the keys' page exists."""
+    keys: gl.shared_memory_descriptor
+    scales: gl.tuple
+    """One, or none."""
+    queries: gl.shared_memory_descriptor
+    """[workers, width, dim]."""
 
 
 @gluon.jit
 def _load(
-    pipeline: Pipeline,
-    ring: gl.shared_memory_descriptor,
+    shared: _Shared,
     job: _Job,
     k: tensor_descriptor,
+    k_scale: tensor_descriptor,
     entry: gl.tensor,
-    tiles: gl.tensor,
+    pages: gl.tensor,
+    page_size: gl.tensor,
 ) -> None:
-    tile = gl.load(tiles + job.start)
-    for turn in range(0, 2 * (job.stop - job.start), 2):
-        place = job.start + turn // 2 + 1
-        following = gl.load(tiles + place, place < job.stop, 0)
-        for half in gl.static_range(2):
-            first = tile * TILE + half * PART
-            landed = pipeline.send(turn + half, (first,), PART * DIM * ring.dtype.primitive_bitwidth // 8)
-            load_tile(k, entry, 0, first, landed, ring.index(pipeline.slot(turn + half)))
-        tile = following
+    BYTES: gl.constexpr = PART * (DIM * shared.keys.dtype.primitive_bitwidth // 8 + 4 * len(shared.scales))
+    size = size_of(page_size)
+    pages, offset = pages + job.start * PART // size, job.start * PART % size
+    page = gl.load(pages)
+    for turn in range(job.steps):
+        is_last = offset + PART == size
+        pages += is_last.to(gl.int32)
+        following = gl.load(pages, turn + 1 < job.steps, 0)
+        if page_size is None:
+            outer, first, exists = entry, page * size + offset, 1
+        else:
+            outer, first, exists = page, offset, ((page >= 0) & (page < k.shape[0])).to(gl.int32)
+        landed, slot = shared.pipeline.send(turn, (exists,), BYTES), shared.pipeline.slot(turn)
+        load_tile(k, outer, 0, first, landed, shared.keys.index(slot))
+        if k_scale is not None:
+            tma_load(k_scale, [outer, first], landed, shared.scales[0].index(slot))
+        page, offset = following, gl.where(is_last, 0, offset + PART)
 
 
 @gluon.jit
-def _store_queries(
-    to: gl.shared_memory_descriptor, job: _Job, first: gl.tensor, q: gl.tensor, strides: gl.tuple, HEADS: gl.constexpr
-) -> None:
-    """The strides are in units of 16 bytes."""
+def _store_queries(to: gl.shared_memory_descriptor, job: _Job, first: gl.tensor, HEADS: gl.constexpr) -> None:
     UNIT: gl.constexpr = 128 // to.dtype.primitive_bitwidth
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, UNIT], [4, 8], [4, 1], [1, 0])
     columns = gl.arange(0, to.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
     token, head = first + columns // HEADS, columns % HEADS
-    at = q + ((job.row + token) * strides[0] + head * strides[1]) * UNIT
+    at = job.q + ((job.row + token) * job.q_row + head * job.q_head) * UNIT
     exists = (token < job.rows) & (head < job.heads)
     to.store(gl.load(at + gl.arange(0, DIM, gl.SliceLayout(0, LAYOUT))[None, :], exists, 0.0))
     fence_async_shared()
     barrier()
 
 
-@gluon.constexpr_function
-def _trading(bit: int) -> str:
-    return f"""{{
-        .reg .pred is_second; .reg .b32 lane; .reg .f32 kept, sent;
-        mov.u32 lane, %laneid; and.b32 lane, lane, {bit}; setp.ne.b32 is_second, lane, 0;
-        selp.f32 kept, $2, $1, is_second; selp.f32 sent, $1, $2, is_second;
-        shfl.sync.bfly.b32 sent, sent, {bit}, 31, -1; add.f32 $0, kept, sent;
-    }}"""
-
-
 @gluon.jit
-def _sum_heads(terms: gl.tensor, TOKENS: gl.constexpr) -> gl.tensor:
-    """[keys, tokens / 4, 4 lanes]. Two lanes trade partial sums so that each ends with other tokens' whole ones."""
-    PAIRS: gl.constexpr = terms.shape[1] // TOKENS // 8
-    sums = gl.sum(
-        terms.reshape(PART, TOKENS, PAIRS, 4, 2).permute(0, 1, 3, 2, 4).reshape(PART, TOKENS, 4, 2 * PAIRS), 3
-    )
-    for bit in gl.static_range(1, 3):
-        pair = (
-            sums.reshape(PART, sums.shape[1] // 2, 2, 4).permute(0, 1, 3, 2).split() if bit < TOKENS else (sums, sums)
-        )
-        sums = gl.inline_asm_elementwise(_trading(bit), "=f,f,f", pair, gl.float32, is_pure=False, pack=1)
-    return sums
-
-
-@gluon.jit
-def _places(sums: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """(keys, tokens) of what `_sum_heads` returned."""
-    LAYOUT: gl.constexpr = sums.type.layout
-    keys = gl.arange(0, PART, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    fours = gl.arange(0, sums.shape[1], gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    return keys, 4 * fours + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
-
-
-@gluon.jit
-def _work(
-    pipeline: Pipeline,
-    ring: gl.shared_memory_descriptor,
-    queries: gl.shared_memory_descriptor,
-    job: _Job,
-    worker: gl.tensor,
-    q: gl.tensor,
-    strides: gl.tuple,
-    weights: gl.tensor,
-    k_scale: gl.tensor,
-    scores: gl.tensor,
-    HEADS: gl.constexpr,
-) -> None:
-    WIDTH: gl.constexpr = queries.shape[1]
+def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS_PADDED: gl.constexpr) -> None:
+    WIDTH: gl.constexpr = shared.queries.shape[1]
     TOKENS: gl.constexpr = WIDTH // HEADS
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // ring.dtype.primitive_bitwidth])
-    first, columns = worker * TOKENS, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS))
+    BITS: gl.constexpr = shared.keys.dtype.primitive_bitwidth
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // BITS])
+    first, columns = worker * TOKENS, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS))[None, :]
     token, head = first + columns // HEADS, columns % HEADS
-    at = weights + ((job.row + token).to(gl.int64) * job.heads + head)
-    factors = gl.load(at, (token < job.rows) & (head < job.heads), 0.0)[None, :]
-    _store_queries(queries.index(worker), job, first, q, strides, HEADS)
+    at = job.weights + ((job.row + token).to(gl.int64) * job.heads + head)
+    weights = gl.load(at, (token < job.rows) & (head < job.heads), 0.0)
+    if BITS == 8:
+        weights *= 0.5
+    _store_queries(shared.queries.index(worker), job, first, HEADS)
 
     unused = gl.zeros([PART, WIDTH], gl.float32, SUMS)
-    keys, offsets = _places(_sum_heads(unused, TOKENS))
-    exists = (offsets < TOKENS) & (first + offsets < job.rows)
-    scores += (job.row + first + offsets).to(gl.int64) * job.pitch + (job.start * TILE + keys)
-    for turn in range(2 * (job.stop - job.start)):
-        slot = pipeline.take(turn)
-        right = only_tile(queries, turn, worker).permute((1, 0))
-        pending = warpgroup_mma(ring.index(slot), right, unused, use_acc=False, is_async=True)
-        if k_scale is not None:
-            own = pipeline.metadata(slot, 0) + keys
-            scales = gl.load(k_scale + own, own < job.k_len, 0.0)
+    keys, tokens = places_of(add_lanes(add_own(unused, TOKENS)))
+    exists, rows = (tokens < TOKENS) & (first + tokens < job.rows), job.row + first + tokens
+    ranks = job.ranks + (rows.to(gl.int64) * job.pitch + (job.start * PART + keys))
+    left = gl.load(job.counts + rows, exists, 0) - (job.start * PART + keys)
+    for turn in range(job.steps):
+        slot = shared.pipeline.take(turn)
+        right = only_tile(shared.queries, turn, worker).permute((1, 0))
+        pending = warpgroup_mma(shared.keys.index(slot), right, unused, use_acc=False, is_async=True)
         products = warpgroup_mma_wait(0, deps=[pending])
-        pipeline.release(slot)
-        sums = _sum_heads(relu(products) * factors, TOKENS)
-        # Adding 0 turns -0 into 0, and this GPU's arithmetic gives every NaN the bits that the top-k expects.
-        sums = (sums if k_scale is None else sums * scales) + 0.0
-        gl.store(scores + turn * PART, sums.to(gl.int32, bitcast=True), exists)
+        if len(shared.scales):
+            BY_KEY: gl.constexpr = gl.SliceLayout(2, keys.type.layout)
+            scales = shared.scales[0].index(slot).permute((1, 0)).load(BY_KEY)[:, :, None]
+        if shared.queries.shape[0] == 1:
+            is_seen = (turn * PART < left) & (shared.pipeline.metadata(slot, 0) != 0)
+        shared.pipeline.release(slot)
+        if IS_PADDED:
+            products = gl.where(head < job.heads, products, 0.0)
+        # x + |x| is twice the ReLU at twice the rate. It would turn -inf into NaN, but FP8 products are never infinite.
+        sums = add_lanes(add_own((products + gl.abs(products) if BITS == 8 else relu(products)) * weights, TOKENS))
+        # Adding 0 turns -0 into 0, and this GPU's arithmetic gives every NaN the bits that rank first.
+        found = ranks_of(((sums * scales if len(shared.scales) else sums) + 0.0).to(gl.int32, bitcast=True))
+        if shared.queries.shape[0] == 1:
+            found = gl.where(is_seen, found, HIDDEN)
+        gl.store(ranks + turn * PART, found, exists)
 
 
 @gluon.jit(
-    do_not_specialize=["tokens", "band", "table_width", "q_row", "q_head", "k_len", "heads", "splits"],
-    do_not_specialize_on_alignment=["weights", "k_scale"],
+    do_not_specialize=[*COLUMN_ARGUMENTS, "q_row", "q_head", "heads", "splits"],
+    do_not_specialize_on_alignment=["counts", "table", "weights"],
 )
 def scores_kernel(
-    scores: gl.tensor,
+    ranks: gl.tensor,
     counts: gl.tensor,
     table: gl.tensor,
     pitch: gl.int32,
     tokens: gl.int32,
     band: gl.int32,
     table_width: gl.int32,
+    page_size: gl.tensor,
     q: gl.tensor,
     q_row: gl.int64,
     q_head: gl.int64,
     weights: gl.tensor,
     k: tensor_descriptor,
-    k_scale: gl.tensor,
-    k_len: gl.int32,
+    k_scale: tensor_descriptor,
     heads: gl.int32,
     splits: gl.int32,
     HEADS: gl.constexpr,
+    IS_PADDED: gl.constexpr,
     WORKERS: gl.constexpr,
     WIDTH: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
-    """The CTAs are as in the portable kernel. Keys past the end score as zeros, and the mask then hides them."""
+    """The CTAs are as in the portable kernel. Past the end of k the keys are zeros, which the mask then hides."""
     TOKENS: gl.constexpr = WORKERS * WIDTH // HEADS
     cta, groups = gl.num_programs(0) - 1 - gl.program_id(0), gl.cdiv(tokens, TOKENS)
     entry, token = cta // splits // groups, cta // splits % groups * TOKENS
-    row = entry * tokens + token
-    count = gl.load(counts + row) // TILE
-    start = cta % splits * gl.cdiv(count, splits)
-    job = _Job(row, tokens - token, start, gl.minimum(start + gl.cdiv(count, splits), count), heads, k_len, pitch)
-    if start >= count:
+    row, own = entry * tokens + token, gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [4], [0]))
+    count = clamped(gl.max(gl.load(counts + row + own, own < tokens - token, 0), 0), table_width, page_size)
+    size = gl.cdiv(count, splits * PART)
+    start = cta % splits * size
+    steps = gl.minimum(size, gl.cdiv(count, PART) - start)
+    pdl_launch_dependents()
+    if steps <= 0:
         return
-    pipeline, ring = open_pipeline(SLOTS, WORKERS), allocate_tiles(SLOTS, k)
-    queries = gl.allocate_shared_memory(k.dtype, [WORKERS, WIDTH, DIM], ring.layout)
+    job = _Job(row, tokens - token, start, steps, heads, pitch, q, q_row, q_head, weights, counts, ranks)
+    keys = allocate_tiles(SLOTS, k)
+    scales: gl.tuple = (
+        () if k_scale is None else (gl.allocate_shared_memory(gl.float32, [SLOTS, 1, PART], k_scale.layout),)
+    )
+    queries = gl.allocate_shared_memory(k.dtype, [WORKERS, WIDTH, DIM], keys.layout)
+    shared, pages = (
+        _Shared(open_pipeline(SLOTS, WORKERS), keys, scales, queries),
+        pages_of(table, row, tokens, band, table_width),
+    )
     fence_async_shared()
-    if k_scale is not None:
-        k_scale += entry.to(gl.int64) * k_len
-    strides, tiles = (q_row, q_head), pages_of(table, row, tokens, band, table_width)
-    if WORKERS == 2:
+    if WORKERS == 1:
         gl.warp_specialize(
             [
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(0), q, strides, weights, k_scale, scores, HEADS)),
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(1), q, strides, weights, k_scale, scores, HEADS)),
-                (_load, (pipeline, ring, job, k, entry, tiles)),
+                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED)),
+                (_load, (shared, job, k, k_scale, entry, pages, page_size)),
             ],
-            [4, 1],
-            [WORKER_REGISTERS, LOADER_REGISTERS],
+            [1],
+            [LOADER_REGISTERS],
         )
     else:
         gl.warp_specialize(
             [
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(0), q, strides, weights, k_scale, scores, HEADS)),
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(1), q, strides, weights, k_scale, scores, HEADS)),
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(2), q, strides, weights, k_scale, scores, HEADS)),
-                (_work, (pipeline, ring, queries, job, gl.to_tensor(3), q, strides, weights, k_scale, scores, HEADS)),
-                (_load, (pipeline, ring, job, k, entry, tiles)),
+                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED)),
+                (_work, (shared, job, gl.to_tensor(1), HEADS, IS_PADDED)),
+                (_work, (shared, job, gl.to_tensor(2), HEADS, IS_PADDED)),
+                (_work, (shared, job, gl.to_tensor(3), HEADS, IS_PADDED)),
+                (_load, (shared, job, k, k_scale, entry, pages, page_size)),
             ],
             [4, 4, 4, 1],
-            [112, 112, 112, LOADER_REGISTERS],
+            [_WORKER_REGISTERS, _WORKER_REGISTERS, _WORKER_REGISTERS, LOADER_REGISTERS],
         )
 
 
 _launch = Launcher(scores_kernel)
 
 
+def _describe_scales(scales: Tensor, is_paged: bool) -> Tiled:
+    """TMA needs each row at a multiple of 16 bytes."""
+    if not is_paged:
+        scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4)).contiguous()
+    return Tiled(
+        scales, tuple(scales.shape), (scales.stride(0) if len(scales) > 1 else scales.shape[1], 1), (1, PART.value), 0
+    )
+
+
 def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: portable.Keys) -> None:
-    """The portable kernel serves a cache, which it reads at the memory's speed, and keys that must be widened."""
-    (k, k_scale), (rows, heads, _) = keys, q.shape
-    if columns.page_size is not None or k.dtype != q.dtype:
+    """The portable kernel serves keys that must be widened, and a cache that TMA cannot read."""
+    (k, k_scale), (rows, heads, _), is_paged = keys, q.shape, columns.page_size is not None
+    if k.dtype != q.dtype or (is_paged and (k.shape[1] % PART.value or not has_aligned_rows(k[:, :, None]))):
         return portable.score(target, columns, q, weights, keys)
-    q, tokens = readable(q), _WORKERS * _WIDTH // padded_dim(heads)
+    is_narrow = columns.tokens * padded_dim(heads) <= _FOR_ONE_TOKEN.width
+    workers, width, slots, registers, per_sm = (_FOR_ONE_TOKEN if is_narrow else _FOR_A_FEW) if is_paged else _FOR_KEYS
+    q, tokens = readable(q), workers * width // padded_dim(heads)
     ctas = rows // columns.tokens * -(-columns.tokens // tokens)
-    splits = portable.count_splits(target, ctas, columns.pitch, _CTAS_PER_SM)
+    splits = portable.count_splits(target, ctas, columns.pitch, per_sm)
     _launch(
         (ctas * splits,),
-        *(*columns[:-1], q, *(stride * q.itemsize // 16 for stride in q.stride()[:2]), weights),
-        *(describe(readable(k[:, :, None]), PART.value, DIM.value), None if k_scale is None else k_scale.contiguous()),
-        *(k.shape[1], heads, splits, padded_dim(heads), _WORKERS, _WIDTH, 4),
-        maxnreg=LAUNCH_REGISTERS if _WORKERS == 2 else 96,
+        *(*columns, q, *(stride * q.itemsize // 16 for stride in q.stride()[:2]), weights),
+        describe(readable(k[:, :, None]), PART.value, DIM.value),
+        None if k_scale is None else _describe_scales(k_scale, is_paged),
+        *(heads, splits, padded_dim(heads), heads < padded_dim(heads), workers, width, slots),
+        maxnreg=registers,
     )

@@ -3,22 +3,25 @@
 A sample of the row suggests a bound that somewhat more than `topk` keys meet. One pass puts those *candidates* in
 shared memory, in order, and the radix select runs on them alone. If they prove too few or too many, it runs on the
 whole row. So the sample changes the time, and never the result.
+
+Most tensors here are [threads, run]: each thread has a run of neighbours.
 """
 
 from torch import Tensor
 
-from spanwise._kernels.hopper.scatter import clear_fours, increment, read_fours, reserve_words, running_totals, scatter
+from spanwise._kernels.hopper.scans import running_totals, scan_stretches, scan_threads
+from spanwise._kernels.hopper.scatter import (
+    clear_fours,
+    increment,
+    read_fours,
+    read_word,
+    reserve_words,
+    scatter,
+)
+from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.triton_private import barrier, gl, gluon
-from spanwise.indexer._triton._columns import (
-    COLUMN_ARGUMENTS,
-    HIDDEN,
-    LAST_RANK,
-    Columns,
-    keys_at,
-    pages_of,
-    ranks_of,
-)
+from spanwise.indexer._triton._columns import COLUMN_ARGUMENTS, LAST_RANK, Columns, keys_at, pages_of
 from spanwise.indexer._triton._top_k import (
     Cut,
     first_cut,
@@ -28,60 +31,88 @@ from spanwise.indexer._triton._top_k import (
     padded_count,
     place,
     sides,
+    tally,
 )
 
 _DIGIT_BITS = gl.constexpr(11)
 _BINS = gl.constexpr(1 << _DIGIT_BITS.value)
 _ROOM = gl.constexpr(4096)
 """For candidates, and the size of a sample."""
-_RUN = gl.constexpr(8)
-"""Neighbouring columns that share a sector of memory."""
-_RANKS_AT, _COLUMNS_AT = (gl.constexpr(4 * (_BINS.value + 32 + n * _ROOM.value)) for n in (0, 1))
-"""Bytes into shared memory. The histogram comes first, with a spare bin for the ranks outside its range."""
-_WARPS, _CACHE_WARPS = 8, 16
-# A thread stores the candidates of a run, from its first one's address and column. Operands come eight of a kind.
-_APPEND_RUN = gl.constexpr(
-    "{ .reg .pred p; .reg .b32 at, column; mov.b32 at, $24;"
+_SECTOR = gl.constexpr(8)
+_WARPS, _CACHE_WARPS, _REGISTERS = 8, 16, 64
+
+# Bytes into shared memory. The histogram comes first, with a spare bin for the ranks outside its range.
+_TALLY_AT = gl.constexpr(4 * _BINS.value + 16)
+_SCANS_AT = gl.constexpr(4 * _BINS.value + 128)
+_RANKS_AT = gl.constexpr(_SCANS_AT.value + 256)
+_COLUMNS_AT = gl.constexpr(_RANKS_AT.value + 4 * _ROOM.value)
+
+# Both take four neighbours at once, with four operands of each kind. As Gluon they would take twice the instructions.
+_COUNT_FOUR = gl.constexpr(
+    "{ .reg .pred p; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+    + "".join(f"setp.le.u32 p, ${4 + i}, $8; @p add.s32 $0, $0, 1;" for i in range(4))
+    + "}"
+)
+_STORE_FOUR = gl.constexpr(
+    "{ .reg .pred p; .reg .b32 at, column; mov.b32 at, $12;"
     + "".join(
-        f"""setp.le.u32 p, ${8 + i}, $16; add.s32 column, $32, {i}; mov.b32 ${i}, 0;
-        @p st.shared.b32 [at + {_RANKS_AT.value}], ${8 + i}; @p st.shared.b32 [at + {_COLUMNS_AT.value}], column;
+        f"""setp.le.u32 p, ${4 + i}, $8; add.s32 column, $16, {i}; mov.b32 ${i}, 0;
+        @p st.shared.b32 [at + {_RANKS_AT.value}], ${4 + i}; @p st.shared.b32 [at + {_COLUMNS_AT.value}], column;
         @p add.s32 at, at, 4;"""
-        for i in range(8)
+        for i in range(4)
     )
     + "}"
 )
-_RUN_OPERANDS = gl.constexpr("=&r," * 8 + "r," * 32 + "~{memory}")
+_COUNT_OPERANDS, _STORE_OPERANDS = (gl.constexpr("=&r," * 4 + "r," * 4 * kinds + "~{memory}") for kinds in (2, 4))
 
 
 @gluon.jit
-def _offsets(COUNT: gl.constexpr, RUN: gl.constexpr = 4) -> gl.tensor:
-    return gl.arange(0, COUNT, gl.BlockedLayout([RUN], [32], [gl.num_warps()], [0]))
+def _runs(COUNT: gl.constexpr) -> gl.tensor:
+    """Counts up to COUNT."""
+    RUN: gl.constexpr = COUNT // (32 * gl.num_warps())
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, RUN], [32, 1], [gl.num_warps(), 1], [1, 0])
+    threads = gl.arange(0, 32 * gl.num_warps(), gl.SliceLayout(1, LAYOUT))
+    return threads[:, None] * RUN + gl.arange(0, RUN, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def _scan(shared: gl.tensor, x: gl.tensor, turn: gl.tensor = 0) -> tuple[gl.tensor, gl.tensor]:
+    """(the running totals, the sum)."""
+    before, total = scan_threads(shared + _SCANS_AT, gl.sum(x, 1), turn)
+    return before[:, None] + running_totals(x, 1), total
 
 
 @gluon.jit
 def _count(shared: gl.tensor, cut: Cut, ranks: gl.tensor) -> None:
-    within = ranks - cut.low
-    increment(shared + 4 * gl.where(within <= cut.span, (within >> cut.shift.to(gl.uint32)).to(gl.int32), _BINS))
+    digits = (ranks - cut.low) >> cut.shift.to(gl.uint32)
+    increment(shared + 4 * gl.where(ranks - cut.low <= cut.span, digits.to(gl.int32), _BINS))
 
 
 @gluon.jit
 def _narrowed(shared: gl.tensor, cut: Cut) -> Cut:
-    """By what was counted. It clears the histogram, and the scan's own barriers order that before the next count."""
-    bins = shared + 4 * _offsets(_BINS)
+    """By what was counted. It clears the histogram."""
+    bins = _runs(_BINS)
     barrier()
-    sizes = read_fours(bins)
-    clear_fours(bins)
-    return narrowed(cut, running_totals(sizes), _DIGIT_BITS)
+    sizes = read_fours(shared + 4 * bins)
+    clear_fours(shared + 4 * bins)
+    totals = _scan(shared, sizes)[0]
+    flags, taken = tally(cut, totals, 1)
+    before, first_bin = gl.min(totals - sizes, 1), gl.min(bins, 1)
+    has_cut = (before < cut.wanted) & (gl.max(totals, 1) >= cut.wanted)
+    scatter(shared + _TALLY_AT, flags + first_bin, has_cut)
+    scatter(shared + (_TALLY_AT + 4), gl.maximum(taken, before), has_cut)
+    barrier()
+    return narrowed(cut, read_word(shared + _TALLY_AT), read_word(shared + (_TALLY_AT + 4)), _DIGIT_BITS)
 
 
 @gluon.jit
-def _guess_bound(shared: gl.tensor, scores: gl.tensor, count: gl.tensor, topk: gl.tensor) -> gl.tensor:
+def _guess_bound(shared: gl.tensor, row: gl.tensor, count: gl.tensor, topk: gl.tensor) -> gl.tensor:
     """It aims halfway between too few candidates and too many."""
     bound = gl.cast(LAST_RANK, gl.uint32)
     if count > _ROOM:
-        offsets = _offsets(_ROOM)
-        starts = ((offsets // _RUN).to(gl.uint32) * (count // _RUN).to(gl.uint32) // (_ROOM // _RUN)).to(gl.int32)
-        ranks = ranks_of(gl.load(scores + (starts * _RUN + offsets % _RUN)))
+        offsets = _runs(_ROOM)
+        sectors = (offsets // _SECTOR).to(gl.uint32) * (count // _SECTOR).to(gl.uint32) // (_ROOM // _SECTOR)
+        ranks = gl.load(row + (sectors.to(gl.int32) * _SECTOR + offsets % _SECTOR)).to(gl.uint32)
         cut = first_cut(gl.maximum((topk + _ROOM) * (_ROOM // 2) // count, 1), count, _DIGIT_BITS)
         while cut.shift > 0:
             _count(shared, cut, ranks)
@@ -91,20 +122,25 @@ def _guess_bound(shared: gl.tensor, scores: gl.tensor, count: gl.tensor, topk: g
 
 
 @gluon.jit
-def _collect(shared: gl.tensor, scores: gl.tensor, count: gl.tensor, bound: gl.tensor) -> gl.tensor:
+def _collect(shared: gl.tensor, row: gl.tensor, count: gl.tensor, bound: gl.tensor) -> gl.tensor:
     """Stores the candidates that there is room for. Returns how many there are."""
-    STEP: gl.constexpr = 16 * 32 * gl.num_warps()
-    columns, found = _offsets(STEP, _RUN), 0
-    bits = gl.load(scores + columns, columns < count, HIDDEN)
+    THREADS: gl.constexpr = 32 * gl.num_warps()
+    STEP: gl.constexpr = 16 * THREADS
+    # A warp reads four whole stretches of 128 columns. With a run for each thread, its loads would clog L1.
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4, 4], [32, 1, 1], [gl.num_warps(), 1, 1], [2, 1, 0])
+    threads = gl.arange(0, THREADS, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None]
+    stretches = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :]
+    inside = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    columns, found = ((threads // 32 * 128 + stretches * 32 + threads % 32) * 4)[:, :, None] + inside, 0
+    ranks = load_ranks(row, columns, count)
     for first in range(0, count, STEP):
-        ranks = ranks_of(bits)
-        bits = gl.load(scores + (first + STEP) + columns, columns < count - (first + STEP), HIDDEN)
-        sizes = gl.where(ranks <= bound, 4, 0)
-        at = shared + 4 * found + (running_totals(sizes) - sizes)
-        found += gl.sum(sizes, 0) // 4
-        if found <= _ROOM:
-            operands = [ranks, bound, at, first + columns]
-            gl.inline_asm_elementwise(_APPEND_RUN, _RUN_OPERANDS, operands, gl.int32, is_pure=False, pack=_RUN)
+        following = load_ranks(row + (first + STEP), columns, count - (first + STEP))
+        sizes = gl.inline_asm_elementwise(_COUNT_FOUR, _COUNT_OPERANDS, [ranks, bound], gl.int32, is_pure=True, pack=4)
+        before, total = scan_stretches(shared + _SCANS_AT, gl.sum(sizes, 2), first // STEP)
+        if found + total <= _ROOM:
+            operands = [ranks, bound, (shared + 4 * (found + before))[:, :, None], first + columns]
+            gl.inline_asm_elementwise(_STORE_FOUR, _STORE_OPERANDS, operands, gl.int32, is_pure=False, pack=4)
+        ranks, found = following, found + total
     barrier()
     return found
 
@@ -112,24 +148,25 @@ def _collect(shared: gl.tensor, scores: gl.tensor, count: gl.tensor, bound: gl.t
 @gluon.jit
 def _select_candidates(shared: gl.tensor, found: gl.tensor, topk: gl.tensor) -> gl.tensor:
     """Leaves the best ones' columns at the start of the candidates'. Returns how many there are."""
-    offsets = _offsets(_ROOM)
-    ranks = gl.where(offsets < found, read_fours(shared + _RANKS_AT + 4 * offsets), HIDDEN).to(gl.uint32)
-    cut = first_cut(topk, found, _DIGIT_BITS)
-    while cut.shift >= 0:
-        _count(shared, cut, ranks)
-        cut = _narrowed(shared, cut)
-    # The scan's barriers come between every thread's read of the columns and their overwriting.
-    side, columns = sides(cut, ranks), read_fours(shared + _COLUMNS_AT + 4 * offsets)
-    is_kept, places = place(side, running_totals(side), cut.wanted)
-    scatter(shared + _COLUMNS_AT + 4 * places, columns, is_kept)
-    barrier()
+    if found > topk:
+        offsets = _runs(_ROOM)
+        ranks = gl.where(offsets < found, read_fours(shared + _RANKS_AT + 4 * offsets), -1).to(gl.uint32)
+        cut = first_cut(topk, found, _DIGIT_BITS)
+        while cut.shift >= 0:
+            _count(shared, cut, ranks)
+            cut = _narrowed(shared, cut)
+        # The scan's barrier comes between every thread's read of the columns and their overwriting.
+        side, columns = sides(cut, ranks), read_fours(shared + _COLUMNS_AT + 4 * offsets)
+        is_kept, places = place(side, _scan(shared, side)[0], cut.wanted)
+        scatter(shared + _COLUMNS_AT + 4 * places, columns, is_kept)
+        barrier()
     return gl.minimum(found, topk)
 
 
 @gluon.jit
 def _select_from_row(
     shared: gl.tensor,
-    scores: gl.tensor,
+    row: gl.tensor,
     count: gl.tensor,
     topk: gl.tensor,
     pages: gl.tensor,
@@ -137,25 +174,25 @@ def _select_from_row(
     out: gl.tensor,
 ) -> gl.tensor:
     """Writes the best keys. Returns how many there are."""
-    STEP: gl.constexpr = 8 * 32 * gl.num_warps()
-    offsets, cut = _offsets(STEP, 8), first_cut(topk, count, _DIGIT_BITS)
+    STEP: gl.constexpr = _SECTOR * 32 * gl.num_warps()
+    offsets, cut = _runs(STEP), first_cut(topk, count, _DIGIT_BITS)
     while cut.shift >= 0:
         for first in range(0, count, STEP):
-            _count(shared, cut, load_ranks(scores, first + offsets, count))
+            _count(shared, cut, load_ranks(row, first + offsets, count))
         cut = _narrowed(shared, cut)
     done, wanted = 0, cut.wanted
     for first in range(0, count, STEP):
-        side = sides(cut, load_ranks(scores, first + offsets, count))
-        is_kept, places = place(side, running_totals(side), wanted)
+        side = sides(cut, load_ranks(row, first + offsets, count))
+        totals, total = _scan(shared, side, first // STEP)
+        is_kept, places = place(side, totals, wanted)
         gl.store(out + done + places, keys_at(pages, page_size, first + offsets, is_kept), is_kept)
-        total = gl.sum(side, 0)
         done, wanted = done + kept_count(total, wanted), gl.maximum(wanted - (total >> 16), 0)
     return done
 
 
 @gluon.jit(do_not_specialize=[*COLUMN_ARGUMENTS, "topk"], do_not_specialize_on_alignment=["counts", "table", "out"])
 def top_k_kernel(
-    scores: gl.tensor,
+    ranks: gl.tensor,
     counts: gl.tensor,
     table: gl.tensor,
     pitch: gl.int32,
@@ -166,28 +203,27 @@ def top_k_kernel(
     out: gl.tensor,
     topk: gl.int32,
 ) -> None:
-    # The first rows' scores were written last, and some are still in L2.
-    row, shared = gl.program_id(0), reserve_words(_COLUMNS_AT // 4 + _ROOM)
-    scores += row.to(gl.int64) * pitch
-    out += row.to(gl.int64) * topk
-    count, pages = padded_count(counts, row, table_width, page_size), pages_of(table, row, tokens, band, table_width)
-    clear_fours(shared + 4 * _offsets(_BINS))
+    index, shared = gl.program_id(0), reserve_words(_COLUMNS_AT // 4 + _ROOM)
+    row, pages = ranks + index.to(gl.int64) * pitch, pages_of(table, index, tokens, band, table_width)
+    out += index.to(gl.int64) * topk
+    clear_fours(shared + 4 * _runs(_BINS))
     barrier()
-    found, bound = _ROOM + 1, gl.cast(LAST_RANK, gl.uint32)
+    pdl_wait()
+    pdl_launch_dependents()
+    count, found, bound = padded_count(counts, index, table_width, page_size), _ROOM + 1, gl.cast(0, gl.uint32)
     if (topk < _ROOM) | (count <= _ROOM):
-        bound = _guess_bound(shared, scores, count, topk)
-        found = _collect(shared, scores, count, bound)
+        bound = _guess_bound(shared, row, count, topk)
+        found = _collect(shared, row, count, bound)
     STEP: gl.constexpr = 4 * 32 * gl.num_warps()
-    offsets = _offsets(STEP)
+    offsets = _runs(STEP)
     if (found <= _ROOM) & ((found >= topk) | (bound == LAST_RANK)):
         done = _select_candidates(shared, found, topk)
         for first in range(0, done, STEP):
             at = first + offsets
-            gl.store(
-                out + at, keys_at(pages, page_size, read_fours(shared + _COLUMNS_AT + 4 * at), at < done), at < done
-            )
+            columns = read_fours(shared + _COLUMNS_AT + 4 * at)
+            gl.store(out + at, keys_at(pages, page_size, columns, at < done), at < done)
     else:
-        done = _select_from_row(shared, scores, count, topk, pages, page_size, out)
+        done = _select_from_row(shared, row, count, topk, pages, page_size, out)
     for first in range(done, topk, STEP):
         gl.store(out + first + offsets, -1, first + offsets < topk)
 
@@ -198,7 +234,4 @@ _launch = Launcher(top_k_kernel)
 def top_k(columns: Columns, out: Tensor) -> None:
     """A cache's step has few rows, so each gets more warps."""
     warps = _WARPS if columns.page_size is None else _CACHE_WARPS
-    _launch((len(out),), *columns, out, out.shape[1], num_warps=warps, maxnreg=_REGISTERS * (warps // _WARPS))
-
-
-_REGISTERS = 64
+    _launch((len(out),), *columns, out, out.shape[1], num_warps=warps, maxnreg=_REGISTERS, launch_pdl=True)

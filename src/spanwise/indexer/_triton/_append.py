@@ -26,7 +26,7 @@ def _encode(k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit(
-    do_not_specialize=["rows", "tokens", "pages", "page_size", "table_width"],
+    do_not_specialize=["page_stride", "rows", "tokens", "pages", "page_size", "table_width"],
     do_not_specialize_on_alignment=["k_scale", "table", "positions"],
 )
 def append_kernel(
@@ -43,6 +43,7 @@ def append_kernel(
     table_width: tl.int32,
     DIM: tl.constexpr,
 ) -> None:
+    """`page_stride` is in units of 4 bytes."""
     row, dims = tl.program_id(0).to(tl.int64) * _TOKENS + tl.arange(0, _TOKENS), tl.arange(0, padded_dim(DIM))[None, :]
     entry, position = row // tokens, tl.load(positions + row, row < rows, -1).to(tl.int64)
     is_listed = (position >= 0) & (position // page_size < table_width)
@@ -54,7 +55,7 @@ def append_kernel(
         values, scales = _encode(values.to(tl.float32))
     else:
         scales = tl.load(k_scale + row, exists, 0.0)
-    start = cache + page * page_stride
+    start = cache + page * page_stride * 4
     tl.store((start + offset * DIM)[:, None] + dims, values, inside)
     tl.store((start + page_size.to(tl.int64) * DIM).to(tl.pointer_type(tl.float32)) + offset, scales, exists)
 
@@ -66,7 +67,7 @@ def append(cache: Tensor, k: Tensor, k_scale: Tensor | None, table: Tensor, posi
     rows, given = positions.numel(), k if k_scale is None else k.view(torch.uint8)
     _launch(
         (-(-rows // _TOKENS.value),),
-        *(cache, cache.stride(0), Strided(given, *k.stride()[:2], 0, k.stride(2))),
+        *(cache, cache.stride(0) // 4, Strided(given, *k.stride()[:2], 0, k.stride(2))),
         *(None if k_scale is None else k_scale.contiguous(), table.contiguous(), positions.contiguous()),
         *(rows, k.shape[1], *cache.shape[:2], table.shape[1], k.shape[2]),
     )

@@ -1,7 +1,7 @@
 """How a chunk's scores lie in scratch memory. A row has a *column* for each key that it may see, in the keys' order.
 
 Keys come in *pages*: a cache's, or a mask's tiles. A table lists the pages for each *band* of neighbouring rows, so
-the tiles that a mask hides take no columns.
+the tiles that a mask hides take no columns. A column holds a *rank*: 32 bits that, unsigned, rise as the score falls.
 """
 
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from torch import Tensor
 from spanwise.masks._plan_reader import TILE
 
 HIDDEN = tl.constexpr(-1)
-"""The bits of a column whose key the row does not see. No score has them, as every NaN is stored as _NAN."""
+"""The rank of a key that the row does not see."""
 _NAN = tl.constexpr(0x7FFFFFFF)
 LAST_RANK = tl.constexpr(0xFFFFFFFE)
 """No seen key ranks after it."""
@@ -25,8 +25,8 @@ COLUMN_ARGUMENTS = ["tokens", "band", "table_width", "page_size"]
 class Columns(NamedTuple):
     """A kernel takes these one by one."""
 
-    scores: Tensor
-    """int32 [rows, pitch]: the bits of float32 values. The pitch is a multiple of TILE."""
+    ranks: Tensor
+    """int32 [rows, pitch]. The pitch is a multiple of TILE."""
     counts: Tensor
     """int32 [rows]. One out of range is clamped."""
     table: Tensor
@@ -71,6 +71,12 @@ def relu(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def head_terms(products: tl.tensor, weights: tl.tensor, is_head: tl.tensor, IS_PADDED: tl.constexpr) -> tl.tensor:
+    """The heads that pad a block have a q of zeros, which an infinite key would turn into NaN."""
+    return relu(tl.where(is_head, products, 0.0) if IS_PADDED else products) * weights
+
+
+@triton.jit
 def score_bits(scores: tl.tensor) -> tl.tensor:
     """Equal scores get equal bits."""
     return tl.where(scores == scores, tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True)), _NAN)
@@ -78,5 +84,5 @@ def score_bits(scores: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def ranks_of(bits: tl.tensor) -> tl.tensor:
-    """uint32 that rise as the scores fall: NaN first, and HIDDEN last."""
-    return (bits ^ (~(bits >> 31) & 0x7FFFFFFF)).to(tl.uint32, bitcast=True)
+    """Of a float32's bits. NaN ranks first, and no score as HIDDEN."""
+    return bits ^ (~(bits >> 31) & 0x7FFFFFFF)

@@ -62,29 +62,31 @@ def gradients_kernel(
 _launch = Launcher(gradients_kernel)
 
 
-def _blocks(target: Target, q: Tensor) -> tuple[int, int, int]:
-    """(keys, warps, stages)."""
+def _blocks(target: Target, q: Tensor) -> tuple[int, dict[str, int]]:
+    """(keys, Triton's options)."""
     heads, dim = padded_dim(q.shape[1]), padded_dim(q.shape[2])
     if target.kind == "interpreter":
-        return 128, 4, 1
-    if q.itemsize > 2 or dim > 128:
-        return 16, 8, 1
-    # ptxas 12.8 can miscompile a wgmma whose buffer serves two swizzles, as it would with narrow heads.
-    return (64 if dim == 128 else 32), (4 if heads <= 64 else 8), 2
+        return 128, {}
+    if q.itemsize > 2 or dim > 128 or heads > 64:
+        return 16, {"num_warps": 8, "num_stages": 1}
+    if not (target.is_hopper and dim == 128):
+        # ptxas 12.8 can miscompile a wgmma whose buffer serves two swizzles, as it would with narrow heads.
+        return 32, {"num_warps": 4, "num_stages": 2}
+    # With a third CTA on each SM, L2's atomics set the pace.
+    return 64, {"num_warps": 4} | ({"num_stages": 3, "maxnreg": 168} if heads <= 32 else {"num_stages": 5})
 
 
 def differentiate(
     target: Target, q: Tensor, k: Tensor, lists: Lists, inputs: tuple[Tensor, ...], grads: Gradients, adds: bool
 ) -> None:
     """`inputs` is a chunk's weights, dscores and dlosses. k is [slots, 1, dim]."""
-    (rows, heads, dim), (keys, warps, stages) = q.shape, _blocks(target, q)
+    (rows, heads, dim), (keys, options) = q.shape, _blocks(target, q)
     terms = grads.k if adds else new_records(lists, 1, 1, dim)
     _launch(
         (rows,),
         *(with_batch(q), with_batch(k), *lists, *(x.contiguous() for x in inputs), grads.q, grads.weights, terms),
         *(heads, lists.slots.shape[2], dim, padded_dim(heads), keys, adds),
-        num_warps=warps,
-        num_stages=stages,
+        **options,
     )
     if not adds:
         add_records(grads.k, terms, lists, 1)

@@ -16,16 +16,6 @@ from spanwise.indexer._triton._reductions import Reduction
 from spanwise.platform._target import Target
 
 _CHUNK_BYTES = 2**30
-_FEWEST_HEADS = 16
-"""Of a block, in any back end."""
-
-
-def _most_rows(problem: Loss) -> int:
-    """A row has a sum for each block of heads, and its q is copied if no one stride leads through a chunk's rows."""
-    q, kv_heads, selection = problem.q, problem.k.shape[2], problem.selection
-    blocks = kv_heads + (q.shape[2] + problem.index_q.shape[2]) // _FEWEST_HEADS + 2
-    row = 4 * blocks * selection.width + q.itemsize * q.shape[2] * q.shape[3]
-    return min(_CHUNK_BYTES // row, rows_with_lists(selection))
 
 
 class _Keys(NamedTuple):
@@ -42,16 +32,18 @@ def _keys(problem: Loss) -> _Keys:
 class Trainer(NamedTuple):
     reduce: Callable[[Target, Reduction, Tensor, Tensor, Lists, Tensor | None, float], Tensor]
     """The one step that a back end may have its own kernel for."""
+    fewest_heads: int
+    """Of its blocks."""
 
     def loss(self, problem: Loss, losses: Tensor, dscores: Tensor | None) -> None:
         keys = _keys(problem)
-        for chunk in chunks(problem.q, _most_rows(problem)):
+        for chunk in chunks(problem.q, self._most_rows(problem)):
             lists, saved = make_lists(problem.selection, chunk), None if dscores is None else chunk.of(dscores)
             self._diverge(problem, keys, chunk, lists, chunk.of(losses), saved)
 
     def loss_backward(self, problem: Loss, dscores: Tensor | None, dlosses: Tensor, grads: Gradients) -> None:
         assert problem.target is not None
-        keys, most_rows, adds = _keys(problem), _most_rows(problem), not problem.options.deterministic
+        keys, most_rows, adds = _keys(problem), self._most_rows(problem), not problem.options.deterministic
         if not adds:
             most_rows = min(most_rows, rows_with_records(problem.selection, 1, problem.index_k.shape[2]))
         for chunk in chunks(problem.q, most_rows):
@@ -64,6 +56,13 @@ class Trainer(NamedTuple):
             inputs = (chunk.of(problem.weights), slopes, chunk.of(dlosses))
             own = Gradients(chunk.of(grads.q), grads.k, chunk.of(grads.weights))
             differentiate(problem.target, chunk.of(problem.index_q), keys.index, lists, inputs, own, adds)
+
+    def _most_rows(self, problem: Loss) -> int:
+        """A row has a sum for each block of heads. Its q is copied if no one stride leads through a chunk's rows."""
+        (heads, dim), kv_heads, selection = problem.q.shape[2:], problem.k.shape[2], problem.selection
+        blocks = kv_heads + (heads + problem.index_q.shape[2]) // self.fewest_heads + 2
+        row = 4 * blocks * selection.width + problem.q.itemsize * heads * dim
+        return min(_CHUNK_BYTES // row, rows_with_lists(selection))
 
     def _diverge(
         self, problem: Loss, keys: _Keys, chunk: Chunk, lists: Lists, losses: Tensor, dscores: Tensor | None

@@ -9,6 +9,6 @@ from spanwise.indexer._triton._top_k import top_k
 
 __all__ = ["append", "loss", "loss_backward", "select_keys", "select_slots"]
 
-_selector, _trainer = Selector(score, top_k), Trainer(reduce)
+_selector, _trainer = Selector(score, top_k), Trainer(reduce, 16)
 select_keys, select_slots = _selector.select_keys, _selector.select_slots
 loss, loss_backward = _trainer.loss, _trainer.loss_backward

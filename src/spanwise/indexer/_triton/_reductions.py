@@ -88,6 +88,7 @@ def reduce_kernel(
 
 
 _launch = Launcher(reduce_kernel)
+_CANDIDATES = [(64, 64, 3), (64, 64, 2), (64, 32, 2), (32, 16, 2), (16, 16, 2)]
 
 
 def new_result(q: Tensor, lists: Lists, blocks: int, reduction: Reduction) -> Tensor:
@@ -99,9 +100,10 @@ def _blocks(target: Target, key_bytes: int, group: int, is_wide: bool) -> tuple[
     """(heads, keys, stages): the first that fits the shared memory. float32 products in large blocks only spill."""
     if target.kind == "interpreter":
         return min(padded_dim(group), 32), 128, 1
-    for heads, keys, stages in [] if is_wide else [(32, 64, 3), (32, 32, 3), (32, 16, 2), (16, 16, 2)]:
-        if (heads + stages * keys) * key_bytes + 8192 <= target.shared_bytes:
-            return min(padded_dim(group), heads), keys, stages
+    for most, keys, stages in [] if is_wide else _CANDIDATES:
+        heads = min(padded_dim(group), most)
+        if (heads + stages * keys) * key_bytes + 2048 <= target.shared_bytes:
+            return heads, keys, stages
     return 16, 16, 1
 
 

@@ -16,8 +16,9 @@ from spanwise.indexer._triton._columns import (
     HIDDEN,
     Columns,
     clamped,
+    head_terms,
     pages_of,
-    relu,
+    ranks_of,
     score_bits,
     size_of,
 )
@@ -51,7 +52,7 @@ def _starts(x: Strided, entry: tl.tensor, page: tl.tensor, offsets: tl.tensor, p
     do_not_specialize_on_alignment=["counts", "table", "weights", "k_scale"],
 )
 def scores_kernel(
-    scores: tl.tensor,
+    ranks: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
     pitch: tl.int32,
@@ -73,6 +74,7 @@ def scores_kernel(
     TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
     IS_IN_ONE_PAGE: tl.constexpr,
+    IS_PADDED: tl.constexpr,
 ) -> None:
     """A CTA takes TOKENS rows of a band, and one of the `splits` of their columns. `limit` counts keys or pages."""
     # Later rows tend to see more keys, so they start first.
@@ -93,7 +95,7 @@ def scores_kernel(
         )
         factors = tl.load(weights + rows * heads + head, is_head, 0.0)[None, :]
         pages, page_keys = pages_of(table, row, tokens, band, table_width), size_of(page_size)
-        outputs = scores + (row + own).to(tl.int64)[None, :] * pitch
+        outputs = ranks + (row + own).to(tl.int64)[None, :] * pitch
         for first in range(start, tl.minimum(start + size, count), KEYS):
             columns = first + tl.arange(0, KEYS)
             if IS_IN_ONE_PAGE:
@@ -110,11 +112,13 @@ def scores_kernel(
             if keys.dtype == tl.uint8:
                 keys = from_e4m3(keys)
             products = product(keys, queries, tl.zeros([KEYS, TOKENS * HEADS], tl.float32))
-            sums = tl.sum((relu(products) * factors).reshape(KEYS, TOKENS, HEADS), 2)
+            sums = tl.sum(head_terms(products, factors, is_head[None, :], IS_PADDED).reshape(KEYS, TOKENS, HEADS), 2)
             if k_scale is not None:
                 at_scales = _starts(Strided(k_scale, scale_outer, scale_token, 0, 0), entry, page, offsets, page_size)
                 sums *= tl.load(at_scales, exists, 0.0)[:, None]
-            bits = tl.where(exists[:, None] & (columns[:, None] < row_counts[None, :]), score_bits(sums), HIDDEN)
+            bits = tl.where(
+                exists[:, None] & (columns[:, None] < row_counts[None, :]), ranks_of(score_bits(sums)), HIDDEN
+            )
             tl.store(outputs + columns[:, None], bits, (own < tokens - token)[None, :])
 
 
@@ -132,7 +136,9 @@ def _blocks(target: Target, q: Tensor, is_paged: bool) -> tuple[int, int, int]:
     tokens = 1 if is_paged or key_bytes > 256 else max(128 // heads, 1)
     if target.kind == "interpreter":
         return tokens, TILE, 1
-    return (tokens, 64, 3) if key_bytes <= 256 else (tokens, 32, 2 if key_bytes <= 512 else 1)
+    if key_bytes <= 256:
+        return tokens, 64, 5 if key_bytes <= 128 else 3
+    return tokens, 32, 2 if key_bytes <= 512 else 1
 
 
 def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: Keys) -> None:
@@ -147,7 +153,16 @@ def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: Ke
         (ctas * splits,),
         *(*columns, with_batch(q), weights, Strided(k, *k.stride()[:2], 0, k.stride(2))),
         *(k_scale, *((0, 0) if k_scale is None else k_scale.stride()), k.shape[1 if page_size is None else 0]),
-        *(heads, splits, dim, padded_dim(heads), tokens, block, (page_size or TILE) % block == 0),
+        *(
+            heads,
+            splits,
+            dim,
+            padded_dim(heads),
+            tokens,
+            block,
+            (page_size or TILE) % block == 0,
+            heads < padded_dim(heads),
+        ),
         num_warps=4 if q.itemsize < 4 else 8,
         num_stages=stages,
     )

@@ -16,10 +16,9 @@ from spanwise.indexer._triton._columns import (
     clamped,
     keys_at,
     pages_of,
-    ranks_of,
 )
 
-_STEP, _DIGIT_BITS = tl.constexpr(1024), tl.constexpr(8)
+_STEP, _DIGIT_BITS = tl.constexpr(1024), tl.constexpr(5)
 _BINS = tl.constexpr(1 << _DIGIT_BITS.value)
 
 
@@ -46,12 +45,19 @@ def _combine(count: tl.tensor, most: tl.tensor, other_count: tl.tensor, other_mo
 
 
 @triton.jit
-def narrowed(cut: Cut, totals: tl.tensor, DIGIT_BITS: tl.constexpr) -> Cut:
-    """From the running totals of a histogram of the cut's range."""
+def tally(cut: Cut, totals: tl.tensor, AXIS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Of a histogram's running totals: (a count of the bins that fall short, their total).
+
+    Above its low 16 bits, the count has those that are exactly enough.
+    """
     is_short = totals < cut.wanted
-    # One sum counts the bins that fall short, and above them those that are exactly enough.
     flags = tl.where(totals == cut.wanted, 1 << 16, is_short.to(tl.int32))
-    bins, taken = tl.reduce((flags, tl.where(is_short, totals, 0)), 0, _combine)
+    return tl.reduce((flags, tl.where(is_short, totals, 0)), AXIS, _combine)
+
+
+@triton.jit
+def narrowed(cut: Cut, bins: tl.tensor, taken: tl.tensor, DIGIT_BITS: tl.constexpr) -> Cut:
+    """By the `tally` of a histogram of the cut's range."""
     shift = tl.where((bins >> 16 > 0) | (cut.shift == 0), -1, tl.maximum(cut.shift - DIGIT_BITS, 0))
     low = cut.low + ((bins & 0xFFFF) << cut.shift).to(tl.uint32)
     return Cut(low, ((1 << cut.shift) - 1).to(tl.uint32), cut.wanted - taken, shift)
@@ -82,13 +88,13 @@ def padded_count(counts: tl.tensor, row: tl.tensor, table_width: tl.tensor, page
 
 
 @triton.jit
-def load_ranks(scores: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
-    return ranks_of(tl.load(scores + columns, columns < count, HIDDEN))
+def load_ranks(row: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(row + columns, columns < count, HIDDEN).to(tl.uint32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=[*COLUMN_ARGUMENTS, "topk"], do_not_specialize_on_alignment=["counts", "table", "out"])
 def top_k_kernel(
-    scores: tl.tensor,
+    ranks: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
     pitch: tl.int32,
@@ -100,20 +106,20 @@ def top_k_kernel(
     topk: tl.int32,
 ) -> None:
     row, offsets = tl.program_id(0), tl.arange(0, _STEP)
-    scores += row.to(tl.int64) * pitch
+    ranks += row.to(tl.int64) * pitch
     out += row.to(tl.int64) * topk
     count = padded_count(counts, row, table_width, page_size)
     cut = first_cut(topk, count, _DIGIT_BITS)
     while cut.shift >= 0:
         sizes = tl.zeros([_BINS], tl.int32)
         for first in range(0, count, _STEP):
-            within = load_ranks(scores, first + offsets, count) - cut.low
+            within = load_ranks(ranks, first + offsets, count) - cut.low
             digits = (within >> cut.shift.to(tl.uint32)).to(tl.int32) & (_BINS - 1)
             sizes += tl.histogram(digits, _BINS, within <= cut.span)
-        cut = narrowed(cut, tl.cumsum(sizes, 0), _DIGIT_BITS)
+        cut = narrowed(cut, *tally(cut, tl.cumsum(sizes, 0), 0), _DIGIT_BITS)
     pages, done, wanted = pages_of(table, row, tokens, band, table_width), 0, cut.wanted
     for first in range(0, count, _STEP):
-        side = sides(cut, load_ranks(scores, first + offsets, count))
+        side = sides(cut, load_ranks(ranks, first + offsets, count))
         is_kept, places = place(side, tl.cumsum(side, 0), wanted)
         tl.store(out + done + places, keys_at(pages, page_size, first + offsets, is_kept), is_kept)
         total = tl.sum(side, 0)

@@ -5,7 +5,8 @@ One warp sorts a list, with its counters in shared memory.
 
 import torch
 
-from spanwise._kernels.hopper.scatter import exchange, reserve_words, running_totals
+from spanwise._kernels.hopper.scans import running_totals
+from spanwise._kernels.hopper.scatter import exchange, reserve_words
 from spanwise._kernels.hopper.warp_sync import sync_warp
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.triton_private import gl, gluon
