@@ -79,5 +79,5 @@ def test_append_stores_these_bytes(setup, is_tensor):
 
 def test_flashmlas_call_refuses_it_for_want_of_a_scale():
     cache, table, lengths, _ = paged(TORCH, [9], fp8="plain")
-    with pytest.raises(ValueError, match="bytes 656"):
+    with pytest.raises(ValueError, match="must have 656 at dim 576"):
         flash_mla.flash_mla_with_kvcache(TORCH.randn(1, 1, 2, 576), cache, table, lengths, 512, None)
