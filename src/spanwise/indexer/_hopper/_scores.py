@@ -32,8 +32,8 @@ from spanwise.indexer._triton._columns import (
     HIDDEN,
     Columns,
     clamped,
+    ordinals_of,
     pages_of,
-    ranks_of,
     relu,
     size_of,
 )
@@ -73,7 +73,7 @@ class _Job(NamedTuple):
     """In units of 16 bytes."""
     weights: gl.tensor
     counts: gl.tensor
-    ranks: gl.tensor
+    ordinals: gl.tensor
 
 
 class _Shared(NamedTuple):
@@ -145,7 +145,7 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
     unused = gl.zeros([PART, WIDTH], gl.float32, SUMS)
     keys, tokens = places_of(add_lanes(add_own(unused, TOKENS)))
     exists, rows = (tokens < TOKENS) & (first + tokens < job.rows), job.row + first + tokens
-    ranks = job.ranks + (rows.to(gl.int64) * job.pitch + (job.start * PART + keys))
+    ordinals = job.ordinals + (rows.to(gl.int64) * job.pitch + (job.start * PART + keys))
     left = gl.load(job.counts + rows, exists, 0) - (job.start * PART + keys)
     for turn in range(job.steps):
         slot = shared.pipeline.take(turn)
@@ -162,11 +162,11 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
             products = gl.where(head < job.heads, products, 0.0)
         # x + |x| is twice the ReLU at twice the rate. It would turn -inf into NaN, but FP8 products are never infinite.
         sums = add_lanes(add_own((products + gl.abs(products) if BITS == 8 else relu(products)) * weights, TOKENS))
-        # Adding 0 turns -0 into 0, and this GPU's arithmetic gives every NaN the bits that rank first.
-        found = ranks_of(((sums * scales if len(shared.scales) else sums) + 0.0).to(gl.int32, bitcast=True))
+        # Adding 0 turns -0 into 0, and this GPU's arithmetic gives every NaN the bits that come first.
+        found = ordinals_of(((sums * scales if len(shared.scales) else sums) + 0.0).to(gl.int32, bitcast=True))
         if shared.queries.shape[0] == 1:
             found = gl.where(is_seen, found, HIDDEN)
-        gl.store(ranks + turn * PART, found, exists)
+        gl.store(ordinals + turn * PART, found, exists)
 
 
 @gluon.jit(
@@ -174,7 +174,7 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
     do_not_specialize_on_alignment=["counts", "table", "weights"],
 )
 def scores_kernel(
-    ranks: gl.tensor,
+    ordinals: gl.tensor,
     counts: gl.tensor,
     table: gl.tensor,
     pitch: gl.int32,
@@ -208,7 +208,7 @@ def scores_kernel(
     pdl_launch_dependents()
     if steps <= 0:
         return
-    job = _Job(row, tokens - token, start, steps, heads, pitch, q, q_row, q_head, weights, counts, ranks)
+    job = _Job(row, tokens - token, start, steps, heads, pitch, q, q_row, q_head, weights, counts, ordinals)
     keys = allocate_tiles(SLOTS, k)
     scales: gl.tuple = (
         () if k_scale is None else (gl.allocate_shared_memory(gl.float32, [SLOTS, 1, PART], k_scale.layout),)

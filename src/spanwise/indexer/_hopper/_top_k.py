@@ -21,12 +21,12 @@ from spanwise._kernels.hopper.scatter import (
 from spanwise._kernels.pdl import pdl_launch_dependents, pdl_wait
 from spanwise._runtime.launcher import Launcher
 from spanwise._runtime.triton_private import barrier, gl, gluon
-from spanwise.indexer._triton._columns import COLUMN_ARGUMENTS, LAST_RANK, Columns, keys_at, pages_of
+from spanwise.indexer._triton._columns import COLUMN_ARGUMENTS, LAST_ORDINAL, Columns, keys_at, pages_of
 from spanwise.indexer._triton._top_k import (
     Cut,
     first_cut,
     kept_count,
-    load_ranks,
+    load_ordinals,
     narrowed,
     padded_count,
     place,
@@ -41,11 +41,11 @@ _ROOM = gl.constexpr(4096)
 _SECTOR = gl.constexpr(8)
 _WARPS, _CACHE_WARPS, _REGISTERS = 8, 16, 64
 
-# Bytes into shared memory. The histogram comes first, with a spare bin for the ranks outside its range.
+# Bytes into shared memory. The histogram comes first, with a spare bin for the ordinals outside its range.
 _TALLY_AT = gl.constexpr(4 * _BINS.value + 16)
 _SCANS_AT = gl.constexpr(4 * _BINS.value + 128)
-_RANKS_AT = gl.constexpr(_SCANS_AT.value + 256)
-_COLUMNS_AT = gl.constexpr(_RANKS_AT.value + 4 * _ROOM.value)
+_ORDINALS_AT = gl.constexpr(_SCANS_AT.value + 256)
+_COLUMNS_AT = gl.constexpr(_ORDINALS_AT.value + 4 * _ROOM.value)
 
 # Both take four neighbours at once, with four operands of each kind. As Gluon they would take twice the instructions.
 _COUNT_FOUR = gl.constexpr(
@@ -57,7 +57,7 @@ _STORE_FOUR = gl.constexpr(
     "{ .reg .pred p; .reg .b32 at, column; mov.b32 at, $12;"
     + "".join(
         f"""setp.le.u32 p, ${4 + i}, $8; add.s32 column, $16, {i}; mov.b32 ${i}, 0;
-        @p st.shared.b32 [at + {_RANKS_AT.value}], ${4 + i}; @p st.shared.b32 [at + {_COLUMNS_AT.value}], column;
+        @p st.shared.b32 [at + {_ORDINALS_AT.value}], ${4 + i}; @p st.shared.b32 [at + {_COLUMNS_AT.value}], column;
         @p add.s32 at, at, 4;"""
         for i in range(4)
     )
@@ -83,9 +83,9 @@ def _scan(shared: gl.tensor, x: gl.tensor, turn: gl.tensor = 0) -> tuple[gl.tens
 
 
 @gluon.jit
-def _count(shared: gl.tensor, cut: Cut, ranks: gl.tensor) -> None:
-    digits = (ranks - cut.low) >> cut.shift.to(gl.uint32)
-    increment(shared + 4 * gl.where(ranks - cut.low <= cut.span, digits.to(gl.int32), _BINS))
+def _count(shared: gl.tensor, cut: Cut, ordinals: gl.tensor) -> None:
+    digits = (ordinals - cut.low) >> cut.shift.to(gl.uint32)
+    increment(shared + 4 * gl.where(ordinals - cut.low <= cut.span, digits.to(gl.int32), _BINS))
 
 
 @gluon.jit
@@ -108,14 +108,14 @@ def _narrowed(shared: gl.tensor, cut: Cut) -> Cut:
 @gluon.jit
 def _guess_bound(shared: gl.tensor, row: gl.tensor, count: gl.tensor, topk: gl.tensor) -> gl.tensor:
     """It aims halfway between too few candidates and too many."""
-    bound = gl.cast(LAST_RANK, gl.uint32)
+    bound = gl.cast(LAST_ORDINAL, gl.uint32)
     if count > _ROOM:
         offsets = _runs(_ROOM)
         sectors = (offsets // _SECTOR).to(gl.uint32) * (count // _SECTOR).to(gl.uint32) // (_ROOM // _SECTOR)
-        ranks = gl.load(row + (sectors.to(gl.int32) * _SECTOR + offsets % _SECTOR)).to(gl.uint32)
+        ordinals = gl.load(row + (sectors.to(gl.int32) * _SECTOR + offsets % _SECTOR)).to(gl.uint32)
         cut = first_cut(gl.maximum((topk + _ROOM) * (_ROOM // 2) // count, 1), count, _DIGIT_BITS)
         while cut.shift > 0:
-            _count(shared, cut, ranks)
+            _count(shared, cut, ordinals)
             cut = _narrowed(shared, cut)
         bound = gl.minimum(cut.low + cut.span, bound)
     return bound
@@ -132,15 +132,17 @@ def _collect(shared: gl.tensor, row: gl.tensor, count: gl.tensor, bound: gl.tens
     stretches = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :]
     inside = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
     columns, found = ((threads // 32 * 128 + stretches * 32 + threads % 32) * 4)[:, :, None] + inside, 0
-    ranks = load_ranks(row, columns, count)
+    ordinals = load_ordinals(row, columns, count)
     for first in range(0, count, STEP):
-        following = load_ranks(row + (first + STEP), columns, count - (first + STEP))
-        sizes = gl.inline_asm_elementwise(_COUNT_FOUR, _COUNT_OPERANDS, [ranks, bound], gl.int32, is_pure=True, pack=4)
+        following = load_ordinals(row + (first + STEP), columns, count - (first + STEP))
+        sizes = gl.inline_asm_elementwise(
+            _COUNT_FOUR, _COUNT_OPERANDS, [ordinals, bound], gl.int32, is_pure=True, pack=4
+        )
         before, total = scan_stretches(shared + _SCANS_AT, gl.sum(sizes, 2), first // STEP)
         if found + total <= _ROOM:
-            operands = [ranks, bound, (shared + 4 * (found + before))[:, :, None], first + columns]
+            operands = [ordinals, bound, (shared + 4 * (found + before))[:, :, None], first + columns]
             gl.inline_asm_elementwise(_STORE_FOUR, _STORE_OPERANDS, operands, gl.int32, is_pure=False, pack=4)
-        ranks, found = following, found + total
+        ordinals, found = following, found + total
     barrier()
     return found
 
@@ -150,13 +152,13 @@ def _select_candidates(shared: gl.tensor, found: gl.tensor, topk: gl.tensor) -> 
     """Leaves the best ones' columns at the start of the candidates'. Returns how many there are."""
     if found > topk:
         offsets = _runs(_ROOM)
-        ranks = gl.where(offsets < found, read_fours(shared + _RANKS_AT + 4 * offsets), -1).to(gl.uint32)
+        ordinals = gl.where(offsets < found, read_fours(shared + _ORDINALS_AT + 4 * offsets), -1).to(gl.uint32)
         cut = first_cut(topk, found, _DIGIT_BITS)
         while cut.shift >= 0:
-            _count(shared, cut, ranks)
+            _count(shared, cut, ordinals)
             cut = _narrowed(shared, cut)
         # The scan's barrier comes between every thread's read of the columns and their overwriting.
-        side, columns = sides(cut, ranks), read_fours(shared + _COLUMNS_AT + 4 * offsets)
+        side, columns = sides(cut, ordinals), read_fours(shared + _COLUMNS_AT + 4 * offsets)
         is_kept, places = place(side, _scan(shared, side)[0], cut.wanted)
         scatter(shared + _COLUMNS_AT + 4 * places, columns, is_kept)
         barrier()
@@ -178,11 +180,11 @@ def _select_from_row(
     offsets, cut = _runs(STEP), first_cut(topk, count, _DIGIT_BITS)
     while cut.shift >= 0:
         for first in range(0, count, STEP):
-            _count(shared, cut, load_ranks(row, first + offsets, count))
+            _count(shared, cut, load_ordinals(row, first + offsets, count))
         cut = _narrowed(shared, cut)
     done, wanted = 0, cut.wanted
     for first in range(0, count, STEP):
-        side = sides(cut, load_ranks(row, first + offsets, count))
+        side = sides(cut, load_ordinals(row, first + offsets, count))
         totals, total = _scan(shared, side, first // STEP)
         is_kept, places = place(side, totals, wanted)
         gl.store(out + done + places, keys_at(pages, page_size, first + offsets, is_kept), is_kept)
@@ -192,7 +194,7 @@ def _select_from_row(
 
 @gluon.jit(do_not_specialize=[*COLUMN_ARGUMENTS, "topk"], do_not_specialize_on_alignment=["counts", "table", "out"])
 def top_k_kernel(
-    ranks: gl.tensor,
+    ordinals: gl.tensor,
     counts: gl.tensor,
     table: gl.tensor,
     pitch: gl.int32,
@@ -204,7 +206,7 @@ def top_k_kernel(
     topk: gl.int32,
 ) -> None:
     index, shared = gl.program_id(0), reserve_words(_COLUMNS_AT // 4 + _ROOM)
-    row, pages = ranks + index.to(gl.int64) * pitch, pages_of(table, index, tokens, band, table_width)
+    row, pages = ordinals + index.to(gl.int64) * pitch, pages_of(table, index, tokens, band, table_width)
     out += index.to(gl.int64) * topk
     clear_fours(shared + 4 * _runs(_BINS))
     barrier()
@@ -216,7 +218,7 @@ def top_k_kernel(
         found = _collect(shared, row, count, bound)
     STEP: gl.constexpr = 4 * 32 * gl.num_warps()
     offsets = _runs(STEP)
-    if (found <= _ROOM) & ((found >= topk) | (bound == LAST_RANK)):
+    if (found <= _ROOM) & ((found >= topk) | (bound == LAST_ORDINAL)):
         done = _select_candidates(shared, found, topk)
         for first in range(0, done, STEP):
             at = first + offsets

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise._kernels import torch_fp8
-from spanwise._kernels.blocks import Strided, padded_dim
+from spanwise._kernels.blocks import Strided, padded_dim, strided
 from spanwise._kernels.fp8 import as_bits, as_float, quantize
 from spanwise._runtime.launcher import Launcher
 from spanwise.indexer import _format
@@ -67,7 +67,7 @@ def append(cache: Tensor, k: Tensor, k_scale: Tensor | None, table: Tensor, posi
     rows, given = positions.numel(), k if k_scale is None else k.view(torch.uint8)
     _launch(
         (-(-rows // _TOKENS.value),),
-        *(cache, cache.stride(0) // 4, Strided(given, *k.stride()[:2], 0, k.stride(2))),
+        *(cache, cache.stride(0) // 4, strided(given[:, :, None])),
         *(None if k_scale is None else k_scale.contiguous(), table.contiguous(), positions.contiguous()),
         *(rows, k.shape[1], *cache.shape[:2], table.shape[1], k.shape[2]),
     )

@@ -1,7 +1,7 @@
 """How a chunk's scores lie in scratch memory. A row has a *column* for each key that it may see, in the keys' order.
 
 Keys come in *pages*: a cache's, or a mask's tiles. A table lists the pages for each *band* of neighbouring rows, so
-the tiles that a mask hides take no columns. A column holds a *rank*: 32 bits that, unsigned, rise as the score falls.
+the tiles that a mask hides take no columns. A column holds an *ordinal*: 32 unsigned bits that rise as the score falls.
 """
 
 from typing import NamedTuple
@@ -13,10 +13,10 @@ from torch import Tensor
 from spanwise.masks._plan_reader import TILE
 
 HIDDEN = tl.constexpr(-1)
-"""The rank of a key that the row does not see."""
+"""The ordinal of a key that the row does not see."""
 _NAN = tl.constexpr(0x7FFFFFFF)
-LAST_RANK = tl.constexpr(0xFFFFFFFE)
-"""No seen key ranks after it."""
+LAST_ORDINAL = tl.constexpr(0xFFFFFFFE)
+"""No seen key has a higher one."""
 COLUMN_UNIT = tl.constexpr(32)
 """A row's columns are written up to a multiple of this."""
 COLUMN_ARGUMENTS = ["tokens", "band", "table_width", "page_size"]
@@ -25,7 +25,7 @@ COLUMN_ARGUMENTS = ["tokens", "band", "table_width", "page_size"]
 class Columns(NamedTuple):
     """A kernel takes these one by one."""
 
-    ranks: Tensor
+    ordinals: Tensor
     """int32 [rows, pitch]. The pitch is a multiple of TILE."""
     counts: Tensor
     """int32 [rows]. One out of range is clamped."""
@@ -83,6 +83,6 @@ def score_bits(scores: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def ranks_of(bits: tl.tensor) -> tl.tensor:
-    """Of a float32's bits. NaN ranks first, and no score as HIDDEN."""
+def ordinals_of(bits: tl.tensor) -> tl.tensor:
+    """Of a float32's bits. NaN comes first, and no score as HIDDEN."""
     return bits ^ (~(bits >> 31) & 0x7FFFFFFF)

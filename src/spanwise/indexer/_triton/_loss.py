@@ -21,7 +21,7 @@ _CHUNK_BYTES = 2**30
 class _Keys(NamedTuple):
     """[B * Sk, heads, dim]."""
 
-    index: Tensor
+    indexed: Tensor
     attended: Tensor
 
 
@@ -55,7 +55,7 @@ class Trainer(NamedTuple):
                 slopes = chunk.of(dscores)
             inputs = (chunk.of(problem.weights), slopes, chunk.of(dlosses))
             own = Gradients(chunk.of(grads.q), grads.k, chunk.of(grads.weights))
-            differentiate(problem.target, chunk.of(problem.index_q), keys.index, lists, inputs, own, adds)
+            differentiate(problem.target, chunk.of(problem.index_q), keys.indexed, lists, inputs, own, adds)
 
     def _most_rows(self, problem: Loss) -> int:
         """A row has a sum for each block of heads. Its q is copied if no one stride leads through a chunk's rows."""
@@ -77,5 +77,5 @@ class Trainer(NamedTuple):
             lse = torch.logaddexp(lse, chunk.of(problem.other_lse.mT))
         targets = self.reduce(target, "target", q, keys.attended, lists, lse.contiguous(), scale)
         weights = chunk.of(problem.weights).contiguous()
-        scores = self.reduce(target, "score", chunk.of(problem.index_q), keys.index, lists, weights, 1.0)
+        scores = self.reduce(target, "score", chunk.of(problem.index_q), keys.indexed, lists, weights, 1.0)
         diverge(targets, scores, lists.counts, losses, dscores)

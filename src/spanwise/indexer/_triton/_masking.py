@@ -91,7 +91,7 @@ def tiles_kernel(
 
 @triton.jit(do_not_specialize=MASK_ARGUMENTS, do_not_specialize_on_alignment=["positions"])
 def hide_kernel(
-    ranks: tl.tensor,
+    ordinals: tl.tensor,
     table: tl.tensor,
     partial: tl.tensor,
     positions: tl.tensor,
@@ -109,7 +109,7 @@ def hide_kernel(
     band, key_tiles, offsets = _find_band(plan, positions, masking), tile_count(k_len), tl.arange(0, TILE)
     table += tl.program_id(0).to(tl.int64) * key_tiles
     partial += tl.program_id(0).to(tl.int64) * (key_tiles + 1)
-    ranks += band.rows.to(tl.int64)[:, None] * (key_tiles * TILE) + offsets[None, :]
+    ordinals += band.rows.to(tl.int64)[:, None] * (key_tiles * TILE) + offsets[None, :]
     rows = band.positions[:, None]
     for index in range(tl.load(partial)):
         place = tl.load(partial + 1 + index)
@@ -121,22 +121,22 @@ def hide_kernel(
             for span_tile in range(0, plane.span_tiles, plane.key_tiles):
                 start, end = load_spans(plane, span_tile, keys, keys < k_len)
                 is_seen |= (start[None, :] <= rows) & (rows < end[None, :])
-        tl.store(ranks + place * TILE, HIDDEN, band.exists[:, None] & ~is_seen)
+        tl.store(ordinals + place * TILE, HIDDEN, band.exists[:, None] & ~is_seen)
 
 
 _tiles, _hide = Launcher(tiles_kernel), Launcher(hide_kernel)
 
 
 def list_tiles(search: KeySearch, chunk: Chunk) -> tuple[Columns, Tensor]:
-    """(the columns, whose ranks are not yet written; what `hide` needs)."""
+    """(the columns, whose ordinals are not yet written; what `hide` needs)."""
     (entries, tokens), k_len = (part.stop - part.start for part in chunk), search.k.shape[1]
     bands, tiles = entries * -(-tokens // BAND.value), _plan.tile_count(k_len)
     shapes = (entries * tokens, tiles * _plan.TILE), (entries * tokens,), (bands, tiles), (bands, tiles + 1)
-    ranks, counts, table, partial = (search.q.new_empty(shape, dtype=torch.int32) for shape in shapes)
+    ordinals, counts, table, partial = (search.q.new_empty(shape, dtype=torch.int32) for shape in shapes)
     _tiles((bands,), counts, table, partial, search.positions, *mask_arguments(search.plan, k_len, chunk))
-    return Columns(ranks, counts, table, ranks.shape[1], tokens, BAND.value, tiles, None), partial
+    return Columns(ordinals, counts, table, ordinals.shape[1], tokens, BAND.value, tiles, None), partial
 
 
 def hide(search: KeySearch, chunk: Chunk, columns: Columns, partial: Tensor) -> None:
     masking = mask_arguments(search.plan, search.k.shape[1], chunk)
-    _hide((len(partial),), columns.ranks, columns.table, partial, search.positions, *masking)
+    _hide((len(partial),), columns.ordinals, columns.table, partial, search.positions, *masking)

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise._kernels.blocks import Strided, padded_dim, product, with_batch
+from spanwise._kernels.blocks import Strided, padded_dim, product, strided, with_batch
 from spanwise._kernels.fp8 import from_e4m3
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise._runtime.launcher import Launcher
@@ -17,8 +17,8 @@ from spanwise.indexer._triton._columns import (
     Columns,
     clamped,
     head_terms,
+    ordinals_of,
     pages_of,
-    ranks_of,
     score_bits,
     size_of,
 )
@@ -52,7 +52,7 @@ def _starts(x: Strided, entry: tl.tensor, page: tl.tensor, offsets: tl.tensor, p
     do_not_specialize_on_alignment=["counts", "table", "weights", "k_scale"],
 )
 def scores_kernel(
-    ranks: tl.tensor,
+    ordinals: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
     pitch: tl.int32,
@@ -95,7 +95,7 @@ def scores_kernel(
         )
         factors = tl.load(weights + rows * heads + head, is_head, 0.0)[None, :]
         pages, page_keys = pages_of(table, row, tokens, band, table_width), size_of(page_size)
-        outputs = ranks + (row + own).to(tl.int64)[None, :] * pitch
+        outputs = ordinals + (row + own).to(tl.int64)[None, :] * pitch
         for first in range(start, tl.minimum(start + size, count), KEYS):
             columns = first + tl.arange(0, KEYS)
             if IS_IN_ONE_PAGE:
@@ -117,7 +117,7 @@ def scores_kernel(
                 at_scales = _starts(Strided(k_scale, scale_outer, scale_token, 0, 0), entry, page, offsets, page_size)
                 sums *= tl.load(at_scales, exists, 0.0)[:, None]
             bits = tl.where(
-                exists[:, None] & (columns[:, None] < row_counts[None, :]), ranks_of(score_bits(sums)), HIDDEN
+                exists[:, None] & (columns[:, None] < row_counts[None, :]), ordinals_of(score_bits(sums)), HIDDEN
             )
             tl.store(outputs + columns[:, None], bits, (own < tokens - token)[None, :])
 
@@ -151,7 +151,7 @@ def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: Ke
     splits = count_splits(target, ctas, columns.pitch, _CTAS_PER_SM)
     _launch(
         (ctas * splits,),
-        *(*columns, with_batch(q), weights, Strided(k, *k.stride()[:2], 0, k.stride(2))),
+        *(*columns, with_batch(q), weights, strided(k[:, :, None])),
         *(k_scale, *((0, 0) if k_scale is None else k_scale.stride()), k.shape[1 if page_size is None else 0]),
         *(
             heads,

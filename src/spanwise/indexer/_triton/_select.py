@@ -47,11 +47,11 @@ class Selector(NamedTuple):
         keys, pitch, counts = Keys(values.view(E4M3), scales), _pitch(width * page_size), _counts(lengths, q.shape[1])
         for chunk in chunks(q, _most_rows(target, q, pitch)):
             rows, tokens = chunk.of(counts).contiguous(), chunk.tokens.stop - chunk.tokens.start
-            pages, ranks = _as_int32(table[chunk.batches]).contiguous(), out.new_empty(len(rows), pitch)
-            columns = Columns(ranks, rows, pages, pitch, tokens, tokens, width, page_size)
+            pages, ordinals = _as_int32(table[chunk.batches]).contiguous(), out.new_empty(len(rows), pitch)
+            columns = Columns(ordinals, rows, pages, pitch, tokens, tokens, width, page_size)
             self.score(target, columns, chunk.of(q), chunk.of(weights).contiguous(), keys)
             self.top_k(columns, chunk.of(out))
-            del columns, ranks
+            del columns, ordinals
 
 
 def _pitch(keys: int) -> int:

@@ -1,4 +1,4 @@
-"""An exact top-k of each row's columns, by radix select: histograms narrow down the rank at which to cut."""
+"""An exact top-k of each row's columns, by radix select: histograms narrow down the ordinal at which to cut."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from spanwise.indexer._triton._columns import (
     COLUMN_ARGUMENTS,
     COLUMN_UNIT,
     HIDDEN,
-    LAST_RANK,
+    LAST_ORDINAL,
     Columns,
     clamped,
     keys_at,
@@ -23,7 +23,7 @@ _BINS = tl.constexpr(1 << _DIGIT_BITS.value)
 
 
 class Cut(NamedTuple):
-    """The best keys are those that rank before `low`, and `wanted` of those from `low` to `low + span`."""
+    """The best keys are those with ordinals below `low`, and `wanted` of those from `low` to `low + span`."""
 
     low: tl.tensor
     span: tl.tensor
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
 
 @triton.jit
 def first_cut(wanted: tl.tensor, count: tl.tensor, DIGIT_BITS: tl.constexpr) -> Cut:
-    """For the best `wanted` of `count` ranks."""
+    """For the best `wanted` of `count` ordinals."""
     shift = tl.where(count > wanted, 32 - DIGIT_BITS, -1)
     return Cut(tl.cast(0, tl.uint32), tl.cast(0xFFFFFFFF, tl.uint32), wanted, shift)
 
@@ -64,9 +64,11 @@ def narrowed(cut: Cut, bins: tl.tensor, taken: tl.tensor, DIGIT_BITS: tl.constex
 
 
 @triton.jit
-def sides(cut: Cut, ranks: tl.tensor) -> tl.tensor:
-    """1 for a rank before the cut's range, and 1 << 16 for a seen one inside it. A sum counts both kinds."""
-    return tl.where((ranks - cut.low <= cut.span) & (ranks <= LAST_RANK), 1 << 16, (ranks < cut.low).to(tl.int32))
+def sides(cut: Cut, ordinals: tl.tensor) -> tl.tensor:
+    """1 for an ordinal below the cut's range, and 1 << 16 for a seen one inside it. A sum counts both kinds."""
+    return tl.where(
+        (ordinals - cut.low <= cut.span) & (ordinals <= LAST_ORDINAL), 1 << 16, (ordinals < cut.low).to(tl.int32)
+    )
 
 
 @triton.jit
@@ -88,13 +90,13 @@ def padded_count(counts: tl.tensor, row: tl.tensor, table_width: tl.tensor, page
 
 
 @triton.jit
-def load_ranks(row: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
+def load_ordinals(row: tl.tensor, columns: tl.tensor, count: tl.tensor) -> tl.tensor:
     return tl.load(row + columns, columns < count, HIDDEN).to(tl.uint32, bitcast=True)
 
 
 @triton.jit(do_not_specialize=[*COLUMN_ARGUMENTS, "topk"], do_not_specialize_on_alignment=["counts", "table", "out"])
 def top_k_kernel(
-    ranks: tl.tensor,
+    ordinals: tl.tensor,
     counts: tl.tensor,
     table: tl.tensor,
     pitch: tl.int32,
@@ -106,20 +108,20 @@ def top_k_kernel(
     topk: tl.int32,
 ) -> None:
     row, offsets = tl.program_id(0), tl.arange(0, _STEP)
-    ranks += row.to(tl.int64) * pitch
+    ordinals += row.to(tl.int64) * pitch
     out += row.to(tl.int64) * topk
     count = padded_count(counts, row, table_width, page_size)
     cut = first_cut(topk, count, _DIGIT_BITS)
     while cut.shift >= 0:
         sizes = tl.zeros([_BINS], tl.int32)
         for first in range(0, count, _STEP):
-            within = load_ranks(ranks, first + offsets, count) - cut.low
+            within = load_ordinals(ordinals, first + offsets, count) - cut.low
             digits = (within >> cut.shift.to(tl.uint32)).to(tl.int32) & (_BINS - 1)
             sizes += tl.histogram(digits, _BINS, within <= cut.span)
         cut = narrowed(cut, *tally(cut, tl.cumsum(sizes, 0), 0), _DIGIT_BITS)
     pages, done, wanted = pages_of(table, row, tokens, band, table_width), 0, cut.wanted
     for first in range(0, count, _STEP):
-        side = sides(cut, load_ranks(ranks, first + offsets, count))
+        side = sides(cut, load_ordinals(ordinals, first + offsets, count))
         is_kept, places = place(side, tl.cumsum(side, 0), wanted)
         tl.store(out + done + places, keys_at(pages, page_size, first + offsets, is_kept), is_kept)
         total = tl.sum(side, 0)
