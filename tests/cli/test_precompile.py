@@ -142,7 +142,7 @@ def test_first_sparse_calls_compile_nothing(tmp_path):
 @pytest.mark.slow
 def test_every_part_and_option_covers_the_variants_that_calls_need():
     cases = ("options", "ranks", "mla", "ragged-mla", "paged", "exchange", "hadamard", "collectives")
-    cases += ("sparse", "sparse-ranks")
+    cases += ("sparse", "sparse-ranks", "indexer", "indexer-ranks")
     done = run_python("-m", "tests.cli.variants", *cases, CUDA_VISIBLE_DEVICES="")
     assert done.returncode == 0, done.stderr[-3000:]
     report = json.loads(done.stdout)

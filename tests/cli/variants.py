@@ -27,7 +27,7 @@ from spanwise.testing._streams import local_workspaces
 
 HOST, DTYPE = torch.device("cpu"), torch.bfloat16
 DIMS, WIDTHS = [(128, 128), (192, 128)], (128, 4096, 14336)
-GROUPS, BLOCKS = (3, 16), (1, 64, 128)
+GROUPS, BLOCKS, INDEX_HEADS = (3, 16), (1, 64, 128), (24, 64)
 
 
 def zeros(*shape, dtype=DTYPE, **options):
@@ -61,6 +61,12 @@ def mla():
         sw.mla_sparse(q, cache, table[:, None].expand(-1, tokens, -1), scale=0.1, sinks=sinks)
         for drafts in (None, torch.ones(5, tokens, tokens, dtype=torch.bool)):
             sw.mla_decode(q, cache, table, table[:, 0] + 4, scale=0.1, sinks=sinks, draft_mask=drafts)
+    indices = table[:, None]
+    for heads, size in itertools.product((8, 64), (584, 528)):
+        main, extra = (sw.quantize_mla_cache(zeros(7, tokens, 1, 512), token_bytes=size) for tokens in (256, 2))
+        sw.mla_append(main, zeros(5, 1, 512), table, table[:, :1])
+        for keys in ({}, {"extra_cache": extra, "extra_indices": indices, "extra_topk_length": table[:, 0]}):
+            sw.mla_sparse(zeros(5, 1, heads, 512), main, indices, scale=0.1, sinks=torch.zeros(heads), **keys)
 
 
 def ragged_mla():
@@ -122,6 +128,42 @@ def sparse_ranks():
         train_sparsely(len(placement.positions), layer, mask, placement=placement)
 
 
+def select_and_train(tokens, index_heads, layer, mask, deterministic=False, **options):
+    heads, kv_heads, (dim, _), _ = layer
+    trained = [zeros(2, tokens, *shape, requires_grad=True) for shape in ((index_heads, 128), (128,), (index_heads,))]
+    q, k = zeros(2, tokens, heads, dim), zeros(2, tokens, kv_heads, dim)
+    fp8, k_scale = [x.detach().to(torch.float8_e4m3fn) for x in trained[:2]], torch.ones(2, tokens, 1)
+    sw.select_keys(*fp8, trained[2], 2048, mask, k_scale=k_scale, **options)
+    selected, lse = sw.select_keys(*trained, 5, mask, **options), torch.zeros(2, heads, tokens)
+    for indices, given in itertools.product((None, selected), ({}, {"lse": lse, "sinks": torch.zeros(heads)})):
+        sw.indexer_loss(
+            *trained, q, k, indices, mask, deterministic=deterministic, **given, **options
+        ).mean().backward()
+    sw.indexer_loss(*(x.detach() for x in trained), q, k, selected, mask, **options)
+
+
+def indexer():
+    masks = (None, sw.masks.documents([20, 13]))
+    for heads, layer, mask, deterministic in itertools.product(INDEX_HEADS, SPARSE_LAYERS[::2], masks, (False, True)):
+        select_and_train(33, heads, layer, mask, deterministic)
+    table, dtypes = zeros(5, 9, dtype=torch.int32), (DTYPE, torch.float8_e4m3fn)
+    for heads, tokens, page_size, dtype in itertools.product(INDEX_HEADS, (1, 3), (48, 64, 256), dtypes):
+        cache, k = zeros(7, page_size, 1, 132, dtype=torch.uint8), zeros(5, tokens, 128, dtype=dtype)
+        k_scale = None if dtype == DTYPE else torch.ones(5, tokens, 1)
+        sw.indexer_append(cache, k, table, table[:, :tokens].long(), k_scale=k_scale)
+        for lengths in (table[:, 0] + 4, table[:, :tokens]):
+            sw.select_slots(
+                zeros(5, tokens, heads, 128, dtype=dtype), cache, zeros(5, tokens, heads), table, lengths, 9
+            )
+
+
+def indexer_ranks():
+    mask = sw.masks.documents([30, 20])
+    for link, layer in itertools.product(replay_links(3, HOST), SPARSE_LAYERS[::4]):
+        placement = sw.place(mask, link)
+        select_and_train(len(placement.positions), 64, layer, mask, placement=placement)
+
+
 def exchange():
     for size in (1, 2, 3, 4, 8, 16):
         workspace = torch.empty(size, flashinfer.decode_cp_a2a_workspace_size(size) // 8, dtype=torch.int64)
@@ -162,6 +204,8 @@ CASES = {
     "paged": (paged, "paged", ["sinks", "alibi", "softcap", "fp8"]),
     "sparse": (sparse, "sparse", ["sinks", "deterministic"]),
     "sparse-ranks": (sparse_ranks, "sparse", ["ranks"]),
+    "indexer": (indexer, "indexer", ["deterministic"]),
+    "indexer-ranks": (indexer_ranks, "indexer", ["ranks"]),
     "exchange": (exchange, "exchange", []),
     "hadamard": (hadamard, "hadamard", []),
     "collectives": (collectives, "collectives", ["sinks"]),
@@ -188,7 +232,8 @@ def main(*names):
     for name in names:
         calls, part, chosen = CASES[name]
         dtypes = [DTYPE] + [torch.float32] * (part == "hadamard")
-        built = variants_of(*(each.run for each in workloads([part], dtypes, DIMS, chosen, WIDTHS, GROUPS, BLOCKS)))
+        work = workloads([part], dtypes, DIMS, chosen, WIDTHS, GROUPS, BLOCKS, INDEX_HEADS)
+        built = variants_of(*(each.run for each in work))
         needed = variants_of(calls)
         report[name] = {"needed": len(needed), "missing": sorted(needed - built)}
     print(json.dumps(report))

@@ -8,7 +8,7 @@ import torch
 import spanwise as sw
 from tests.helpers import KERNEL_DEVICE, assert_within_bound, largest, over, poisoned_allocations
 from tests.indexer.searches import marks_of, name_of, visibility
-from tests.sparse.problems import times_seen
+from tests.sparse.problems import random_entries, times_seen
 
 TRAINED = ("index_q", "index_k", "weights")
 
@@ -73,12 +73,7 @@ class Layer(NamedTuple):
         return torch.randn(*shape, device=self.device).to(self.dtype)
 
     def select(self, q_len, k_len, n, batch=1):
-        """In any order and with repeats. A fifth are holes, on either side of the range, and so is all of row 1."""
-        shape = (batch, q_len, n)
-        holes = torch.tensor([-1, -1, -2, k_len])[torch.randint(4, shape)]
-        entries = torch.where(torch.rand(shape) < 0.2, holes, torch.randint(max(k_len, 1), shape))
-        entries[:, 1:2] = -1
-        return entries.int().to(self.device)
+        return random_entries((batch, q_len, n), k_len).to(self.device)
 
     def draw(self, q_len, k_len, n=90, mask=None, *, batch=1, **options):
         """The ReLU's gradient jumps at 0, so the indexer's q and k are sixteenths, whose products float32 holds."""

@@ -14,7 +14,8 @@ FLOATS = (
     TORCH._replace(on="cuda"),
     HOPPER,
 )
-every_backend = over(TORCH, TRITON, HOPPER)
+# `hopper` has the portable kernel, whose 64-bit division parts a warp's lanes further than the emulator follows.
+every_backend = over(TORCH, TRITON, HOPPER._replace(on="cuda"))
 
 
 def quantized(k):

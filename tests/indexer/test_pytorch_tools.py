@@ -261,12 +261,18 @@ def test_nothing_waits_for_the_device(setup):
 
 @over(*searches.ON_A_GPU, *losses.ON_A_GPU, REPEATABLE)
 def test_new_lengths_and_selections_compile_nothing(setup, monkeypatch):
+    """Triton compiles for strides that are multiples of 16 apart, so other dims take a second form at some lengths."""
+    setup = setup._replace(**{name: -(-size // 16) * 16 for name, size in setup._asdict().items() if "dim" in name})
+
     def run(q_len, k_len, n, batch, spans):
         cuts = torch.randint(q_len + 1, (batch, 1, k_len, 2 * spans), device="cuda").sort()[0]
         for call in calls_of(setup, q_len, k_len, n, sw.Mask.from_spans(cuts.unflatten(3, (-1, 2)), q_len), batch):
             call()
 
     run(70, 100, 9, 2, 1)
+    if isinstance(setup, searches.Indexer):
+        # A step of one new token has a kernel of its own.
+        draw_paged(setup, 1, [100, 100], 9).run()
     compiled = []
 
     def note(*, fn, repr, **others):

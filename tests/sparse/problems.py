@@ -48,6 +48,14 @@ def random_planes(batch, planes, q_len, k_len):
     return sw.Mask.from_spans(torch.randint(q_len + 1, (batch, planes, k_len, 6)).sort()[0].unflatten(3, (3, 2)), q_len)
 
 
+def random_entries(shape, blocks):
+    """In any order and with repeats. A fifth are holes, on either side of the range, and so is all of row 1."""
+    holes = torch.tensor([-1, -1, -2, blocks])[torch.randint(4, shape)]
+    entries = torch.where(torch.rand(shape) < 0.2, holes, torch.randint(max(blocks, 1), shape))
+    entries[:, 1:2] = -1
+    return entries.int()
+
+
 class Layer(NamedTuple):
     """A back end, and a shape that it serves. Tests always name the back end, so no fallback can stand in."""
 
@@ -90,12 +98,8 @@ class Layer(NamedTuple):
         return torch.randn(*shape, device=self.device).to(self.dtype)
 
     def select(self, q_len, k_len, n, batch=1):
-        """In any order and with repeats. A fifth are holes, on either side of the range, and so is all of row 1."""
         shape, blocks = (batch, q_len, *[self.kv_heads] * self.per_head, n), -(-k_len // self.block)
-        holes = torch.tensor([-1, -1, -2, blocks])[torch.randint(4, shape)]
-        entries = torch.where(torch.rand(shape) < 0.2, holes, torch.randint(max(blocks, 1), shape))
-        entries[:, 1:2] = -1
-        return entries.int().to(self.device)
+        return random_entries(shape, blocks).to(self.device)
 
     def draw(self, q_len, k_len, n=None, mask=None, *, batch=1, sinks=False, lse_loss=False, **options):
         """By default a row has entries for about 80 keys, and at least 4."""
