@@ -94,6 +94,50 @@ def test_a_real_nan_reaches_the_loss_of_its_rows_and_no_others(setup, name):
 
 
 @quick_on_torch
+@over(*(layer._replace(dense=True) for layer in (TORCH, TRITON, HOPPER)))
+@pytest.mark.parametrize("name", ["index_q", "index_k"])
+def test_a_nan_reaches_no_gradient_of_another_document(setup, name):
+    problem = setup.draw(4, 4, mask=sw.masks.documents([2, 2]))
+    got, clean = filled(problem, (0, 1), torch.nan, name).run(), problem.run()
+    assert got["losses"][0, 1].isnan()
+    for result, x in got.items():
+        torch.testing.assert_close(x[:, 2:], clean[result][:, 2:])
+
+
+@quick_on_torch
+@every_selected
+@pytest.mark.parametrize("sink", [90.0, 300.0])
+def test_a_sink_that_outweighs_every_key_underflows_nothing(setup, sink):
+    """Such sinks are all of each head's denominator, so equal ones weigh the heads alike, whatever their size."""
+    problem = setup.draw(setup.rows(), 100)
+    others = torch.full((1, setup.heads, setup.rows(), 1), 40.0, device=setup.device)
+    got = problem.with_options(sinks=torch.full((setup.heads,), sink, device=setup.device)).run()
+    torch.testing.assert_close(
+        got["losses"].double(), problem._replace(others=others).reference(torch.float64)["losses"], rtol=1e-4, atol=0
+    )
+
+
+@quick_on_torch
+@over(TORCH, TRITON._replace(heads=6), HOPPER._replace(heads=24, index_heads=24))
+@pytest.mark.parametrize("name", ["index_k", "k"])
+def test_a_product_of_minus_infinity_is_no_nan_in_the_heads_that_pad_a_block(setup, name):
+    problem = setup.draw(2, 20, 20)
+    problem.index_q[..., 0], problem.q[..., 0] = 1, 1
+    problem.indices[:, :, 0] = 7
+    infinite, large = (filled(problem, (0, 7, ..., 0), x, name).run()["losses"] for x in (-torch.inf, -30_000))
+    assert torch.equal(infinite, large)
+
+
+@quick_on_torch
+@over(TORCH._replace(dtype=torch.float16), TRITON, HOPPER_512)
+def test_one_heads_large_weight_costs_the_others_no_precision(setup):
+    """As when q's scales are folded into the weights. That head's q is 0, so nothing else changes."""
+    problem = filled(setup.draw(setup.rows(9), 100, 12), (0, slice(None), 0), 0, "index_q", "weights")
+    got = filled(problem, (0, slice(None), 0), 2.0**16, "weights").run()
+    problem.judge({name: got[name] for name in ("losses", "index_k")})
+
+
+@quick_on_torch
 @every_route
 def test_sharp_attention_and_sharp_scores(setup):
     """Most keys' weights, and most of the indexer's, are 0 in float32."""

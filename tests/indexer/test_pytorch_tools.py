@@ -270,9 +270,6 @@ def test_new_lengths_and_selections_compile_nothing(setup, monkeypatch):
             call()
 
     run(70, 100, 9, 2, 1)
-    if isinstance(setup, searches.Indexer):
-        # A step of one new token has a kernel of its own.
-        draw_paged(setup, 1, [100, 100], 9).run()
     compiled = []
 
     def note(*, fn, repr, **others):

@@ -81,6 +81,13 @@ def test_negative_weights_or_scales_reverse_the_order(setup, name):
     search.check()
 
 
+@pytest.mark.parametrize("k_len", [9, 37, 101])
+def test_equal_keys_tie_in_float64_too(k_len):
+    """A product's rounding follows the key's place in it."""
+    q, k, weights = (torch.randn(shape, dtype=torch.float64) for shape in ((1, 7, 3, 50), (1, 1, 50), (1, 7, 3)))
+    assert (sw.select_keys(q, k.repeat(1, k_len, 1), weights, 4, backend="torch") == torch.arange(4)).all()
+
+
 def spoil(where, filler):
     def edit(x):
         x[where] = filler

@@ -110,7 +110,7 @@ def test_wild_lengths_and_pages_in_use_stay_inside_their_own_sequence(setup):
     expected, lengths = problem.check(), lengths.new_tensor([150, 150, *WILD])
     table[1, 2:6] = table.new_tensor(WILD)
     got = torch.ops.spanwise.select_slots(q, cache, weights, table, lengths, 33, setup.backend)
-    assert torch.equal(got[0], expected[0]) and (got[2] == -1).all()
+    assert torch.equal(got[0], expected[0]) and (got[2:][lengths[2:] < 0] == -1).all()
     assert ((got >= -1) & (got < cache.shape[:2].numel())).all()
 
 

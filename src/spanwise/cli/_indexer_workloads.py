@@ -31,10 +31,9 @@ def select(dtype: torch.dtype, heads: int, chosen: tuple[str, ...]) -> None:
     for mask, k_scale in product(masks, (None, scales)):
         sw.select_keys(q, k, weights, 2, mask, k_scale=k_scale, placement=placement, backend=backend)
     table, positions = torch.zeros(1, 1, dtype=torch.int32), torch.zeros(1, _TOKENS, dtype=torch.int32)
-    # One new token has a kernel of its own.
-    for page_size, tokens in product(_PAGE_SIZES, (1, _TOKENS)):
+    for page_size in _PAGE_SIZES:
         cache = torch.zeros(2, page_size, 1, _DIM + SCALE_BYTES, dtype=torch.uint8)
-        sw.select_slots(q[:, :tokens], cache, weights[:, :tokens], table, table[0], 2, backend=backend)
+        sw.select_slots(q, cache, weights, table, table[0], 2, backend=backend)
     for own in (positions, positions.long()):
         sw.indexer_append(cache, k, table, own, k_scale=scales if dtype == E4M3 else None, backend=backend)
 

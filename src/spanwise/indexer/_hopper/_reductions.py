@@ -115,7 +115,8 @@ def _work(
         by_head = load_factors(factors + columns, columns < heads, REDUCTION)[None, :]
         _load_queries(shared.queries, q, q_head, heads)
         for step in range(gl.cdiv(count, PART)):
-            sums = gl.sum(terms_of(_multiply(shared, step, False), by_head, scale, REDUCTION), 1)
+            products = _multiply(shared, step, False)
+            sums = gl.sum(terms_of(products, by_head, (columns < heads)[None, :], scale, REDUCTION), 1)
             gl.store(out + step * PART + rows, sums, rows < count - step * PART)
 
 

@@ -54,7 +54,8 @@ class _Blocks(NamedTuple):
     """The grid's, where the keys can be split that finely."""
 
 
-_FOR_KEYS, _FOR_ONE_TOKEN, _FOR_A_FEW = _Blocks(4, 128, 4, 96, 4), _Blocks(1, 64, 5, 64, 16), _Blocks(1, 128, 8, 128, 8)
+_FOR_KEYS = _Blocks(4, 128, 4, 96, 4)
+_FOR_A_CACHE, _FOR_A_CACHE_AND_MANY_HEADS = _Blocks(1, 64, 5, 64, 16), _Blocks(1, 128, 8, 128, 8)
 
 
 class _Job(NamedTuple):
@@ -210,14 +211,12 @@ def scores_kernel(
         return
     job = _Job(row, tokens - token, start, steps, heads, pitch, q, q_row, q_head, weights, counts, ordinals)
     keys = allocate_tiles(SLOTS, k)
-    scales: gl.tuple = (
-        () if k_scale is None else (gl.allocate_shared_memory(gl.float32, [SLOTS, 1, PART], k_scale.layout),)
-    )
+    scales: gl.tuple = ()
+    if k_scale is not None:
+        scales = (gl.allocate_shared_memory(gl.float32, [SLOTS, 1, PART], k_scale.layout),)
     queries = gl.allocate_shared_memory(k.dtype, [WORKERS, WIDTH, DIM], keys.layout)
-    shared, pages = (
-        _Shared(open_pipeline(SLOTS, WORKERS), keys, scales, queries),
-        pages_of(table, row, tokens, band, table_width),
-    )
+    shared = _Shared(open_pipeline(SLOTS, WORKERS), keys, scales, queries)
+    pages = pages_of(table, row, tokens, band, table_width)
     fence_async_shared()
     if WORKERS == 1:
         gl.warp_specialize(
@@ -249,9 +248,8 @@ def _describe_scales(scales: Tensor, is_paged: bool) -> Tiled:
     """TMA needs each row at a multiple of 16 bytes."""
     if not is_paged:
         scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4)).contiguous()
-    return Tiled(
-        scales, tuple(scales.shape), (scales.stride(0) if len(scales) > 1 else scales.shape[1], 1), (1, PART.value), 0
-    )
+    outer, length = scales.shape
+    return Tiled(scales, (outer, length), (scales.stride(0) if outer > 1 else length, 1), (1, PART.value), 0)
 
 
 def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: portable.Keys) -> None:
@@ -259,8 +257,8 @@ def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: po
     (k, k_scale), (rows, heads, _), is_paged = keys, q.shape, columns.page_size is not None
     if k.dtype != q.dtype or (is_paged and (k.shape[1] % PART.value or not has_aligned_rows(k[:, :, None]))):
         return portable.score(target, columns, q, weights, keys)
-    is_narrow = columns.tokens * padded_dim(heads) <= _FOR_ONE_TOKEN.width
-    workers, width, slots, registers, per_sm = (_FOR_ONE_TOKEN if is_narrow else _FOR_A_FEW) if is_paged else _FOR_KEYS
+    for_a_cache = _FOR_A_CACHE if heads <= _FOR_A_CACHE.width else _FOR_A_CACHE_AND_MANY_HEADS
+    workers, width, slots, registers, per_sm = for_a_cache if is_paged else _FOR_KEYS
     q, tokens = readable(q), workers * width // padded_dim(heads)
     ctas = rows // columns.tokens * -(-columns.tokens // tokens)
     splits = portable.count_splits(target, ctas, columns.pitch, per_sm)

@@ -14,6 +14,7 @@ from spanwise._core.dtypes import without_autocast
 from spanwise._kernels.torch_softmax import exponentiate, finite_or_zero
 from spanwise._selections.chunks import Chunk, chunks, elements_at_once
 from spanwise._selections.torch_lists import add_terms, are_seen, batches_of, selected_keys
+from spanwise.indexer._denominators import log_denominators
 from spanwise.indexer._problem import Gradients, Loss
 
 
@@ -63,7 +64,7 @@ def _target(problem: Loss, keys: _Keys) -> Tensor:
     scores = torch.einsum("grvhd,gnvd->grvhn", q, keys.take(problem.k, wide)).flatten(2, 3) * problem.options.scale
     scores.masked_fill_(~keys.is_seen[:, :, None], -torch.inf)
     lse = scores.logsumexp(3) if lse is None else keys.rows(lse.mT)
-    lse = lse if other is None else torch.logaddexp(lse, keys.rows(other.mT))
+    lse = log_denominators(lse, None if other is None else keys.rows(other.mT))
     weights = exponentiate(scores.sub_(finite_or_zero(lse)[..., None])).sum(2).masked_fill_(~keys.is_seen, 0)
     total = weights.sum(2, keepdim=True)
     return weights / total.masked_fill(total == 0, 1)
@@ -102,6 +103,8 @@ def loss_backward(problem: Loss, dscores: Tensor | None, dlosses: Tensor, grads:
             slopes = (slopes * keys.rows(dlosses)[..., None]).masked_fill_(~keys.is_seen, 0)
             keys.rows(grads.weights).copy_(torch.einsum("grhn,grn->grh", products, slopes))
             dproducts = (keys.rows(problem.weights)[..., None] * slopes[:, :, None]).masked_fill_(products == 0, 0)
+            # Rows that share a set of keys may not see each other's. A NaN that a row sees is in its slopes already.
+            q, k = (x.nan_to_num(0.0, 0.0, 0.0) for x in (q, k))
             keys.rows(grads.q).copy_(torch.einsum("grhn,gnd->grhd", dproducts, k))
             terms = torch.einsum("grhn,grhd->gnd", dproducts, q).masked_fill_(~keys.is_seen.any(1)[..., None], 0)
             add_terms(grads.k, keys.batches * problem.k.shape[1] + keys.keys, terms)

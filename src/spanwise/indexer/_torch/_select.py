@@ -19,20 +19,20 @@ def _most_rows(q: Tensor, k_len: int) -> int:
 
 
 def _scores(q: Tensor, k: Tensor, weights: Tensor, k_scale: Tensor | None) -> Tensor:
-    """[entries, tokens, keys]. The order of a product's sum follows its shape, so it is wider than the scores."""
+    """[entries, tokens, keys]. The order of a sum follows its shape, so sums are wider than these float32 scores."""
     wide = torch.float64 if q.device.type in ("cpu", "cuda") else weights.dtype
     rows, factors = q.to(wide).flatten(1, 2), weights.to(wide)[:, :, None]
     with without_autocast(q.device):
         parts = [factors @ (rows @ keys.to(wide).mT).relu_().unflatten(1, q.shape[1:3]) for keys in k.split(_KEYS, 1)]
     scores = torch.cat(parts, 3)[:, :, 0]
-    return (scores if k_scale is None else scores * k_scale[:, None]).to(weights.dtype)
+    return (scores if k_scale is None else scores * k_scale[:, None]).float()
 
 
 def _best(scores: Tensor, is_seen: Tensor, names: Tensor, topk: int) -> Tensor:
     """[..., topk]: the `names` of the best scores, in their order, and then -1."""
-    integers = torch.iinfo(dtype := torch.int64 if scores.dtype == torch.float64 else torch.int32)
+    integers = torch.iinfo(torch.int32)
     # Adding 0 turns -0 into 0. These integers rise with the scores, and leave room for a hidden key below -inf.
-    bits = (scores + 0.0).view(dtype)
+    bits = (scores + 0.0).view(torch.int32)
     order = torch.where(bits < 0, bits ^ integers.max, bits).masked_fill_(scores.isnan(), integers.max)
     order.masked_fill_(~is_seen, integers.min)
     least = order.topk(min(topk, order.shape[-1]), sorted=False).values.amin(-1, keepdim=True)

@@ -13,7 +13,7 @@ from spanwise.indexer._problem import Gradients
 from spanwise.platform._target import Target
 
 _BOOST = tl.constexpr(2.0**14)
-"""A score's gradient is at most 1, and is often too small for float16."""
+"""A score's gradient, and a weight over the row's largest, are at most 1, and can be too small for float16."""
 
 
 @triton.jit(
@@ -42,7 +42,7 @@ def gradients_kernel(
     count, index, exists = tl.load(counts + row), row * heads + own, own < heads
     queries, by_head = gather(q, row, own, exists, DIM), tl.load(weights + index, exists, 0.0)
     largest, dloss = tl.max(tl.abs(by_head), 0), tl.load(dlosses + row)
-    units = (by_head / tl.where(largest == 0, 1.0, largest)).to(queries.dtype)[None, :]
+    units = (by_head / tl.where(largest == 0, 1.0, largest) * _BOOST).to(queries.dtype)[None, :]
     # For each head, the sum of its active keys times their scores' gradients. Both dQ and the weights' follow from it.
     sums = tl.zeros([padded_dim(DIM), HEADS], tl.float32)
     for first in range(0, count, KEYS):
@@ -53,7 +53,7 @@ def gradients_kernel(
         sums = product(keys.T, tl.where(is_off, 0.0, slopes[:, None] * _BOOST).to(keys.dtype), sums)
         found = product(tl.where(is_off, 0.0, units), queries, tl.zeros(keys.shape, tl.float32))
         starts = terms + (tokens.to(tl.int64) if ADDS else row * width + at) * DIM
-        put(starts, found * (slopes * (largest * dloss))[:, None], at < count, DIM, ADDS)
+        put(starts, found * (slopes * (largest * dloss / _BOOST))[:, None], at < count, DIM, ADDS)
     sums = sums.T * (dloss / _BOOST)
     put(dq + index * DIM, tl.where(count > 0, sums * by_head[:, None], 0.0), exists, DIM)
     tl.store(dweights + index, tl.where(count > 0, tl.sum(sums * queries.to(tl.float32), 1), 0.0), exists)

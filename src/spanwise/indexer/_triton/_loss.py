@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from spanwise._selections.chunks import Chunk, chunks
 from spanwise._selections.lists import Lists, make_lists, rows_with_lists
 from spanwise._selections.records import rows_with_records
+from spanwise.indexer._denominators import log_denominators
 from spanwise.indexer._problem import Gradients, Loss
 from spanwise.indexer._triton._divergence import diverge
 from spanwise.indexer._triton._gradients import differentiate
@@ -25,8 +25,9 @@ class _Keys(NamedTuple):
     attended: Tensor
 
 
-def _keys(problem: Loss) -> _Keys:
-    return _Keys(problem.index_k.flatten(0, 1)[:, None], problem.k.flatten(0, 1))
+def _keys(problem: Loss, attends: bool = True) -> _Keys:
+    """Each is a copy if no one stride leads through its keys."""
+    return _Keys(problem.index_k.flatten(0, 1)[:, None], problem.k[: None if attends else 0].flatten(0, 1))
 
 
 class Trainer(NamedTuple):
@@ -43,7 +44,8 @@ class Trainer(NamedTuple):
 
     def loss_backward(self, problem: Loss, dscores: Tensor | None, dlosses: Tensor, grads: Gradients) -> None:
         assert problem.target is not None
-        keys, most_rows, adds = _keys(problem), self._most_rows(problem), not problem.options.deterministic
+        keys, most_rows = _keys(problem, dscores is None), self._most_rows(problem)
+        adds = not problem.options.deterministic
         if not adds:
             most_rows = min(most_rows, rows_with_records(problem.selection, 1, problem.index_k.shape[2]))
         for chunk in chunks(problem.q, most_rows):
@@ -73,8 +75,7 @@ class Trainer(NamedTuple):
             lse = self.reduce(target, "lse", q, keys.attended, lists, None, scale)
         else:
             lse = chunk.of(problem.lse.mT)
-        if problem.other_lse is not None:
-            lse = torch.logaddexp(lse, chunk.of(problem.other_lse.mT))
+        lse = log_denominators(lse, None if problem.other_lse is None else chunk.of(problem.other_lse.mT))
         targets = self.reduce(target, "target", q, keys.attended, lists, lse.contiguous(), scale)
         weights = chunk.of(problem.weights).contiguous()
         scores = self.reduce(target, "score", chunk.of(problem.index_q), keys.indexed, lists, weights, 1.0)

@@ -12,7 +12,7 @@ from spanwise._kernels.softmax import INF, LN2, LOG2E, backward_stats, finite_or
 from spanwise._runtime.launcher import Launcher
 from spanwise._selections.lists import Lists
 from spanwise._selections.rows import gather_parts, scores_of
-from spanwise.indexer._triton._columns import relu
+from spanwise.indexer._triton._columns import head_terms
 from spanwise.platform._target import Target
 
 Reduction = Literal["lse", "target", "score"]
@@ -22,13 +22,19 @@ heads' attention weights, whose factors are LSEs, or the indexer's score, whose 
 
 @triton.jit
 def load_factors(at: tl.tensor, exists: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
-    """In the form that `terms_of` takes. A head that does not exist then adds 0."""
+    """In the form that `terms_of` takes."""
     return backward_stats(tl.load(at, exists, -INF), 0.0)[0] if REDUCTION == "target" else tl.load(at, exists, 0.0)
 
 
 @triton.jit
-def terms_of(products: tl.tensor, factors: tl.tensor, scale: tl.tensor, REDUCTION: tl.constexpr) -> tl.tensor:
-    return tl.exp2(products * (scale * LOG2E) - factors) if REDUCTION == "target" else relu(products) * factors
+def terms_of(
+    products: tl.tensor, factors: tl.tensor, is_head: tl.tensor, scale: tl.tensor, REDUCTION: tl.constexpr
+) -> tl.tensor:
+    if REDUCTION == "target":
+        terms = tl.where(is_head, tl.exp2(products * (scale * LOG2E) - factors), 0.0)
+    else:
+        terms = head_terms(products, factors, is_head, True)
+    return terms
 
 
 @triton.jit
@@ -82,7 +88,8 @@ def reduce_kernel(
             scores = tl.where((at < count)[None, :], products * (scale * LOG2E), -INF)
             row_max, row_sum = add_to_lse(row_max, row_sum, scores)
         else:
-            tl.store(out + cta * width + at, tl.sum(terms_of(products, by_head, scale, REDUCTION), 0), at < count)
+            terms = terms_of(products, by_head, exists[:, None], scale, REDUCTION)
+            tl.store(out + cta * width + at, tl.sum(terms, 0), at < count)
     if REDUCTION == "lse":
         tl.store(out + row * heads + own, lse_of(row_max, row_sum), exists)
 

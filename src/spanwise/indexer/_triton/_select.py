@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from spanwise._kernels.blocks import has_aligned_rows
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise._selections.chunks import chunks
 from spanwise.indexer._checks import product_dtype
@@ -18,7 +19,7 @@ from spanwise.masks._plan import TILE, tile_count
 from spanwise.platform._target import Target
 
 SCRATCH_BYTES = 3 * 2**29
-"""A chunk's scores take no more, with a copy of its q."""
+"""A chunk's scores take no more, with the copies of its inputs."""
 _ROWS_PER_SM = 8
 
 
@@ -31,7 +32,9 @@ class Selector(NamedTuple):
     def select_keys(self, search: KeySearch, out: Tensor) -> None:
         q, k, weights, k_scale, _, _, target = search
         assert target is not None
-        for chunk in chunks(q, _most_rows(target, q, k.shape[1])):
+        # Each of a chunk's batch entries may get a copy of its scales, and of keys whose strides do not suit TMA.
+        copied = k.shape[1] * (4 + (0 if has_aligned_rows(k[:, :, None]) else k.shape[2] * k.itemsize))
+        for chunk in chunks(q, _most_rows(target, q, k.shape[1], copied // q.shape[1])):
             columns, partial = list_tiles(search, chunk)
             keys = Keys(k[chunk.batches], None if k_scale is None else k_scale[chunk.batches])
             self.score(target, columns, chunk.of(q).to(product_dtype(q, k)), chunk.of(weights).contiguous(), keys)
@@ -58,9 +61,10 @@ def _pitch(keys: int) -> int:
     return tile_count(keys) * TILE
 
 
-def _most_rows(target: Target, q: Tensor, keys: int) -> int:
+def _most_rows(target: Target, q: Tensor, keys: int, more_bytes: int = 0) -> int:
     """Whole waves of CTAs, where there are rows enough."""
-    most, wave = SCRATCH_BYTES // (4 * (_pitch(keys) + q.shape[2] * q.shape[3])), _ROWS_PER_SM * target.sm_count
+    row = 4 * (_pitch(keys) + q.shape[2] * q.shape[3]) + more_bytes
+    most, wave = SCRATCH_BYTES // row, _ROWS_PER_SM * target.sm_count
     return most if most < wave else most // wave * wave
 
 
@@ -74,4 +78,4 @@ def _counts(lengths: Tensor, tokens: int) -> Tensor:
     lengths = _as_int32(lengths)
     if lengths.ndim == 2 or tokens == 1:
         return lengths.view(len(lengths), tokens)
-    return lengths[:, None] + torch.arange(1 - tokens, 1, dtype=torch.int32, device=lengths.device)
+    return lengths.clamp(min=0)[:, None] + torch.arange(1 - tokens, 1, dtype=torch.int32, device=lengths.device)
