@@ -98,6 +98,7 @@ def _work(
     out: gl.tensor,
     scale: gl.tensor,
     REDUCTION: gl.constexpr,
+    IS_PADDED: gl.constexpr,
 ) -> None:
     """`heads` counts from the CTA's first."""
     HEADS: gl.constexpr = shared.queries.shape[1]
@@ -116,7 +117,7 @@ def _work(
         _load_queries(shared.queries, q, q_head, heads)
         for step in range(gl.cdiv(count, PART)):
             products = _multiply(shared, step, False)
-            sums = gl.sum(terms_of(products, by_head, (columns < heads)[None, :], scale, REDUCTION), 1)
+            sums = gl.sum(terms_of(products, by_head, (columns < heads)[None, :], scale, REDUCTION, IS_PADDED), 1)
             gl.store(out + step * PART + rows, sums, rows < count - step * PART)
 
 
@@ -140,6 +141,7 @@ def reduce_kernel(
     HEADS: gl.constexpr,
     SLOTS: gl.constexpr,
     REDUCTION: gl.constexpr,
+    IS_PADDED: gl.constexpr,
 ) -> None:
     """Strides are in units of 16 bytes."""
     cta, blocks = gl.program_id(0), gl.cdiv(heads, HEADS)
@@ -155,7 +157,7 @@ def reduce_kernel(
         out += cta.to(gl.int64) * width
     gl.warp_specialize(
         [
-            (_work, (shared, q, q_head, heads - head, count, factors, out, scale, REDUCTION)),
+            (_work, (shared, q, q_head, heads - head, count, factors, out, scale, REDUCTION, IS_PADDED)),
             (_load, (shared, k, k_stride, slots + row * width, count)),
         ],
         [4],
@@ -182,7 +184,7 @@ def reduce(
     _launch(
         (rows * blocks,),
         *(q, k, *(stride // 8 for stride in (*q.stride()[:2], k.stride(0))), *lists, factors, out, scale),
-        *(heads, lists.slots.shape[2], dim, block, slots, reduction),
+        *(heads, lists.slots.shape[2], dim, block, slots, reduction, reduction != "lse" and heads % block > 0),
         maxnreg=registers,
     )
     return out

@@ -12,7 +12,7 @@ from spanwise._kernels.softmax import INF, LN2, LOG2E, backward_stats, finite_or
 from spanwise._runtime.launcher import Launcher
 from spanwise._selections.lists import Lists
 from spanwise._selections.rows import gather_parts, scores_of
-from spanwise.indexer._triton._columns import head_terms
+from spanwise.indexer._triton._columns import relu
 from spanwise.platform._target import Target
 
 Reduction = Literal["lse", "target", "score"]
@@ -28,13 +28,17 @@ def load_factors(at: tl.tensor, exists: tl.tensor, REDUCTION: tl.constexpr) -> t
 
 @triton.jit
 def terms_of(
-    products: tl.tensor, factors: tl.tensor, is_head: tl.tensor, scale: tl.tensor, REDUCTION: tl.constexpr
+    products: tl.tensor,
+    factors: tl.tensor,
+    is_head: tl.tensor,
+    scale: tl.tensor,
+    REDUCTION: tl.constexpr,
+    IS_PADDED: tl.constexpr = True,
 ) -> tl.tensor:
-    if REDUCTION == "target":
-        terms = tl.where(is_head, tl.exp2(products * (scale * LOG2E) - factors), 0.0)
-    else:
-        terms = head_terms(products, factors, is_head, True)
-    return terms
+    """The heads that pad a block add 0."""
+    if IS_PADDED:
+        products = tl.where(is_head, products, 0.0)
+    return tl.exp2(products * (scale * LOG2E) - factors) if REDUCTION == "target" else relu(products) * factors
 
 
 @triton.jit
