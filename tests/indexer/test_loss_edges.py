@@ -121,9 +121,10 @@ def test_a_sink_that_outweighs_every_key_underflows_nothing(setup, sink):
 @over(TORCH, TRITON._replace(heads=6), HOPPER._replace(heads=24, index_heads=24))
 @pytest.mark.parametrize("name", ["index_k", "k"])
 def test_a_product_of_minus_infinity_is_no_nan_in_the_heads_that_pad_a_block(setup, name):
+    """Each row has other keys too: alone, a very low score takes all the weight, and -inf takes none."""
     problem = setup.draw(2, 20, 20)
     problem.index_q[..., 0], problem.q[..., 0] = 1, 1
-    problem.indices[:, :, 0] = 7
+    problem.indices[:, :, :3] = problem.indices.new_tensor([7, 2, 11])
     infinite, large = (filled(problem, (0, 7, ..., 0), x, name).run()["losses"] for x in (-torch.inf, -30_000))
     assert torch.equal(infinite, large)
 

@@ -10,8 +10,8 @@ from spanwise.indexer._backends import search_needs
 from spanwise.indexer._format import SCALE_BYTES
 from spanwise.platform._choice import Needs, choose
 
-LATENT_HEADS = (16, 32, 64, 128)
-"""The loss takes the attention's heads in blocks of these sizes."""
+LATENT_HEADS = (8, 16, 24, 32, 48, 64, 128)
+"""The loss takes the attention's heads in blocks of a few sizes, and a padded block has a kernel of its own."""
 _DIM, _TOKENS = 128, 32
 _PAGE_SIZES = (64, 16)
 """A block of keys lies within one page, or it does not."""
