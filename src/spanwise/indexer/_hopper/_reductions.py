@@ -73,17 +73,20 @@ def _load_queries(to: gl.shared_memory_descriptor, q: gl.tensor, q_head: gl.tens
 def _multiply(shared: _Shared, step: gl.tensor, BY_HEAD: gl.constexpr) -> gl.tensor:
     """A tile's products: [heads, keys], or [keys, heads]. Either way, the axis to reduce lies within four lanes."""
     PARTS: gl.constexpr = shared.queries.shape[0]
-    products = zeros(shared.queries.shape[1])
+    products, slot = zeros(shared.queries.shape[1]), 0
     for part in gl.static_range(PARTS):
-        slot = shared.pipeline.take(step * PARTS + part)
+        earlier, slot = slot, shared.pipeline.take(step * PARTS + part)
         fence_async_shared()
         keys, queries = shared.ring.index(slot), only_tile(shared.queries, step, part)
         if BY_HEAD:
             products = warpgroup_mma(queries, keys.permute((1, 0)), products, use_acc=part > 0, is_async=True)
         else:
             products = warpgroup_mma(keys, queries.permute((1, 0)), products, use_acc=part > 0, is_async=True)
-        products = warpgroup_mma_wait(0, deps=[products])
-        shared.pipeline.release(slot)
+        if part > 0:
+            products = warpgroup_mma_wait(1, deps=[products])
+            shared.pipeline.release(earlier)
+    products = warpgroup_mma_wait(0, deps=[products])
+    shared.pipeline.release(slot)
     return products
 
 

@@ -1,9 +1,10 @@
-"""The scores of a chunk's columns, warp-specialised. A loader streams key tiles, and each worker has its own tokens.
+"""The scores of a chunk's columns, warp-specialised: a loader streams key tiles to the workers.
 
-While one worker sums its products over the heads, the others' products run. With a cache a CTA has only one worker,
-and several CTAs share an SM.
+While one worker sums its products over the heads, the others' products run. Each has tokens of its own, and all read
+every tile. A cache's step has few tokens, so there all have the same ones, and they take the tiles in turn.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from spanwise._kernels.hopper.pipeline import LOADER_REGISTERS, Pipeline, open_p
 from spanwise._kernels.hopper.tma import allocate_tiles, describe, load_tile, readable
 from spanwise._kernels.hopper.wgmma import PART, only_tile
 from spanwise._kernels.pdl import pdl_launch_dependents
-from spanwise._runtime.launcher import Launcher, Tiled
+from spanwise._runtime.launcher import Launcher, Tiled, build_once
 from spanwise._runtime.triton_private import (
     barrier,
     fence_async_shared,
@@ -48,6 +49,7 @@ class _Blocks(NamedTuple):
     width: int
     """Of a worker's products: a column for each head of each of its tokens."""
     slots: int
+    """A multiple of the workers, so that those who take turns share no slot."""
     registers: int
     """Of each thread, at the launch."""
     ctas_per_sm: int
@@ -55,7 +57,9 @@ class _Blocks(NamedTuple):
 
 
 _FOR_KEYS = _Blocks(4, 128, 4, 96, 4)
-_FOR_A_CACHE, _FOR_A_CACHE_AND_MANY_HEADS = _Blocks(1, 64, 5, 64, 16), _Blocks(1, 128, 8, 128, 8)
+_FOR_A_FEW_TOKENS = _Blocks(4, 128, 16, 96, 4)
+_FOR_ONE_TOKEN = _Blocks(1, 64, 5, 64, 16)
+"""Four such CTAs share an SM, which hides each one's start."""
 
 
 class _Job(NamedTuple):
@@ -130,12 +134,14 @@ def _store_queries(to: gl.shared_memory_descriptor, job: _Job, first: gl.tensor,
 
 
 @gluon.jit
-def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS_PADDED: gl.constexpr) -> None:
+def _work(
+    shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS_PADDED: gl.constexpr, IS_PAGED: gl.constexpr
+) -> None:
     WIDTH: gl.constexpr = shared.queries.shape[1]
     TOKENS: gl.constexpr = WIDTH // HEADS
     BITS: gl.constexpr = shared.keys.dtype.primitive_bitwidth
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 256 // BITS])
-    first, columns = worker * TOKENS, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS))[None, :]
+    first, columns = 0 if IS_PAGED else worker * TOKENS, gl.arange(0, WIDTH, gl.SliceLayout(0, SUMS))[None, :]
     token, head = first + columns // HEADS, columns % HEADS
     at = job.weights + ((job.row + token).to(gl.int64) * job.heads + head)
     weights = gl.load(at, (token < job.rows) & (head < job.heads), 0.0)
@@ -148,7 +154,7 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
     exists, rows = (tokens < TOKENS) & (first + tokens < job.rows), job.row + first + tokens
     ordinals = job.ordinals + (rows.to(gl.int64) * job.pitch + (job.start * PART + keys))
     left = gl.load(job.counts + rows, exists, 0) - (job.start * PART + keys)
-    for turn in range(job.steps):
+    for turn in range(worker if IS_PAGED else 0, job.steps, shared.queries.shape[0] if IS_PAGED else 1):
         slot = shared.pipeline.take(turn)
         right = only_tile(shared.queries, turn, worker).permute((1, 0))
         pending = warpgroup_mma(shared.keys.index(slot), right, unused, use_acc=False, is_async=True)
@@ -156,7 +162,7 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
         if len(shared.scales):
             BY_KEY: gl.constexpr = gl.SliceLayout(2, keys.type.layout)
             scales = shared.scales[0].index(slot).permute((1, 0)).load(BY_KEY)[:, :, None]
-        if shared.queries.shape[0] == 1:
+        if IS_PAGED:
             is_seen = (turn * PART < left) & (shared.pipeline.metadata(slot, 0) != 0)
         shared.pipeline.release(slot)
         if IS_PADDED:
@@ -165,7 +171,7 @@ def _work(shared: _Shared, job: _Job, worker: gl.tensor, HEADS: gl.constexpr, IS
         sums = add_lanes(add_own((products + gl.abs(products) if BITS == 8 else relu(products)) * weights, TOKENS))
         # Adding 0 turns -0 into 0, and this GPU's arithmetic gives every NaN the bits that come first.
         found = ordinals_of(((sums * scales if len(shared.scales) else sums) + 0.0).to(gl.int32, bitcast=True))
-        if shared.queries.shape[0] == 1:
+        if IS_PAGED:
             found = gl.where(is_seen, found, HIDDEN)
         gl.store(ordinals + turn * PART, found, exists)
 
@@ -193,12 +199,13 @@ def scores_kernel(
     splits: gl.int32,
     HEADS: gl.constexpr,
     IS_PADDED: gl.constexpr,
+    IS_PAGED: gl.constexpr,
+    TOKENS: gl.constexpr,
     WORKERS: gl.constexpr,
     WIDTH: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
     """The CTAs are as in the portable kernel. Past the end of k the keys are zeros, which the mask then hides."""
-    TOKENS: gl.constexpr = WORKERS * WIDTH // HEADS
     cta, groups = gl.num_programs(0) - 1 - gl.program_id(0), gl.cdiv(tokens, TOKENS)
     entry, token = cta // splits // groups, cta // splits % groups * TOKENS
     row, own = entry * tokens + token, gl.arange(0, TOKENS, gl.BlockedLayout([1], [32], [4], [0]))
@@ -215,13 +222,13 @@ def scores_kernel(
     if k_scale is not None:
         scales = (gl.allocate_shared_memory(gl.float32, [SLOTS, 1, PART], k_scale.layout),)
     queries = gl.allocate_shared_memory(k.dtype, [WORKERS, WIDTH, DIM], keys.layout)
-    shared = _Shared(open_pipeline(SLOTS, WORKERS), keys, scales, queries)
+    shared = _Shared(open_pipeline(SLOTS, 1 if IS_PAGED else WORKERS), keys, scales, queries)
     pages = pages_of(table, row, tokens, band, table_width)
     fence_async_shared()
     if WORKERS == 1:
         gl.warp_specialize(
             [
-                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED)),
+                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED, IS_PAGED)),
                 (_load, (shared, job, k, k_scale, entry, pages, page_size)),
             ],
             [1],
@@ -230,10 +237,10 @@ def scores_kernel(
     else:
         gl.warp_specialize(
             [
-                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED)),
-                (_work, (shared, job, gl.to_tensor(1), HEADS, IS_PADDED)),
-                (_work, (shared, job, gl.to_tensor(2), HEADS, IS_PADDED)),
-                (_work, (shared, job, gl.to_tensor(3), HEADS, IS_PADDED)),
+                (_work, (shared, job, gl.to_tensor(0), HEADS, IS_PADDED, IS_PAGED)),
+                (_work, (shared, job, gl.to_tensor(1), HEADS, IS_PADDED, IS_PAGED)),
+                (_work, (shared, job, gl.to_tensor(2), HEADS, IS_PADDED, IS_PAGED)),
+                (_work, (shared, job, gl.to_tensor(3), HEADS, IS_PADDED, IS_PAGED)),
                 (_load, (shared, job, k, k_scale, entry, pages, page_size)),
             ],
             [4, 4, 4, 1],
@@ -257,16 +264,23 @@ def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: po
     (k, k_scale), (rows, heads, _), is_paged = keys, q.shape, columns.page_size is not None
     if k.dtype != q.dtype or (is_paged and (k.shape[1] % PART.value or not has_aligned_rows(k[:, :, None]))):
         return portable.score(target, columns, q, weights, keys)
-    for_a_cache = _FOR_A_CACHE if heads <= _FOR_A_CACHE.width else _FOR_A_CACHE_AND_MANY_HEADS
-    workers, width, slots, registers, per_sm = for_a_cache if is_paged else _FOR_KEYS
-    q, tokens = readable(q), workers * width // padded_dim(heads)
-    ctas = rows // columns.tokens * -(-columns.tokens // tokens)
-    splits = portable.count_splits(target, ctas, columns.pitch, per_sm)
-    _launch(
-        (ctas * splits,),
+    q, padded = readable(q), padded_dim(heads)
+    tensors = (
         *(*columns, q, *(stride * q.itemsize // 16 for stride in q.stride()[:2]), weights),
         describe(readable(k[:, :, None]), PART.value, DIM.value),
         None if k_scale is None else _describe_scales(k_scale, is_paged),
-        *(heads, splits, padded_dim(heads), heads < padded_dim(heads), workers, width, slots),
-        maxnreg=registers,
     )
+
+    def start(launch: Callable[..., None], blocks: _Blocks) -> None:
+        tokens = (1 if is_paged else blocks.workers) * blocks.width // padded
+        ctas = rows // columns.tokens * -(-columns.tokens // tokens)
+        splits = portable.count_splits(target, ctas, columns.pitch, blocks.ctas_per_sm)
+        form = (padded, heads < padded, is_paged, tokens, *blocks[:3])
+        launch((ctas * splits,), *tensors, heads, splits, *form, maxnreg=blocks.registers)
+
+    if not is_paged or padded > _FOR_ONE_TOKEN.width:
+        return start(_launch, _FOR_A_FEW_TOKENS if is_paged else _FOR_KEYS)
+    is_narrow = columns.tokens * padded <= _FOR_ONE_TOKEN.width
+    own, other = (_FOR_ONE_TOKEN, _FOR_A_FEW_TOKENS) if is_narrow else (_FOR_A_FEW_TOKENS, _FOR_ONE_TOKEN)
+    build_once((scores_kernel, q.device, heads), lambda: start(_launch.build, other))
+    start(_launch, own)
