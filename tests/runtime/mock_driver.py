@@ -124,6 +124,18 @@ def traceable(inputs, mask):
         yield from sw.paged_attention(q[:, :1], *caches, table, lengths, sinks=sinks, **scales)
         yield from sw.paged_attention(q[0], *caches, table, lengths, cu_seqlens_q=table[0], out=q[1], **scales)
     yield sw.attention(wide, wide, wide, causal=True, backend="hopper")
+    for backend in ("hopper", "triton"):
+        yield from selections(inputs, 2, 3, 64, backend)
+
+
+def selections(inputs, batch, tokens, keys, backend):
+    _, _, cache, rows, table, *_ = inputs
+    q, k = rows[:batch, :tokens, :, :128], cache[:batch, :keys, 0, :128]
+    weights = cache.view(torch.float32).flatten()[: q.shape[:3].numel()].view(q.shape[:3])
+    yield sw.select_keys(q, k, weights, 2, rows_mask(tokens, keys), backend=backend)
+    pages = cache.view(torch.uint8).flatten()[: 2 * 64 * 132].view(2, 64, 1, 132)
+    fp8, counts = rows.view(torch.float8_e4m3fn)[:batch, :tokens, :, :128], table[:batch, :tokens]
+    yield sw.select_slots(fp8, pages, weights, table[:batch], counts, 2, backend=backend)
 
 
 def changing(inputs, mask, seed):
@@ -141,11 +153,12 @@ def changing(inputs, mask, seed):
         ragged = {"cu_seqlens_q": table[0, : batch + 1], "scale": 1.0}
         yield from sw.mla_decode(rows[0, : draw.randint(1, 3)], cache, pages, lengths[:batch], **ragged)
         yield from sw.paged_attention(q[0, :tokens], k, k, pages, lengths[:batch], cu_seqlens_q=table[0, : batch + 1])
+        yield from selections(inputs, batch, 3 if batch == 2 else draw.randint(1, 3), draw.randint(1, 64), "hopper")
 
 
 @functools.cache
-def steps_mask(keys):
-    return sw.masks.causal(1, keys)
+def rows_mask(tokens, keys):
+    return sw.masks.causal(tokens, keys)
 
 
 def growing(inputs, mask, first):
@@ -154,7 +167,7 @@ def growing(inputs, mask, first):
     for keys in range(first, 1000, 7):
         k = q.flatten()[: keys * 64].view(1, 1, keys, 64).transpose(1, 2)
         yield sw.attention(q[:1, :1], k, k, backend="hopper")
-        yield sw.attention(q[:1, :1], k, k, steps_mask(keys), backend="hopper")
+        yield sw.attention(q[:1, :1], k, k, rows_mask(1, keys), backend="hopper")
 
 
 def others(inputs, mask):

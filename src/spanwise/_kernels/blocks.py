@@ -22,7 +22,7 @@ def strided(x: Tensor) -> Strided:
 
 
 def has_aligned_rows(x: Tensor) -> bool:
-    """Of an 8-bit or 16-bit tensor: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
+    """Of 8 or 16 bits: whether each head of each token is in whole pieces of 16 bytes, which no other shares."""
     (batch, tokens, heads, dim), (batch_step, token_step, head_step, dim_step) = (1, *x.shape)[-4:], with_batch(x)[1:]
     # The stride of an axis of size 1 is arbitrary.
     a, b, c = batch_step if batch > 1 else 16, token_step if tokens > 1 else 16, head_step if heads > 1 else 16

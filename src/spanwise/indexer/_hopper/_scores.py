@@ -7,7 +7,6 @@ every tile. A cache's step has few tokens, so there all have the same ones, and 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from spanwise._kernels.blocks import has_aligned_rows, padded_dim
@@ -251,24 +250,21 @@ def scores_kernel(
 _launch = Launcher(scores_kernel)
 
 
-def _describe_scales(scales: Tensor, is_paged: bool) -> Tiled:
-    """TMA needs each row at a multiple of 16 bytes."""
-    if not is_paged:
-        scales = torch.nn.functional.pad(scales, (0, -scales.shape[1] % 4)).contiguous()
+def _describe_scales(scales: Tensor) -> Tiled:
     outer, length = scales.shape
-    return Tiled(scales, (outer, length), (scales.stride(0) if outer > 1 else length, 1), (1, PART.value), 0)
+    return Tiled(scales, (outer, length), (scales.stride()[0], 1), (1, PART.value), 0)
 
 
 def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: portable.Keys) -> None:
     """The portable kernel serves keys that must be widened, and a cache that TMA cannot read."""
-    (k, k_scale), (rows, heads, _), is_paged = keys, q.shape, columns.page_size is not None
-    if k.dtype != q.dtype or (is_paged and (k.shape[1] % PART.value or not has_aligned_rows(k[:, :, None]))):
+    (k, k_scale), rows, heads, is_paged = keys, q.shape[0], int(q.shape[1]), columns.page_size is not None
+    if k.dtype != q.dtype or (is_paged and (k.shape[1] % PART.value or not has_aligned_rows(k))):
         return portable.score(target, columns, q, weights, keys)
     q, padded = readable(q), padded_dim(heads)
     tensors = (
         *(*columns, q, *(stride * q.itemsize // 16 for stride in q.stride()[:2]), weights),
-        describe(readable(k[:, :, None]), PART.value, DIM.value),
-        None if k_scale is None else _describe_scales(k_scale, is_paged),
+        describe(readable(k), PART.value, DIM.value),
+        None if k_scale is None else _describe_scales(k_scale),
     )
 
     def start(launch: Callable[..., None], blocks: _Blocks) -> None:

@@ -236,4 +236,4 @@ _launch = Launcher(top_k_kernel)
 def top_k(columns: Columns, out: Tensor) -> None:
     """A cache's step has few rows, so each gets more warps."""
     warps = _WARPS if columns.page_size is None else _CACHE_WARPS
-    _launch((len(out),), *columns, out, out.shape[1], num_warps=warps, maxnreg=_REGISTERS, launch_pdl=True)
+    _launch((out.shape[0],), *columns, out, out.shape[1], num_warps=warps, maxnreg=_REGISTERS, launch_pdl=True)

@@ -2,15 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from spanwise._runtime.launcher import Launcher
-from spanwise._selections.chunks import Chunk
-from spanwise._selections.lists import MASK_ARGUMENTS, Masking, load_spans, mask_arguments, plane_of, position_of
-from spanwise.indexer._problem import KeySearch
+from spanwise._selections.lists import MASK_ARGUMENTS, Masking, load_spans, plane_of, position_of
 from spanwise.indexer._triton._columns import HIDDEN, Columns
 from spanwise.masks import _plan
 from spanwise.masks._plan_reader import TILE, is_kept, tile_count
@@ -127,16 +124,14 @@ def hide_kernel(
 _tiles, _hide = Launcher(tiles_kernel), Launcher(hide_kernel)
 
 
-def list_tiles(search: KeySearch, chunk: Chunk) -> tuple[Columns, Tensor]:
-    """(the columns, whose ordinals are not yet written; what `hide` needs)."""
-    (entries, tokens), k_len = (part.stop - part.start for part in chunk), search.k.shape[1]
-    bands, tiles = entries * -(-tokens // BAND.value), _plan.tile_count(k_len)
-    shapes = (entries * tokens, tiles * _plan.TILE), (entries * tokens,), (bands, tiles), (bands, tiles + 1)
-    ordinals, counts, table, partial = (search.q.new_empty(shape, dtype=torch.int32) for shape in shapes)
-    _tiles((bands,), counts, table, partial, search.positions, *mask_arguments(search.plan, k_len, chunk))
-    return Columns(ordinals, counts, table, ordinals.shape[1], tokens, BAND.value, tiles, None), partial
+def list_tiles(out: Tensor, positions: Tensor | None, plan: Tensor | None, masking: Masking) -> tuple[Columns, Tensor]:
+    """(the columns, whose ordinals are not yet written; what `hide` needs). `out` is the chunk's int32 [rows, topk]."""
+    rows, tokens, tiles = out.shape[0], masking.tokens, _plan.tile_count(masking.k_len)
+    bands, pitch = rows // tokens * -(-tokens // BAND.value), tiles * _plan.TILE
+    ordinals, counts, table, partial = map(out.new_empty, ((rows, pitch), (rows,), (bands, tiles), (bands, tiles + 1)))
+    _tiles((bands,), counts, table, partial, positions, plan, *masking)
+    return Columns(ordinals, counts, table, pitch, tokens, BAND.value, tiles, None), partial
 
 
-def hide(search: KeySearch, chunk: Chunk, columns: Columns, partial: Tensor) -> None:
-    masking = mask_arguments(search.plan, search.k.shape[1], chunk)
-    _hide((len(partial),), columns.ordinals, columns.table, partial, search.positions, *masking)
+def hide(columns: Columns, partial: Tensor, positions: Tensor | None, plan: Tensor | None, masking: Masking) -> None:
+    _hide((partial.shape[0],), columns.ordinals, columns.table, partial, positions, plan, *masking)

@@ -33,7 +33,7 @@ class Keys(NamedTuple):
     """A chunk's, or a cache's."""
 
     values: Tensor
-    """[entries, Sk, dim], or [pages, page_size, dim]."""
+    """[entries, Sk, 1, dim], or [pages, page_size, 1, dim]."""
     scales: Tensor | None
 
 
@@ -132,7 +132,7 @@ def count_splits(target: Target, ctas: int, columns: int, per_sm: int) -> int:
 
 def _blocks(target: Target, q: Tensor, is_paged: bool) -> tuple[int, int, int]:
     """(tokens, keys, stages). The tokens of a cache's step are few, and reading its keys sets the pace."""
-    key_bytes, heads = q.itemsize * padded_dim(q.shape[2]), padded_dim(q.shape[1])
+    key_bytes, heads = q.itemsize * padded_dim(int(q.shape[2])), padded_dim(int(q.shape[1]))
     tokens = 1 if is_paged or key_bytes > 256 else max(128 // heads, 1)
     if target.kind == "interpreter":
         return tokens, TILE, 1
@@ -143,7 +143,7 @@ def _blocks(target: Target, q: Tensor, is_paged: bool) -> tuple[int, int, int]:
 
 def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: Keys) -> None:
     """q is [rows, heads, dim], in the dtype of the products."""
-    (k, k_scale), (rows, heads, dim), page_size = keys, q.shape, columns.page_size
+    (k, k_scale), rows, (heads, dim), page_size = keys, q.shape[0], map(int, q.shape[1:]), columns.page_size
     if k.dtype == E4M3 and not (target.kind == "cuda" and int(target.arch) >= _FIRST_WITH_FP8):
         q, k = q.half() if q.dtype == E4M3 else q, k.view(torch.uint8)
     tokens, block, stages = _blocks(target, q, page_size is not None)
@@ -151,7 +151,7 @@ def score(target: Target, columns: Columns, q: Tensor, weights: Tensor, keys: Ke
     splits = count_splits(target, ctas, columns.pitch, _CTAS_PER_SM)
     _launch(
         (ctas * splits,),
-        *(*columns, with_batch(q), weights, strided(k[:, :, None])),
+        *(*columns, with_batch(q), weights, strided(k)),
         *(k_scale, *((0, 0) if k_scale is None else k_scale.stride()), k.shape[1 if page_size is None else 0]),
         *(
             heads,

@@ -134,4 +134,4 @@ _launch = Launcher(top_k_kernel)
 
 
 def top_k(columns: Columns, out: Tensor) -> None:
-    _launch((len(out),), *columns, out, out.shape[1], num_warps=4)
+    _launch((out.shape[0],), *columns, out, out.shape[1], num_warps=4)
