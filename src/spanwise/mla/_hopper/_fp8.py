@@ -1,4 +1,4 @@
-"""Half a tile of an FP8 cache in a warpgroup's registers: how it is read, and how it is stored in 16 bits.
+"""A tile of an FP8 cache in a warpgroup's registers: how it is read, and how it is stored in 16 bits.
 
 GROUPED is the bytes of a token in a grouped cache, and 0 in a plain one.
 """
@@ -6,14 +6,17 @@ GROUPED is the bytes of a token in a grouped cache, and 0 in a plain one.
 from typing import NamedTuple
 
 from spanwise._kernels.fp8 import as_float, from_e8m0
-from spanwise._kernels.hopper.gather import elements
+from spanwise._kernels.hopper.gather import count_tokens, elements
 from spanwise._kernels.hopper.wgmma import by_row
 from spanwise._runtime.triton_private import gl, gluon
+from spanwise.mla._hopper._columns import to_columns
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Tiles
 from spanwise.mla._sources import Tokens, form_of
 
 PART = gl.constexpr(128)
-"""The channels that are converted at once. A half has two parts."""
+"""The channels that are converted at once."""
+BY_PAIR = gl.constexpr(gl.DistributedLinearLayout([], [[0], [1], [2], [4], [8]], [[16], [32]], [], [64]))
+"""Of a tile's keys, each in two lanes. The loader finds them so, since a lane that reads several would find each."""
 _FROM_E4M3 = gl.constexpr("""{
     .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd;
     mov.b32 {low, high}, $4; cvt.rn.f16x2.e4m3x2 ab, low; cvt.rn.f16x2.e4m3x2 cd, high;
@@ -22,57 +25,90 @@ _FROM_E4M3 = gl.constexpr("""{
 }""")
 
 
-class Half(NamedTuple):
-    """256 channels of each key, as int32 words."""
+class Tile(NamedTuple):
+    """As int32 words."""
 
     parts: gl.tuple
-    """Two of [KEYS, words]. The second is short if the last channels are not quantised."""
+    """Four of [KEYS, words]. The last is short if it ends with the rotated key."""
     scales: gl.tuple
-    """A word for each part, [KEYS], or none in a plain cache."""
+    """For each part the word that holds its scales, [KEYS], or none in a plain cache."""
     rope: gl.tuple
-    """The rotated key, or none. It goes with the first half if it has a tile of its own."""
+    """The rotated key, unless it is in the last part."""
 
 
 @gluon.constexpr_function
-def _by_token() -> gl.DistributedLinearLayout:
-    """Of [KEYS, 2], with both of a token's in each of its lanes."""
-    in_warp = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout([[0, 1], [8, 0]], in_warp, [[16, 0], [32, 0]], [], [64, 2])
+def _quantized(grouped: int) -> int:
+    return form_of(grouped).quantized if grouped else LATENT.value
+
+
+@gluon.constexpr_function
+def is_permuted(grouped: int) -> bool:
+    """As in `_columns.py`, which takes whole parts. Otherwise four lanes read a token."""
+    return _quantized(grouped) == LATENT.value
+
+
+@gluon.constexpr_function
+def _whole_in_each_lane(lanes: int, words: int) -> gl.DistributedLinearLayout:
+    """Of [KEYS, words], where that many lanes read a token."""
+    rows, across = [[1 << bit, 0] for bit in range(6)], lanes.bit_length() - 1
+    in_lane = [[0, 1 << bit] for bit in range(words.bit_length() - 1)] + rows[5 - across : 4]
+    return gl.DistributedLinearLayout(in_lane, [[0, 0]] * across + rows[: 5 - across], rows[4:], [], [64, words])
 
 
 @gluon.jit
-def _read_words(tokens: Tokens, AT: gl.constexpr, BYTES: gl.constexpr) -> gl.tensor:
-    at, inside = elements((tokens.data + AT).to(gl.pointer_type(gl.int32)), tokens.exists, BYTES // 4)
+def _to_readers(addresses: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
+    """From BY_PAIR. A gather within each warp is done by shuffles, where `convert_layout` takes shared memory."""
+    keys = count_tokens(KEYS, 32, LANES)
+    found = gl.gather(addresses.reshape(4, 16), keys.reshape(4, 16) & 15, 1).reshape(KEYS)
+    return gl.convert_layout(found, keys.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _read_words(starts: gl.tensor, exists: gl.tensor, BYTES: gl.constexpr, LANES: gl.constexpr) -> gl.tensor:
+    at, inside = elements(starts.to(gl.pointer_type(gl.int32)), exists, BYTES // 4, LANES)
     return gl.load(at, inside, 0)
 
 
 @gluon.jit
-def _read_scales(tokens: Tokens, HALF: gl.constexpr, GROUPED: gl.constexpr) -> gl.tuple:
-    words = tokens.scales.to(gl.pointer_type(gl.int32))
-    if 2 * PART // form_of(GROUPED).group * form_of(GROUPED).scale_bytes == 4:
-        word = gl.load(words + HALF, tokens.exists, 0)
-        scales = word, word
+def _read_scales(starts: gl.tensor, exists: gl.tensor, WORDS: gl.constexpr, LANES: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = _whole_in_each_lane(LANES, WORDS)
+    at = gl.convert_layout(starts.to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, LAYOUT), True)[:, None]
+    inside = gl.convert_layout(exists, gl.SliceLayout(1, LAYOUT), True)[:, None]
+    words = gl.load(at + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :], inside, 0)
+    if WORDS == 2:
+        first, third = words.split()
+        second, fourth = first, third
     else:
-        LAYOUT: gl.constexpr = _by_token()
-        at = gl.convert_layout(words + 2 * HALF, gl.SliceLayout(1, LAYOUT), True)[:, None]
-        inside = gl.convert_layout(tokens.exists, gl.SliceLayout(1, LAYOUT), True)[:, None]
-        scales = gl.load(at + gl.arange(0, 2, gl.SliceLayout(0, LAYOUT))[None, :], inside, 0).split()
-    return scales
+        even, odd = words.reshape(KEYS, 2, 2).split()
+        first, third = even.split()
+        second, fourth = odd.split()
+    return first, second, third, fourth
 
 
 @gluon.jit
-def read_half(k: Tiles, tokens: Tokens, HALF: gl.constexpr, GROUPED: gl.constexpr) -> Half:
-    FIRST: gl.constexpr = 2 * PART * HALF
-    QUANTIZED: gl.constexpr = form_of(GROUPED).quantized if GROUPED > 0 else LATENT
-    scales = _read_scales(tokens, HALF, GROUPED) if GROUPED > 0 else ()
-    parts = _read_words(tokens, FIRST, PART), _read_words(tokens, FIRST + PART, min(PART, QUANTIZED - FIRST - PART))
+def read_tile(k: Tiles, tokens: Tokens, GROUPED: gl.constexpr) -> Tile:
+    """`tokens` are BY_PAIR. What does not exist is never read, and becomes zeros."""
+    LANES: gl.constexpr = 8 if is_permuted(GROUPED) else 4
+    addresses = _to_readers(gl.where(tokens.exists, tokens.data.to(gl.int64), 0), LANES)
+    data, exists = gl.multiple_of(addresses.to(tokens.data.dtype), 16), addresses != 0
+    parts: gl.tuple = ()
+    for first in gl.static_range(0, LATENT, PART):
+        parts += (_read_words(data + first, exists, min(PART, _quantized(GROUPED) - first), LANES),)
+    scales: gl.tuple = ()
     rope: gl.tuple = ()
-    if (len(k.rope) == 1 and HALF == 0) or (QUANTIZED < LATENT and HALF == 1):
-        if GROUPED > 0:
-            rope = (_read_words(tokens, form_of(GROUPED).rope_at, 2 * ROPE),)
+    if GROUPED > 0:
+        if form_of(GROUPED).has_scales_apart:
+            starts = gl.multiple_of(_to_readers(tokens.scales.to(gl.int64), LANES).to(data.dtype), 8)
         else:
-            rope = (_read_words(tokens, LATENT, ROPE),)
-    return Half(parts, scales, rope)
+            starts = data + form_of(GROUPED).scales_at
+        scales = _read_scales(
+            starts, exists, LATENT // form_of(GROUPED).group * form_of(GROUPED).scale_bytes // 4, LANES
+        )
+        if form_of(GROUPED).quantized < form_of(GROUPED).dim:
+            rope = (_read_words(data + form_of(GROUPED).rope_at, exists, 2 * ROPE, LANES),)
+    elif len(k.rope):
+        rope = (_read_words(data + LATENT, exists, ROPE, LANES),)
+    return Tile(parts, scales, rope)
 
 
 @gluon.jit
@@ -99,7 +135,7 @@ def _widen(words: gl.tensor, factors: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _store(k: Tiles, slot: gl.tensor, values: gl.tensor, FIRST: gl.constexpr) -> None:
-    """To whichever tile holds the channels from FIRST."""
+    """To whichever tile holds the columns from FIRST."""
     LOW: gl.constexpr = k.low.shape[2]
     HIGH: gl.constexpr = k.high[0].shape[2]
     if FIRST < LOW:
@@ -112,19 +148,34 @@ def _store(k: Tiles, slot: gl.tensor, values: gl.tensor, FIRST: gl.constexpr) ->
 
 
 @gluon.jit
-def store_part(k: Tiles, slot: gl.tensor, half: Half, INDEX: gl.constexpr, GROUPED: gl.constexpr) -> None:
-    """INDEX counts the parts of a whole key. The rotated key goes with the first or the last."""
-    words = half.parts[INDEX % 2]
+def _store_parts(
+    k: Tiles, slot: gl.tensor, tile: Tile, START: gl.constexpr, STOP: gl.constexpr, GROUPED: gl.constexpr
+) -> None:
+    for index in gl.static_range(START // PART, STOP // PART):
+        words = tile.parts[index]
+        values = _widen(words, _factors(tile.scales[index], words, index * PART, GROUPED) if GROUPED > 0 else None)
+        _store(k, slot, to_columns(values) if is_permuted(GROUPED) else values, index * PART)
+
+
+@gluon.jit
+def _rope(words: gl.tensor, GROUPED: gl.constexpr) -> gl.tensor:
     if GROUPED > 0:
-        values = _widen(words, _factors(half.scales[INDEX % 2], words, INDEX * PART, GROUPED))
+        halves = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16))
+        values = halves.reshape(KEYS, ROPE).to(gl.bfloat16, bitcast=True)
     else:
         values = _widen(words, None)
-    _store(k, slot, values, INDEX * PART)
-    if len(half.rope) == 1 and (INDEX == 0 or INDEX == 3):
-        words = half.rope[0]
-        if GROUPED > 0:
-            rope = gl.join(words.to(gl.int16), (words >> 16).to(gl.int16)).reshape(KEYS, ROPE)
-            rope = rope.to(gl.bfloat16, bitcast=True)
-        else:
-            rope = _widen(words, None)
-        _store(k, slot, rope, LATENT if INDEX == 0 else LATENT - ROPE)
+    return values
+
+
+@gluon.jit
+def store_low(k: Tiles, slot: gl.tensor, tile: Tile, GROUPED: gl.constexpr) -> None:
+    _store_parts(k, slot, tile, 0, k.low.shape[2], GROUPED)
+    if len(k.rope):
+        _store(k, slot, _rope(tile.rope[0], GROUPED), LATENT)
+
+
+@gluon.jit
+def store_high(k: Tiles, slot: gl.tensor, tile: Tile, GROUPED: gl.constexpr) -> None:
+    _store_parts(k, slot, tile, k.low.shape[2], LATENT, GROUPED)
+    if _quantized(GROUPED) < LATENT:
+        _store(k, slot, _rope(tile.rope[0], GROUPED), LATENT - ROPE)

@@ -7,6 +7,7 @@ from spanwise._kernels.blocks import Strided
 from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
 from spanwise._kernels.split_kv.partials import locate_rows
 from spanwise._runtime.triton_private import gl, gluon
+from spanwise.mla._hopper._columns import copy_permuted
 from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn, take_split
 from spanwise.mla._sequences import place_of, table_row_of
 from spanwise.mla._sources import locate_tile, look_up_tile, open_sources
@@ -18,16 +19,28 @@ def mark_present(shared: Shared, slot: gl.tensor, keys: gl.tensor, exists: gl.te
 
 
 @gluon.jit
-def _copy_low(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
-    copy_tokens(to.low.index(slot), tokens, exists)
+def _copy(to: gl.shared_memory_descriptor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr) -> None:
+    if IS_PERMUTED:
+        copy_permuted(to, tokens, exists)
+    else:
+        copy_tokens(to, tokens, exists)
+
+
+@gluon.jit
+def _copy_low(
+    to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr = False
+) -> None:
+    _copy(to.low.index(slot), tokens, exists, IS_PERMUTED)
     if len(to.rope):
         copy_tokens(to.rope[0].index(slot), tokens + LATENT, exists)
 
 
 @gluon.jit
-def _copy_high(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
+def _copy_high(
+    to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr = False
+) -> None:
     for part in gl.static_range(len(to.high)):
-        copy_tokens(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists)
+        _copy(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists, IS_PERMUTED)
 
 
 @gluon.jit
@@ -38,7 +51,15 @@ def _send_high(shared: Shared, turn: gl.tensor, tokens: gl.tensor, exists: gl.te
 
 
 @gluon.jit
-def send_queries(shared: Shared, step: gl.tensor, turn: gl.tensor, job: Job, q: Strided, sequence: gl.tensor) -> None:
+def send_queries(
+    shared: Shared,
+    step: gl.tensor,
+    turn: gl.tensor,
+    job: Job,
+    q: Strided,
+    sequence: gl.tensor,
+    IS_PERMUTED: gl.constexpr = False,
+) -> None:
     BLOCK: gl.constexpr = shared.p.shape[0]
     shape, sequence, origin = place_of(job.lists, job.shape, sequence)
     rows = count_tokens(BLOCK, 16) + (origin + job.first_row)
@@ -46,8 +67,8 @@ def send_queries(shared: Shared, step: gl.tensor, turn: gl.tensor, job: Job, q: 
     if len(shared.q.high) == 0:
         _send_high(shared, step + turn, at, exists)
     slot = shared.queries.reserve(turn)
-    _copy_low(shared.q, slot, at, exists)
-    _copy_high(shared.q, slot, at, exists)
+    _copy_low(shared.q, slot, at, exists, IS_PERMUTED)
+    _copy_high(shared.q, slot, at, exists, IS_PERMUTED)
     shared.queries.post(slot, IS_COPYING=True)
 
 
