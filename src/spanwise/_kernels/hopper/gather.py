@@ -7,10 +7,10 @@ from spanwise._runtime.triton_private import copy_async, gl, gluon
 def _spread(tokens: int, count: int, element_bits: int, token_lanes: int) -> gl.DistributedLinearLayout:
     """Of [tokens, count] elements. A warp has 16 tokens, alone if there are 64, and `token_lanes` lanes read each.
 
-    A lane reads 16 bytes at once, if there are enough. Eight neighbouring lanes store 16-bit values to all the banks.
+    A lane reads 16 bytes at once. Stores reach all the banks with 8 lanes for 16-bit values, and 4 for converted FP8.
     """
     columns, lanes = [[0, 1 << bit] for bit in range(count.bit_length() - 1)], token_lanes.bit_length() - 1
-    run = min((128 // element_bits).bit_length() - 1, len(columns) - lanes)
+    run = (128 // element_bits).bit_length() - 1
     rows = [[(1 << bit) % tokens, 0] for bit in range(6)]
     in_lane = columns[:run] + columns[run + lanes :] + rows[5 - lanes : 4]
     in_warp = columns[run : run + lanes] + rows[: 5 - lanes]

@@ -4,7 +4,6 @@ from spanwise._kernels.hopper.wgmma import accumulator, by_row
 from spanwise._kernels.split_kv.partials import Partials, normalize, partial_index, row_index, store_acc
 from spanwise._kernels.split_kv.ranges import Split, partial_of
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._columns import to_channels
 from spanwise.mla._hopper._shared import LATENT, ROWS, Job, dequantized
 from spanwise.mla._sequences import place_of
 
@@ -32,7 +31,6 @@ def _axes(job: Job, acc: gl.tensor, FIRST: gl.constexpr) -> tuple[gl.tensor, gl.
 
 @gluon.jit
 def store_partial(partials: Partials, job: Job, split: Split, acc: gl.tensor, FIRST: gl.constexpr) -> None:
-    acc = to_channels(acc) if len(job.permuted) else acc
     rows, dims = _axes(job, acc, FIRST)
     index = partial_index(job.max_partials, partial_of(split, job.cta, job.metadata_offset), rows)
     store_acc(partials.acc, index, rows < job.shape.count, dims, dequantized(job, acc), LATENT)
@@ -42,7 +40,6 @@ def store_partial(partials: Partials, job: Job, split: Split, acc: gl.tensor, FI
 def store_result(
     out: gl.tensor, job: Job, sequence: gl.tensor, acc: gl.tensor, factors: gl.tensor, FIRST: gl.constexpr
 ) -> None:
-    acc = to_channels(acc) if len(job.permuted) else acc
     values = normalize(acc, by_row(dequantized(job, factors), acc)[:, None])
     if out.dtype.element_ty != gl.float32:
         values = gl.convert_layout(values.to(out.dtype.element_ty), _traded(acc.shape[1]))

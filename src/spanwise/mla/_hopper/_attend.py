@@ -13,7 +13,6 @@ from spanwise._kernels.split_kv.partials import Outputs, Partials, Rows
 from spanwise._kernels.split_kv.ranges import SCAN, range_in_turn
 from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._few_rows import attend_few_rows
-from spanwise.mla._hopper._fp8 import is_permuted
 from spanwise.mla._hopper._load_fp8 import load_fp8
 from spanwise.mla._hopper._load_gather import load_gather
 from spanwise.mla._hopper._load_tma import load_tma
@@ -140,21 +139,7 @@ def attend_kernel(
         kv_range = open_sequences(lists, paging, lengths, extra, sequences, cta, ctas, metadata_offset, offsets, KEYS)
     cache_scale: gl.tuple = (factor_of(kv_scale, 0, 0, kv_factor),) if IS_FP8 and GROUPED == 0 else ()
     shape = Rows(tokens, heads, row_count)
-    permuted: gl.tuple = (cta,) if IS_FP8 and is_permuted(GROUPED) else ()
-    job = Job(
-        kv_range,
-        paging,
-        shape,
-        cta,
-        max_partials,
-        metadata_offset,
-        first_row,
-        lists,
-        cache_scale,
-        turns,
-        extra,
-        permuted,
-    )
+    job = Job(kv_range, paging, shape, cta, max_partials, metadata_offset, first_row, lists, cache_scale, turns, extra)
     scale = dequantized(job, scale)
     strides = (q_entry, q_token, q_head, cache_page, cache_token)
     out, lse, row_max = outputs.out, outputs.lse, outputs.row_max

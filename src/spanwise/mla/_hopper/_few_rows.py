@@ -20,7 +20,6 @@ from spanwise._kernels.split_kv.partials import (
 )
 from spanwise._kernels.split_kv.ranges import Split, clear_metadata, partial_of, write_metadata
 from spanwise._runtime.triton_private import barrier, fence_async_shared, gl, gluon, warpgroup_mma, warpgroup_mma_wait
-from spanwise.mla._hopper._columns import channel_in
 from spanwise.mla._hopper._shared import (
     FEW_ROWS,
     KEYS,
@@ -108,7 +107,6 @@ def _store(to: gl.tensor, job: Job, index: gl.tensor, acc: gl.tuple) -> None:
     exists, first = gl.arange(0, FEW_ROWS, _BY_ROW) < job.shape.count, 0
     for part in gl.static_range(len(acc)):
         dims = gl.arange(0, acc[part].shape[0], gl.SliceLayout(1, _LAYOUT)) + first
-        dims = channel_in(dims) if len(job.permuted) else dims
         store_acc(to, index[None, :], exists[None, :], dims[:, None], dequantized(job, acc[part]), LATENT)
         first += acc[part].shape[0]
 

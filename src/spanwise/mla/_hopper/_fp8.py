@@ -8,8 +8,7 @@ from typing import NamedTuple
 from spanwise._kernels.fp8 import as_float, from_e8m0
 from spanwise._kernels.hopper.gather import count_tokens, elements
 from spanwise._kernels.hopper.wgmma import by_row
-from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._columns import to_columns
+from spanwise._runtime.triton_private import copy_async, gl, gluon
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Tiles
 from spanwise.mla._sources import Tokens, form_of
 
@@ -17,6 +16,8 @@ PART = gl.constexpr(128)
 """The channels that are converted at once."""
 BY_PAIR = gl.constexpr(gl.DistributedLinearLayout([], [[0], [1], [2], [4], [8]], [[16], [32]], [], [64]))
 """Of a tile's keys, each in two lanes. The loader finds them so, since a lane that reads several would find each."""
+_LANES = gl.constexpr(4)
+"""They read a token. With eight, their stores would conflict on the banks."""
 _FROM_E4M3 = gl.constexpr("""{
     .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd;
     mov.b32 {low, high}, $4; cvt.rn.f16x2.e4m3x2 ab, low; cvt.rn.f16x2.e4m3x2 cd, high;
@@ -29,11 +30,13 @@ class Tile(NamedTuple):
     """As int32 words."""
 
     parts: gl.tuple
-    """Four of [KEYS, words]. The last is short if it ends with the rotated key."""
+    """Four of [KEYS, words]. The last is short if the rotated key takes its end."""
     scales: gl.tuple
     """For each part the word that holds its scales, [KEYS], or none in a plain cache."""
     rope: gl.tuple
-    """The rotated key, unless it is in the last part."""
+    """The rotated key, unless the parts hold it or it is to be copied."""
+    to_copy: gl.tuple
+    """(pointers, whether they exist) for a rotated key that needs no conversion, and has a tile of its own."""
 
 
 @gluon.constexpr_function
@@ -42,36 +45,30 @@ def _quantized(grouped: int) -> int:
 
 
 @gluon.constexpr_function
-def is_permuted(grouped: int) -> bool:
-    """As in `_columns.py`, which takes whole parts. Otherwise four lanes read a token."""
-    return _quantized(grouped) == LATENT.value
-
-
-@gluon.constexpr_function
-def _whole_in_each_lane(lanes: int, words: int) -> gl.DistributedLinearLayout:
-    """Of [KEYS, words], where that many lanes read a token."""
-    rows, across = [[1 << bit, 0] for bit in range(6)], lanes.bit_length() - 1
-    in_lane = [[0, 1 << bit] for bit in range(words.bit_length() - 1)] + rows[5 - across : 4]
-    return gl.DistributedLinearLayout(in_lane, [[0, 0]] * across + rows[: 5 - across], rows[4:], [], [64, words])
+def _whole_in_each_lane(words: int) -> gl.DistributedLinearLayout:
+    """Of [KEYS, words], with all of a token's in each of its lanes."""
+    in_lane = [*([0, 1 << bit] for bit in range(words.bit_length() - 1)), [8, 0]]
+    in_warp = [[0, 0], [0, 0], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(in_lane, in_warp, [[16, 0], [32, 0]], [], [64, words])
 
 
 @gluon.jit
-def _to_readers(addresses: gl.tensor, LANES: gl.constexpr) -> gl.tensor:
+def _to_readers(addresses: gl.tensor) -> gl.tensor:
     """From BY_PAIR. A gather within each warp is done by shuffles, where `convert_layout` takes shared memory."""
-    keys = count_tokens(KEYS, 32, LANES)
+    keys = count_tokens(KEYS, 32, _LANES)
     found = gl.gather(addresses.reshape(4, 16), keys.reshape(4, 16) & 15, 1).reshape(KEYS)
     return gl.convert_layout(found, keys.type.layout, assert_trivial=True)
 
 
 @gluon.jit
-def _read_words(starts: gl.tensor, exists: gl.tensor, BYTES: gl.constexpr, LANES: gl.constexpr) -> gl.tensor:
-    at, inside = elements(starts.to(gl.pointer_type(gl.int32)), exists, BYTES // 4, LANES)
+def _read_words(starts: gl.tensor, exists: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
+    at, inside = elements(starts.to(gl.pointer_type(gl.int32)), exists, BYTES // 4, _LANES)
     return gl.load(at, inside, 0)
 
 
 @gluon.jit
-def _read_scales(starts: gl.tensor, exists: gl.tensor, WORDS: gl.constexpr, LANES: gl.constexpr) -> gl.tuple:
-    LAYOUT: gl.constexpr = _whole_in_each_lane(LANES, WORDS)
+def _read_scales(starts: gl.tensor, exists: gl.tensor, WORDS: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = _whole_in_each_lane(WORDS)
     at = gl.convert_layout(starts.to(gl.pointer_type(gl.int32)), gl.SliceLayout(1, LAYOUT), True)[:, None]
     inside = gl.convert_layout(exists, gl.SliceLayout(1, LAYOUT), True)[:, None]
     words = gl.load(at + gl.arange(0, WORDS, gl.SliceLayout(0, LAYOUT))[None, :], inside, 0)
@@ -88,27 +85,27 @@ def _read_scales(starts: gl.tensor, exists: gl.tensor, WORDS: gl.constexpr, LANE
 @gluon.jit
 def read_tile(k: Tiles, tokens: Tokens, GROUPED: gl.constexpr) -> Tile:
     """`tokens` are BY_PAIR. What does not exist is never read, and becomes zeros."""
-    LANES: gl.constexpr = 8 if is_permuted(GROUPED) else 4
-    addresses = _to_readers(gl.where(tokens.exists, tokens.data.to(gl.int64), 0), LANES)
+    addresses = _to_readers(gl.where(tokens.exists, tokens.data.to(gl.int64), 0))
     data, exists = gl.multiple_of(addresses.to(tokens.data.dtype), 16), addresses != 0
     parts: gl.tuple = ()
     for first in gl.static_range(0, LATENT, PART):
-        parts += (_read_words(data + first, exists, min(PART, _quantized(GROUPED) - first), LANES),)
+        parts += (_read_words(data + first, exists, min(PART, _quantized(GROUPED) - first)),)
     scales: gl.tuple = ()
     rope: gl.tuple = ()
+    to_copy: gl.tuple = ()
     if GROUPED > 0:
         if form_of(GROUPED).has_scales_apart:
-            starts = gl.multiple_of(_to_readers(tokens.scales.to(gl.int64), LANES).to(data.dtype), 8)
+            starts = gl.multiple_of(_to_readers(tokens.scales.to(gl.int64)).to(data.dtype), 8)
         else:
             starts = data + form_of(GROUPED).scales_at
-        scales = _read_scales(
-            starts, exists, LATENT // form_of(GROUPED).group * form_of(GROUPED).scale_bytes // 4, LANES
-        )
-        if form_of(GROUPED).quantized < form_of(GROUPED).dim:
-            rope = (_read_words(data + form_of(GROUPED).rope_at, exists, 2 * ROPE, LANES),)
+        scales = _read_scales(starts, exists, LATENT // form_of(GROUPED).group * form_of(GROUPED).scale_bytes // 4)
+        if len(k.rope) > 0 and k.low.dtype == gl.bfloat16:
+            to_copy = (data + form_of(GROUPED).rope_at).to(gl.pointer_type(gl.bfloat16)), exists
+        elif form_of(GROUPED).quantized < form_of(GROUPED).dim:
+            rope = (_read_words(data + form_of(GROUPED).rope_at, exists, 2 * ROPE),)
     elif len(k.rope):
-        rope = (_read_words(data + LATENT, exists, ROPE, LANES),)
-    return Tile(parts, scales, rope)
+        rope = (_read_words(data + LATENT, exists, ROPE),)
+    return Tile(parts, scales, rope, to_copy)
 
 
 @gluon.jit
@@ -154,7 +151,7 @@ def _store_parts(
     for index in gl.static_range(START // PART, STOP // PART):
         words = tile.parts[index]
         values = _widen(words, _factors(tile.scales[index], words, index * PART, GROUPED) if GROUPED > 0 else None)
-        _store(k, slot, to_columns(values) if is_permuted(GROUPED) else values, index * PART)
+        _store(k, slot, values, index * PART)
 
 
 @gluon.jit
@@ -169,8 +166,11 @@ def _rope(words: gl.tensor, GROUPED: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def store_low(k: Tiles, slot: gl.tensor, tile: Tile, GROUPED: gl.constexpr) -> None:
+    if len(tile.to_copy):
+        at, inside = elements(tile.to_copy[0], tile.to_copy[1], ROPE, _LANES)
+        copy_async(k.rope[0].index(slot), at, inside)
     _store_parts(k, slot, tile, 0, k.low.shape[2], GROUPED)
-    if len(k.rope):
+    if len(k.rope) > 0 and len(tile.rope) > 0:
         _store(k, slot, _rope(tile.rope[0], GROUPED), LATENT)
 
 

@@ -2,7 +2,7 @@
 
 from spanwise._kernels.blocks import Strided
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._fp8 import BY_PAIR, is_permuted, read_tile, store_high, store_low
+from spanwise.mla._hopper._fp8 import BY_PAIR, read_tile, store_high, store_low
 from spanwise.mla._hopper._load_gather import mark_present, send_queries
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Job, Shared, end_of, take_split
 from spanwise.mla._sequences import table_row_of
@@ -49,14 +49,14 @@ def load_fp8(
         tokens = locate_tile(sources, split.start, keys, entries, SPARSE, GROUPED)
         entries, later = gl.maximum(later, -1), look_up_tile(sources, split.start + 2 * KEYS, keys, SPARSE)
         tile, exists = read_tile(shared.k, tokens, GROUPED), tokens.exists
-        send_queries(shared, step, turn, job, q, split.sequence, is_permuted(GROUPED))
+        send_queries(shared, step, turn, job, q, split.sequence)
         for first in range(split.start, end_of(split), KEYS):
             following = locate_tile(sources, first + KEYS, keys, entries, SPARSE, GROUPED)
             _prefetch(shared, following, GROUPED)
             slot = shared.low.reserve(step)
             store_low(shared.k, slot, tile, GROUPED)
             mark_present(shared, slot, keys, exists)
-            shared.low.post(slot)
+            shared.low.post(slot, IS_COPYING=len(tile.to_copy) > 0)
             slot = shared.high.reserve(step)
             store_high(shared.k, slot, tile, GROUPED)
             shared.high.post(slot)

@@ -7,7 +7,6 @@ from spanwise._kernels.blocks import Strided
 from spanwise._kernels.hopper.gather import copy_tokens, count_tokens
 from spanwise._kernels.split_kv.partials import locate_rows
 from spanwise._runtime.triton_private import gl, gluon
-from spanwise.mla._hopper._columns import copy_permuted
 from spanwise.mla._hopper._shared import KEYS, LATENT, Job, Shared, Tiles, end_of, high_turn, take_split
 from spanwise.mla._sequences import place_of, table_row_of
 from spanwise.mla._sources import locate_tile, look_up_tile, open_sources
@@ -19,28 +18,16 @@ def mark_present(shared: Shared, slot: gl.tensor, keys: gl.tensor, exists: gl.te
 
 
 @gluon.jit
-def _copy(to: gl.shared_memory_descriptor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr) -> None:
-    if IS_PERMUTED:
-        copy_permuted(to, tokens, exists)
-    else:
-        copy_tokens(to, tokens, exists)
-
-
-@gluon.jit
-def _copy_low(
-    to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr = False
-) -> None:
-    _copy(to.low.index(slot), tokens, exists, IS_PERMUTED)
+def _copy_low(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
+    copy_tokens(to.low.index(slot), tokens, exists)
     if len(to.rope):
         copy_tokens(to.rope[0].index(slot), tokens + LATENT, exists)
 
 
 @gluon.jit
-def _copy_high(
-    to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor, IS_PERMUTED: gl.constexpr = False
-) -> None:
+def _copy_high(to: Tiles, slot: gl.tensor, tokens: gl.tensor, exists: gl.tensor) -> None:
     for part in gl.static_range(len(to.high)):
-        _copy(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists, IS_PERMUTED)
+        copy_tokens(to.high[part].index(slot), tokens + (to.low.shape[2] + part * to.high[0].shape[2]), exists)
 
 
 @gluon.jit
@@ -51,15 +38,7 @@ def _send_high(shared: Shared, turn: gl.tensor, tokens: gl.tensor, exists: gl.te
 
 
 @gluon.jit
-def send_queries(
-    shared: Shared,
-    step: gl.tensor,
-    turn: gl.tensor,
-    job: Job,
-    q: Strided,
-    sequence: gl.tensor,
-    IS_PERMUTED: gl.constexpr = False,
-) -> None:
+def send_queries(shared: Shared, step: gl.tensor, turn: gl.tensor, job: Job, q: Strided, sequence: gl.tensor) -> None:
     BLOCK: gl.constexpr = shared.p.shape[0]
     shape, sequence, origin = place_of(job.lists, job.shape, sequence)
     rows = count_tokens(BLOCK, 16) + (origin + job.first_row)
@@ -67,8 +46,8 @@ def send_queries(
     if len(shared.q.high) == 0:
         _send_high(shared, step + turn, at, exists)
     slot = shared.queries.reserve(turn)
-    _copy_low(shared.q, slot, at, exists, IS_PERMUTED)
-    _copy_high(shared.q, slot, at, exists, IS_PERMUTED)
+    _copy_low(shared.q, slot, at, exists)
+    _copy_high(shared.q, slot, at, exists)
     shared.queries.post(slot, IS_COPYING=True)
 
 

@@ -36,8 +36,6 @@ class Job(NamedTuple):
     """(stride, sequences) if the CTAs may take whole sequences in turn, or empty. With a stride of 0 they do not."""
     extra: gl.tuple
     """As in `_sources.py`."""
-    permuted: gl.tuple
-    """Empty, unless the columns are permuted as in `_columns.py`. A record cannot hold a constant."""
 
 
 class Tiles(NamedTuple):
