@@ -182,6 +182,14 @@ def test_this_torch_has_them_all():
     assert all(torch_private.symmetric_memory())
 
 
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_module_has_hooks_only_once_it_is_given_one(register):
+    module = torch.nn.Identity()
+    assert not torch_private.may_have_forward_hooks(module)
+    getattr(module, register)(print)
+    assert torch_private.may_have_forward_hooks(module)
+
+
 def test_the_mark_of_a_constant_result_is_pytorchs():
     marked = [mark(lambda: 0) for mark in (torch_private.assume_constant_result, torch.compiler.assume_constant_result)]
     assert vars(marked[0]) == vars(marked[1])

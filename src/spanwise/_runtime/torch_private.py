@@ -162,6 +162,10 @@ def is_legacy_load(frame: FrameType) -> bool:
     return frame.f_code.co_name == "_legacy_load"
 
 
+def may_have_forward_hooks(module: torch.nn.Module) -> bool:
+    return any(getattr(module, name, True) for name in ("_forward_hooks", "_forward_pre_hooks"))
+
+
 def replicated() -> Any:
     """What tells a pipeline schedule to give every microbatch the whole of an argument."""
     return _find("torch.distributed.pipelining.microbatch:_Replicate")()

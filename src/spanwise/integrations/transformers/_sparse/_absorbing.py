@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from spanwise._core.dtypes import autocast
+from spanwise._runtime.torch_private import may_have_forward_hooks
 from spanwise.integrations.transformers._require import require
 
 _PROBES = 4
@@ -43,6 +44,6 @@ def matrix_of(projection: nn.Module, like: Tensor, should_check: bool) -> Tensor
 
 
 def _is_plain(projection: nn.Module) -> bool:
-    is_hooked = projection._forward_hooks or projection._forward_pre_hooks or "forward" in vars(projection)
+    is_hooked = may_have_forward_hooks(projection) or "forward" in vars(projection)
     is_linear = type(projection) is nn.Linear and projection.bias is None and type(projection.weight) is nn.Parameter
     return is_linear and not is_hooked
