@@ -40,3 +40,13 @@ def test_a_document_in_many_runs_needs_less_than_its_plan_again(device):
     assert mask._plan.data.nbytes < peak < 2 * mask._plan.data.nbytes
     expected = (ids[15_950:15_970, None] == ids) & (tokens[15_950:15_970, None] >= tokens)
     assert torch.equal(mask.rows(15_950, 15_970).to_dense()[0, 0], expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_from_function_needs_less_than_the_dense_mask(device):
+    def window(b, h, row, key):
+        return (row - key).abs() < 100
+
+    mask, peak = with_peak_bytes(lambda: sw.Mask.from_function(window, 12_288, device=device), device)
+    assert torch.equal(mask._plan.data, sw.masks.window(12_288, 99, 99, device=device)._plan.data)
+    assert peak < mask.shape.numel() // 2

@@ -16,6 +16,10 @@ Device = torch.device | str | int | None
 Integers = Tensor | Sequence[int] | Sequence[Sequence[int]]
 
 
+class SpanLimitError(ValueError):
+    """A key needs more than MAX_SPANS."""
+
+
 def window_sides(name: str, value: Any) -> tuple[int, int | None]:
     """(left, right) from a pair, or (left, None) from one number. A side is cut to the longest row."""
     sides = [min(count(name, side), MAX_TOKENS) for side in (value if is_row(value) else [value])]
@@ -26,7 +30,7 @@ def window_sides(name: str, value: Any) -> tuple[int, int | None]:
 
 def check_span_count(name: str, span_count: int) -> None:
     if span_count > MAX_SPANS:
-        raise ValueError(f"{name} needs {span_count} spans for one key, over the limit of {MAX_SPANS}")
+        raise SpanLimitError(f"{name} needs {span_count} spans for one key, over the limit of {MAX_SPANS}")
 
 
 def as_tensor(name: str, value: Any, ndims: tuple[int, ...], shape: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spanwise._core.checks import count, token_count
 from spanwise._runtime import handles, torch_private
-from spanwise.masks import _checks, _drawing, _spans
+from spanwise.masks import _checks, _drawing, _functions, _spans
 from spanwise.masks._checks import Device
 from spanwise.masks._plan import Plan, pack_flags, unpack_flags
 from spanwise.masks._plan_op import build_plan
@@ -40,7 +40,7 @@ class Mask:
     _bound_version: int | None = None
 
     def __init__(self) -> None:
-        raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, Mask.from_flashmask or Mask.from_dense")
+        raise TypeError("build a Mask with spanwise.masks, Mask.from_spans, or another of its from_ methods")
 
     @staticmethod
     def from_spans(spans: Tensor, q_len: int) -> Mask:
@@ -71,6 +71,28 @@ class Mask:
             raise TypeError(f"visible must be bool, with True where a row sees a key, not {visible.dtype}")
         visible = visible if visible.ndim == 4 else visible[None, None]
         return assemble("visible", _spans.from_runs(visible.mT, "visible"), visible.shape[2])
+
+    @staticmethod
+    def from_function(
+        fn: _functions.Rule,
+        q_len: int,
+        k_len: int | None = None,
+        *,
+        batch: int = 1,
+        heads: int = 1,
+        device: Device = None,
+    ) -> Mask:
+        """From FlexAttention's `mask_mod`: `fn(b, h, row, key)` takes scalar tensors, and says if the row sees the key.
+
+        It tries every pair, in bounded memory, and waits for the device. `fn` is asked about `batch` entries and
+        `heads` heads, and the mask repeats over an axis of 1. Tensors that it reads must be on `device`.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of (b, h, row, key), not {type(fn).__name__}")
+        q_len = token_count("q_len", q_len)
+        k_len = q_len if k_len is None else token_count("k_len", k_len)
+        sizes = count("batch", batch), count("heads", heads), q_len, k_len
+        return assemble("fn", _functions.spans_of(fn, *sizes, torch.empty(0, device=device).device), q_len)
 
     @property
     def shape(self) -> torch.Size:
