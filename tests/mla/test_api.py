@@ -143,7 +143,7 @@ def test_opcheck(setup):
 @over(TORCH, HOPPER)
 @pytest.mark.parametrize("size", [584, 528])
 def test_opcheck_and_a_whole_compiled_step_with_an_extra_cache(setup, size):
-    ops, kv, q = torch.ops.spanwise, setup.randn(4, 3, 1, 512), setup.randn(2, 1, 3, 512)
+    ops, kv, q = torch.ops.spanwise, setup.randn(3, 4, 1, 512), setup.randn(2, 1, 3, 512)
     table = torch.tensor([[1], [2]], device=setup.device).int()
     indices = torch.randint(12, (2, 1, 9), device=setup.device).int()
 

@@ -6,9 +6,9 @@ GROUPED is the bytes of a token in a grouped cache, and 0 in a plain one.
 from typing import NamedTuple
 
 from spanwise._kernels.fp8 import as_float, from_e8m0
-from spanwise._kernels.hopper.gather import count_tokens, elements
+from spanwise._kernels.hopper.gather import copy_tokens, count_tokens, elements
 from spanwise._kernels.hopper.wgmma import by_row
-from spanwise._runtime.triton_private import copy_async, gl, gluon
+from spanwise._runtime.triton_private import gl, gluon
 from spanwise.mla._hopper._shared import KEYS, LATENT, ROPE, Tiles
 from spanwise.mla._sources import Tokens, form_of
 
@@ -16,8 +16,6 @@ PART = gl.constexpr(128)
 """The channels that are converted at once."""
 BY_PAIR = gl.constexpr(gl.DistributedLinearLayout([], [[0], [1], [2], [4], [8]], [[16], [32]], [], [64]))
 """Of a tile's keys, each in two lanes. The loader finds them so, since a lane that reads several would find each."""
-_LANES = gl.constexpr(4)
-"""They read a token. With eight, their stores would conflict on the banks."""
 _FROM_E4M3 = gl.constexpr("""{
     .reg .b16 low, high, a, b, c, d; .reg .b32 ab, cd;
     mov.b32 {low, high}, $4; cvt.rn.f16x2.e4m3x2 ab, low; cvt.rn.f16x2.e4m3x2 cd, high;
@@ -53,16 +51,16 @@ def _whole_in_each_lane(words: int) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _to_readers(addresses: gl.tensor) -> gl.tensor:
+def _to_readers(addresses: gl.tensor, ELEMENT_BITS: gl.constexpr = 32) -> gl.tensor:
     """From BY_PAIR. A gather within each warp is done by shuffles, where `convert_layout` takes shared memory."""
-    keys = count_tokens(KEYS, 32, _LANES)
+    keys = count_tokens(KEYS, ELEMENT_BITS)
     found = gl.gather(addresses.reshape(4, 16), keys.reshape(4, 16) & 15, 1).reshape(KEYS)
     return gl.convert_layout(found, keys.type.layout, assert_trivial=True)
 
 
 @gluon.jit
 def _read_words(starts: gl.tensor, exists: gl.tensor, BYTES: gl.constexpr) -> gl.tensor:
-    at, inside = elements(starts.to(gl.pointer_type(gl.int32)), exists, BYTES // 4, _LANES)
+    at, inside = elements(starts.to(gl.pointer_type(gl.int32)), exists, BYTES // 4)
     return gl.load(at, inside, 0)
 
 
@@ -85,7 +83,8 @@ def _read_scales(starts: gl.tensor, exists: gl.tensor, WORDS: gl.constexpr) -> g
 @gluon.jit
 def read_tile(k: Tiles, tokens: Tokens, GROUPED: gl.constexpr) -> Tile:
     """`tokens` are BY_PAIR. What does not exist is never read, and becomes zeros."""
-    addresses = _to_readers(gl.where(tokens.exists, tokens.data.to(gl.int64), 0))
+    found = gl.where(tokens.exists, tokens.data.to(gl.int64), 0)
+    addresses = _to_readers(found)
     data, exists = gl.multiple_of(addresses.to(tokens.data.dtype), 16), addresses != 0
     parts: gl.tuple = ()
     for first in gl.static_range(0, LATENT, PART):
@@ -100,7 +99,9 @@ def read_tile(k: Tiles, tokens: Tokens, GROUPED: gl.constexpr) -> Tile:
             starts = data + form_of(GROUPED).scales_at
         scales = _read_scales(starts, exists, LATENT // form_of(GROUPED).group * form_of(GROUPED).scale_bytes // 4)
         if len(k.rope) > 0 and k.low.dtype == gl.bfloat16:
-            to_copy = (data + form_of(GROUPED).rope_at).to(gl.pointer_type(gl.bfloat16)), exists
+            copied = _to_readers(found, 16)
+            at = gl.multiple_of(copied.to(data.dtype), 16) + form_of(GROUPED).rope_at
+            to_copy = at.to(gl.pointer_type(gl.bfloat16)), copied != 0
         elif form_of(GROUPED).quantized < form_of(GROUPED).dim:
             rope = (_read_words(data + form_of(GROUPED).rope_at, exists, 2 * ROPE),)
     elif len(k.rope):
@@ -167,8 +168,7 @@ def _rope(words: gl.tensor, GROUPED: gl.constexpr) -> gl.tensor:
 @gluon.jit
 def store_low(k: Tiles, slot: gl.tensor, tile: Tile, GROUPED: gl.constexpr) -> None:
     if len(tile.to_copy):
-        at, inside = elements(tile.to_copy[0], tile.to_copy[1], ROPE, _LANES)
-        copy_async(k.rope[0].index(slot), at, inside)
+        copy_tokens(k.rope[0].index(slot), tile.to_copy[0], tile.to_copy[1])
     _store_parts(k, slot, tile, 0, k.low.shape[2], GROUPED)
     if len(k.rope) > 0 and len(tile.rope) > 0:
         _store(k, slot, _rope(tile.rope[0], GROUPED), LATENT)
