@@ -40,7 +40,7 @@ def long(batch, keys):
         (wide(577) | {"v": None}, ValueError, "q has head dim 577, .* 576 for a latent"),
         ({"v": K[..., :0]}, ValueError, "v has head dim 0"),
         (long(2, 2**24 + 1), ValueError, "k's length is 16,777,217 tokens, over the limit"),
-        (long(128, 2**24), ValueError, "k has 2,147,483,648 keys in its batch, over the limit"),
+        (long(128, 2**24), ValueError, "k has 2,147,483,648 keys in all, over the limit"),
         ({"indices": [[0]]}, TypeError, "indices must be a tensor, not list"),
         ({"indices": INDICES.float()}, TypeError, "indices is torch.float32, and must be torch.int32 or torch.int64"),
         ({"indices": INDICES.to("meta")}, ValueError, "indices is on meta"),

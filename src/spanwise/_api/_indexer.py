@@ -135,9 +135,8 @@ def indexer_loss(
     if placement is None:
         return find_losses(*tensors, *plan_arguments(mask, q.device), options)[0].float()
     bound, is_compiled = handle_of(mask), torch.compiler.is_compiling()
-    return find_losses_sharded(*tensors, placement._handle, bound, is_compiled, options)[0][
-        :, : given_q.shape[1]
-    ].float()
+    losses, _ = find_losses_sharded(*tensors, placement._handle, bound, is_compiled, options)
+    return losses[:, : given_q.shape[1]].float()
 
 
 def _check_tokens(q: Tensor, k: Tensor, k_name: str, mask: Mask | None, placement: Placement | None) -> None:

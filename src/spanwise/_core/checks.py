@@ -14,6 +14,8 @@ from spanwise._runtime.transforms import refuse_tangent
 MAX_TOKENS = 2**24
 MAX_DIM = 512
 """The widest head of attention."""
+MAX_LATENT_DIM = 576
+_MAX_SLOTS = 2**31 - 1
 _LEAST_FLOAT32, _WIDEST_CAP = 2.0**-126, 2.0**60
 
 
@@ -35,6 +37,12 @@ def token_count(name: str, value: Any) -> int:
     if number > MAX_TOKENS:
         raise ValueError(f"{name} is {number:,} tokens, over the limit of {MAX_TOKENS:,}")
     return number
+
+
+def check_slot_count(name: str, k: Tensor) -> None:
+    """Kernels number the keys of a whole batch, or of a whole cache, in 32 bits."""
+    if (slots := k.shape[0] * k.shape[1]) > _MAX_SLOTS:
+        raise ValueError(f"{name} has {slots:,} keys in all, over the limit of {_MAX_SLOTS:,}")
 
 
 def is_readable(tensor: Tensor) -> bool:

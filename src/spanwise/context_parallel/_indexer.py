@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from spanwise._comm.link import Link
+from spanwise._core.checks import check_slot_count
 from spanwise._runtime.ops import Differentiable, Op
 from spanwise.attention._options import shared_by_ranks
 from spanwise.context_parallel._all_keys import gather, reduce_scatter
@@ -10,7 +11,6 @@ from spanwise.context_parallel._ops import TAGS, compare_calls, state_for
 from spanwise.context_parallel._shard import Shard
 from spanwise.indexer import _loss_ops, _select_ops
 from spanwise.indexer._backends import loss_needs
-from spanwise.indexer._checks import check_slot_count
 from spanwise.indexer._problem import KeySearch, Loss, LossOptions, SelectOptions
 from spanwise.masks._plan import Plan
 from spanwise.platform._choice import choose

@@ -5,15 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_DIM, check_layout, token_count
+from spanwise._core.checks import MAX_DIM, MAX_LATENT_DIM, check_layout, check_slot_count, token_count
 from spanwise._core.dtypes import FLOATS, autocast, wide_dtype
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise.indexer._format import SCALE_BYTES
 from spanwise.masks._mask import Mask
 
 FLOATS_AND_FP8 = (*FLOATS, E4M3)
-MAX_LATENT_DIM = 576
-_MAX_SLOTS = 2**31 - 1
 
 
 def autocast_floats(x: Any) -> Any:
@@ -44,11 +42,6 @@ def check_keys(name: str, k: Tensor, q: Tensor, dtypes: tuple[torch.dtype, ...])
     check_layout(name, k, dtypes, batch=q.shape[0], keys=None, dim=q.shape[3])
     token_count(f"{name}'s length", k.shape[1])
     check_slot_count(name, k)
-
-
-def check_slot_count(name: str, k: Tensor) -> None:
-    if (slots := k.shape[0] * k.shape[1]) > _MAX_SLOTS:
-        raise ValueError(f"{name} has {slots:,} keys in all, over the limit of {_MAX_SLOTS:,}")
 
 
 def product_dtype(q: Tensor, k: Tensor) -> torch.dtype:

@@ -3,11 +3,17 @@
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_DIM, MAX_TOKENS, check_dtype, check_layout, check_on_one_device, token_count
+from spanwise._core.checks import (
+    MAX_DIM,
+    MAX_LATENT_DIM,
+    MAX_TOKENS,
+    check_dtype,
+    check_layout,
+    check_on_one_device,
+    check_slot_count,
+    token_count,
+)
 from spanwise._core.dtypes import FLOATS
-
-MAX_LATENT_DIM = 576
-_MAX_SLOTS = 2**31 - 1
 
 
 def check_inputs(q: Tensor, k: Tensor, v: Tensor | None) -> None:
@@ -31,8 +37,7 @@ def check_inputs(q: Tensor, k: Tensor, v: Tensor | None) -> None:
             )
         if x.shape[1] > MAX_TOKENS:
             token_count(f"{name}'s length", x.shape[1])
-    if k.shape[0] * k.shape[1] > _MAX_SLOTS:
-        raise ValueError(f"k has {k.shape[0] * k.shape[1]:,} keys in its batch, over the limit of {_MAX_SLOTS:,}")
+    check_slot_count("k", k)
 
 
 def check_indices(indices: Tensor, q: Tensor, k: Tensor) -> None:
