@@ -9,7 +9,7 @@ from spanwise._kernels.pages import page_arguments
 from spanwise._kernels.sharding import Sharding
 from spanwise._kernels.split_kv.combine_triton import combine_kernel
 from spanwise._runtime.launcher import Launcher
-from spanwise.mla._format import grouped_bytes
+from spanwise.mla._format import grouped_bytes, has_scales_apart
 from spanwise.mla._launch import launches, row_count, second_cache, strided_cache
 from spanwise.mla._problem import CacheScale, Problem, Result
 from spanwise.mla._triton._attend import attend_kernel
@@ -31,13 +31,15 @@ class _Blocks(NamedTuple):
     """How many CTAs run at once."""
 
 
-def _choose_blocks(target: Target, element_bytes: int, is_fp8: bool, rows: int | None) -> _Blocks:
+def _choose_blocks(target: Target, element_bytes: int, cache: Tensor, rows: int | None) -> _Blocks:
     """It does not see the batch size, so that no row's bits depend on that. They were timed on an H200."""
     if target.kind == "interpreter":
         return _Blocks(64, 32, 4, 1, 6)
     # An Intel GPU's target does not know its count of SMs.
     sms = target.sm_count if target.sm_count > 1 else 64
-    if element_bytes == 4 or target.shared_bytes < 96 * 1024:
+    # A tile of the 584-byte form passes through shared memory in float32, where its bfloat16 channels join it.
+    is_fp8, least_kib = cache.itemsize == 1, 128 if has_scales_apart(cache) else 96
+    if element_bytes == 4 or target.shared_bytes < least_kib * 1024:
         return _Blocks(16, 16, 8 if element_bytes == 4 else 4, 1, 2 * sms)
     if rows is not None and rows <= 16:
         return _Blocks(16, 32, 8, 3, sms) if is_fp8 else _Blocks(16, 32, 4, 3, 2 * sms)
@@ -51,7 +53,7 @@ def _main_channels(dim: int, v_dim: int) -> int:
 def attend(problem: Problem, result: Result) -> None:
     assert problem.target is not None
     dim, v_dim = int(problem.q.shape[-1]), result.out.shape[-1]
-    blocks = _choose_blocks(problem.target, problem.q.itemsize, problem.cache.itemsize == 1, row_count(problem))
+    blocks = _choose_blocks(problem.target, problem.q.itemsize, problem.cache, row_count(problem))
     launch, combine = launches(problem, result, blocks.rows, blocks.resident_ctas)
     extra = second_cache(problem)
     _attend(
