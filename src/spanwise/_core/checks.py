@@ -32,6 +32,12 @@ def count(name: str, value: Any) -> int:
     return number
 
 
+def positive_count(name: str, value: Any) -> int:
+    if (isinstance(value, int) and value < 0) or (value := count(name, value)) == 0:
+        raise ValueError(f"{name} is {value}, and must be at least 1")
+    return value
+
+
 def token_count(name: str, value: Any) -> int:
     number = count(name, value)
     if number > MAX_TOKENS:

@@ -1,6 +1,5 @@
 """Registered ops whose schemas, saved state and autograd rule follow from their functions' signatures."""
 
-import functools
 import inspect
 from collections.abc import Callable, Sequence
 from inspect import Parameter
@@ -61,6 +60,11 @@ class Op:
         if is_unobserved(*[arguments[i] for i in self.tensors]):
             return self.run(*arguments)
         return self.registered(*self.spread(arguments))
+
+    def map_sample_by_sample(self) -> None:
+        """Gives it the rule for `vmap` that serves any op."""
+        op = self.registered
+        op.register_vmap(lambda info, mapped, *inputs: sample_by_sample(op, info.batch_size, mapped, inputs))
 
     def spread(self, arguments: Sequence[Any]) -> list[Any]:
         """All the function's arguments, as the schema's."""
@@ -135,11 +139,6 @@ class Differentiable:
                     return self._apply(*arguments)
         return forward.run(*arguments)
 
-    def map_sample_by_sample(self) -> None:
-        """Gives both ops the rule for `vmap` that serves any."""
-        for op in (self.forward.registered, self.backward.registered):
-            op.register_vmap(functools.partial(_map_samples, op))
-
     def _save(self, ctx: Any, arguments: Sequence[Any], output: tuple[Tensor, Tensor]) -> None:
         ctx.save_for_backward(*[arguments[i] for i in self._saved], *output)
         ctx.held = [arguments[i] for i in self._held]
@@ -160,10 +159,6 @@ class Differentiable:
         for i, gradient in zip(self._inputs, found, strict=True):
             gradients[i] = None if saved[self._saved.index(i)] is None else gradient
         return tuple(gradients)
-
-
-def _map_samples(op: Any, info: Any, mapped: tuple[int | None, ...], *inputs: Any) -> Any:
-    return sample_by_sample(op, info.batch_size, mapped, inputs)
 
 
 def _refuse_second_derivative(ctx: Any, *grads: Tensor) -> None:

@@ -76,11 +76,13 @@ def unfold(results: tuple[Tensor, ...], axes: tuple[int, ...], size: int) -> tup
 
 
 def sample_by_sample(
-    op: Callable[..., tuple[Tensor, ...]], size: int, mapped: tuple[int | None, ...], inputs: tuple[Any, ...]
-) -> tuple[tuple[Tensor, ...], int]:
+    op: Callable[..., Any], size: int, mapped: tuple[int | None, ...], inputs: tuple[Any, ...]
+) -> tuple[Any, int]:
     """A rule for `vmap` that serves any op, with one call for each sample."""
     pairs = list(zip(inputs, mapped, strict=True))
     results = [op(*(x if axis is None else x.select(axis, i) for x, axis in pairs)) for i in range(size)]
+    if isinstance(results[0], Tensor):
+        return torch.stack(results), 0
     return tuple(map(torch.stack, zip(*results, strict=True))), 0
 
 

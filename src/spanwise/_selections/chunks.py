@@ -32,6 +32,11 @@ def elements_at_once(device: torch.device) -> int:
     return 2**21 if device.type == "cpu" else 2**25
 
 
+def in_whole_waves(most_rows: int, wave: int) -> int:
+    """A *wave* is the rows whose CTAs run at once. Fewer than one stay as they are."""
+    return most_rows if most_rows < wave else most_rows // wave * wave
+
+
 def chunks(q: Tensor, most_rows: int) -> Iterator[Chunk]:
     (batch, tokens), most_rows = q.shape[:2], max(most_rows, 1)
     entries = max(most_rows // tokens, 1)

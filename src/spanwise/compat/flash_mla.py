@@ -11,11 +11,12 @@ from spanwise._core.dtypes import FLOATS, autocast_for_cache
 from spanwise._kernels.cache_calls import delivered
 from spanwise._kernels.page_checks import INTEGERS, check_lengths, check_out, check_tensors
 from spanwise._kernels.sharding import Sharding
+from spanwise._kernels.torch_fp8 import BYTE_TYPES
 from spanwise.attention._merge import merge
 from spanwise.compat._flash_lse import empty_as_infinity
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.mla._api import attend_sparsely, mla_decode
-from spanwise.mla._checks import BYTE_TYPES, are_alike, check_cache, check_extra_is_whole, check_selection
+from spanwise.mla._checks import are_alike, check_cache, check_extra_is_whole, check_selection
 from spanwise.mla._problem import Selected
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]

@@ -9,15 +9,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from spanwise._kernels.torch_fp8 import scale_blocks
 from spanwise.hadamard._matrices import factor
-from spanwise.hadamard._problem import FP8_LARGEST, LEAST_AMAX, Rotation
+from spanwise.hadamard._problem import Rotation
 
 # Elements at a time. A CPU's stay in its cache through every butterfly; other devices want few launches.
 _CPU_CHUNK, DEVICE_CHUNK = 2**18, 2**24
 _SHORTEST_RUN = 128
 """PyTorch's loops are slow over fewer adjacent elements."""
 _BFLOAT16_PARTS = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
-_FRACTION = 2**23 - 1
 
 
 def transform(rows: Tensor, rotation: Rotation, out: Tensor) -> None:
@@ -38,14 +38,9 @@ def quantize_sums(sums: Tensor, dtype: torch.dtype, power_of_two: bool, values: 
     if dtype == torch.float16:
         rounded = torch.where(rounded.isinf(), sums, rounded)
     blocks = rounded.reshape(len(sums), scales.shape[1], -1)
-    largest = blocks.abs().amax(-1, keepdim=True)
-    # A GPU would multiply by a Python number's reciprocal, which rounds differently.
-    steps = largest.clamp(min=LEAST_AMAX) / largest.new_full((), FP8_LARGEST)
-    if power_of_two:
-        steps = ((steps.view(torch.int32) + _FRACTION) & ~_FRACTION).view(torch.float32)
-    is_finite = largest.isfinite()
-    values.view(blocks.shape).copy_((blocks / steps).masked_fill_(~is_finite, 0))
-    scales.copy_(torch.where(is_finite, steps, torch.nan).squeeze(-1))
+    scaled, steps = scale_blocks(blocks, power_of_two)
+    values.view(blocks.shape).copy_(scaled)
+    scales.copy_(steps)
 
 
 def _rotated_chunks(rows: Tensor, rotation: Rotation) -> Iterator[tuple[slice, Tensor]]:

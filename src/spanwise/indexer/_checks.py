@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_DIM, MAX_LATENT_DIM, check_layout, check_slot_count, token_count
+from spanwise._core.checks import MAX_DIM, MAX_LATENT_DIM, check_layout, check_slot_count, positive_count, token_count
 from spanwise._core.dtypes import FLOATS, autocast, wide_dtype
-from spanwise._kernels.torch_fp8 import E4M3
+from spanwise._kernels.torch_fp8 import BYTE_TYPES, E4M3
 from spanwise.indexer._format import SCALE_BYTES
 from spanwise.masks._mask import Mask
 
@@ -19,9 +19,7 @@ def autocast_floats(x: Any) -> Any:
 
 
 def check_topk(topk: Any) -> int:
-    if (isinstance(topk, int) and topk < 0) or (topk := token_count("topk", topk)) == 0:
-        raise ValueError(f"topk is {topk}, and must be at least 1")
-    return topk
+    return token_count("topk", positive_count("topk", topk))
 
 
 def _check_dim(name: str, x: Tensor, most: int) -> None:
@@ -83,8 +81,7 @@ def cache_as_bytes(cache: Tensor, name: str, x: Tensor) -> Tensor:
     cache, dim = cache[:, :, None] if cache.ndim == 3 else cache, x.shape[-1]
     if dim % SCALE_BYTES or not 1 <= dim <= MAX_DIM:
         raise ValueError(f"{name} has dim {dim}, and a cache needs a multiple of {SCALE_BYTES}, up to {MAX_DIM}")
-    labels = (torch.uint8, torch.int8, E4M3)
-    check_layout("cache", cache, labels, pages=None, page_size=None, heads=1, bytes=dim + SCALE_BYTES)
+    check_layout("cache", cache, BYTE_TYPES, pages=None, page_size=None, heads=1, bytes=dim + SCALE_BYTES)
     if cache.shape[1] == 0:
         raise ValueError(f"cache has shape {list(cache.shape)}, and needs a page size of at least 1")
     check_slot_count("cache", cache)

@@ -99,4 +99,5 @@ find_losses = Differentiable(
     inputs=("index_q", "index_k", "weights"),
     results=RESULTS,
 )
-find_losses.map_sample_by_sample()
+find_losses.forward.map_sample_by_sample()
+find_losses.backward.map_sample_by_sample()

@@ -35,7 +35,6 @@ class KeySearch(NamedTuple):
     plan: Plan | None
     positions: Tensor | None
     """Both are as in `Selection`."""
-    target: Target | None = None
 
 
 class SlotSearch(NamedTuple):
@@ -46,7 +45,6 @@ class SlotSearch(NamedTuple):
     block_table: Tensor
     lengths: Tensor
     """[B], or each token's: [B, tokens]."""
-    target: Target | None = None
 
 
 class Loss(NamedTuple):

@@ -1,6 +1,5 @@
 """The registered ops `spanwise::select_keys`, `select_slots` and `indexer_append`."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor
 from spanwise._kernels.page_checks import check_reach
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise._runtime.ops import Op
-from spanwise._runtime.transforms import sample_by_sample
 from spanwise._selections.selection import plan_of
 from spanwise.indexer._backends import run, search_needs
 from spanwise.indexer._checks import check_pages_are_whole, product_dtype
@@ -31,7 +29,7 @@ def run_search(search: KeySearch, options: SelectOptions) -> Tensor:
     needs, out = check_served(search.q, search.k, options), fake_selection(search.q, options)
     if not (out.numel() and search.k.numel()):
         return out.fill_(-1)
-    run(needs, options.backend, lambda backend, target: backend.select_keys(search._replace(target=target), out))
+    run(needs, options.backend, lambda backend, _: backend.select_keys(search, out))
     return out
 
 
@@ -57,20 +55,13 @@ def _select_slots(
     if not (out.numel() and cache.numel() and block_table.numel()):
         return out.fill_(-1)
     search = SlotSearch(q, cache, weights, block_table, lengths)
-    run(needs, options.backend, lambda backend, target: backend.select_slots(search._replace(target=target), out))
+    run(needs, options.backend, lambda backend, _: backend.select_slots(search, out))
     return out
 
 
 select_keys_op = Op("select_keys", _select_keys, fake_selection)
 select_slots_op = Op("select_slots", _select_slots, fake_selection)
-
-
-def _vmap(op: Any, info: Any, mapped: tuple[int | None, ...], *inputs: Any) -> tuple[Tensor, int]:
-    (out,), axis = sample_by_sample(lambda *sample: (op(*sample),), info.batch_size, mapped, inputs)
-    return out, axis
-
-
-select_keys_op.registered.register_vmap(functools.partial(_vmap, select_keys_op.registered))
+select_keys_op.map_sample_by_sample()
 
 
 def append(

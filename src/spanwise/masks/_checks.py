@@ -20,6 +20,14 @@ class SpanLimitError(ValueError):
     """A key needs more than MAX_SPANS."""
 
 
+def only_given(call: str, **sources: Any) -> str:
+    """The name of the one that is not None."""
+    given = [name for name, value in sources.items() if value is not None]
+    if len(given) != 1:
+        raise ValueError(f"{call} takes exactly one of {', '.join(sources)}, but got {' and '.join(given) or 'none'}")
+    return given[0]
+
+
 def window_sides(name: str, value: Any) -> tuple[int, int | None]:
     """(left, right) from a pair, or (left, None) from one number. A side is cut to the longest row."""
     sides = [min(count(name, side), MAX_TOKENS) for side in (value if is_row(value) else [value])]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spanwise._core.checks import token_count
-from spanwise.masks._checks import Device, Integers
+from spanwise.masks._checks import Device, Integers, only_given
 from spanwise.masks._documents import documents
 from spanwise.masks._mask import Mask, assemble
 from spanwise.masks._spans import pair, run_edges
@@ -71,12 +71,7 @@ def compressed(
         return_tokens: also return the row's tokens that each entry pools: int64 [B, length // ratio, ratio], with -1
             throughout an unused entry.
     """
-    sources = {"lengths": lengths, "position_ids": position_ids, "cu_seqlens": cu_seqlens}
-    given = [name for name, value in sources.items() if value is not None]
-    if len(given) != 1:
-        raise ValueError(
-            f"compressed takes exactly one of {', '.join(sources)}, but got {' and '.join(given) or 'none'}"
-        )
+    name = only_given("compressed", lengths=lengths, position_ids=position_ids, cu_seqlens=cu_seqlens)
     ratio = token_count("ratio", ratio)
     if ratio == 0:
         raise ValueError("ratio is 0, and must be at least 1")
@@ -84,7 +79,7 @@ def compressed(
     start, end = own._plan.read_spans()[:, 0, :, 0].unbind(2)
     length = own.shape[2]
     entries = find_entries(end != end.roll(1, 1), start < end, ratio, length // ratio)
-    mask = assemble(given[0], entries.spans, length)
+    mask = assemble(name, entries.spans, length)
     return (mask, entries.tokens) if return_tokens else mask
 
 

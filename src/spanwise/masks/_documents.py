@@ -43,11 +43,7 @@ def documents(
         device: where to build the mask; by default, where the description is.
     """
     sources = {"lengths": lengths, "position_ids": position_ids, "ids": ids, "cu_seqlens": cu_seqlens}
-    given = [name for name, value in sources.items() if value is not None]
-    if len(given) != 1:
-        raise ValueError(
-            f"documents takes exactly one of {', '.join(sources)}, but got {' and '.join(given) or 'none'}"
-        )
+    name = _checks.only_given("documents", **sources)
     if cu_seqlens_k is not None and cu_seqlens is None:
         raise ValueError("cu_seqlens_k needs cu_seqlens, the boundaries of the queries")
     if k_len is not None and cu_seqlens_k is None:
@@ -70,7 +66,6 @@ def documents(
         assert k_len is not None
         return assemble("cu_seqlens", _spans_between(cuts, key_cuts, k_len, left, right), length)
 
-    name = given[0]
     given_labels = _checks.as_tensor(name, sources[name], (1, 2), "[batch, tokens] or [tokens]")
     labels = torch.atleast_2d(_checks.as_integers(name, given_labels))
     if length is not None and length != labels.shape[1]:

@@ -20,11 +20,11 @@ from spanwise._kernels.page_checks import (
     check_tensors,
 )
 from spanwise._kernels.sharding import Sharding
+from spanwise._kernels.torch_fp8 import BYTE_TYPES
 from spanwise._runtime.eager import is_plain, is_unobserved
 from spanwise._runtime.tracing import Traced
 from spanwise.collectives import attend_across
 from spanwise.mla import _checks, _ops
-from spanwise.mla._checks import BYTE_TYPES
 from spanwise.mla._format import FORMS, LATENT
 from spanwise.mla._problem import Result, Selected
 from spanwise.platform._choice import BackendName, check_backend

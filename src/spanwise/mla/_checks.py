@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from spanwise._core.checks import check_layout, count
 from spanwise._core.dtypes import FLOATS
 from spanwise._kernels.cache_calls import given
 from spanwise._kernels.page_checks import INTEGERS, check_cache_scale, check_tensors
+from spanwise._kernels.torch_fp8 import BYTE_TYPES
 from spanwise.mla._format import DIM, FORMS, LATENT, grouped_bytes, has_scales_apart, token_stride
-
-BYTE_TYPES = (torch.uint8, torch.int8, torch.float8_e4m3fn)
-"""The labels under which other libraries keep the FP8 cache's bytes."""
 
 
 def check_cache(cache: Tensor, name: str, x: Tensor, label: str = "cache", takes_plain: bool = True) -> None:

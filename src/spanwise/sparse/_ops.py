@@ -121,4 +121,5 @@ attend = Differentiable(
     Op("sparse_attention_backward", _backward, fake_backward, without=["out_dtype"]),
     inputs=("q", "k", "v", "sinks"),
 )
-attend.map_sample_by_sample()
+attend.forward.map_sample_by_sample()
+attend.backward.map_sample_by_sample()

@@ -5,7 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_DIM, check_out_dtype, count, scale_or_default, token_count, with_positive_scale
+from spanwise._core.checks import (
+    MAX_DIM,
+    check_out_dtype,
+    positive_count,
+    scale_or_default,
+    token_count,
+    with_positive_scale,
+)
 from spanwise.platform._choice import check_backend
 
 
@@ -21,17 +28,11 @@ class Options(NamedTuple):
     backend: str | None
 
 
-def _positive(name: str, value: int) -> int:
-    if (isinstance(value, int) and value < 0) or (value := count(name, value)) == 0:
-        raise ValueError(f"{name} is {value}, and must be at least 1")
-    return value
-
-
 def _value_dim(v_dim: int | None, k: Tensor, v: Tensor | None) -> int:
     most = min(int(k.shape[3]), MAX_DIM) if v is None else int(v.shape[3])
     if v_dim is None:
         return most
-    v_dim = _positive("v_dim", v_dim)
+    v_dim = positive_count("v_dim", v_dim)
     if v is not None and v_dim != most:
         raise ValueError(f"v_dim is {v_dim}, but v has head dim {most}; leave v_dim out, or pass v=None for a latent")
     if v_dim > most:
@@ -42,7 +43,7 @@ def _value_dim(v_dim: int | None, k: Tensor, v: Tensor | None) -> int:
 def resolved(options: Options, q: Tensor, k: Tensor, v: Tensor | None) -> tuple[Tensor, Options]:
     """Checks what the user gave, and returns it as the ops take it, with a q that makes up for the scale's sign."""
     scale, v_dim, block, out_dtype, deterministic, backend = options
-    block = token_count("block", _positive("block", block))
+    block = token_count("block", positive_count("block", block))
     check_out_dtype(out_dtype, q.dtype)
     check_backend(backend, "sparse_attention")
     q, scale = with_positive_scale(q, scale_or_default(scale, q))

@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
+from spanwise._kernels import torch_fp8
 from spanwise._kernels.fp8 import as_bits, as_float, to_e4m3
 from spanwise._runtime.cache_keys import keep_keys_steady
-from spanwise.hadamard import _problem
 from spanwise.hadamard._triton._signs import add_by_signs
 
 _PREFETCH = tl.constexpr("prefetch.global.L2 [$1]; mov.b32 $0, 0;")
-_FP8_LARGEST, _LEAST_AMAX = tl.constexpr(_problem.FP8_LARGEST), tl.constexpr(_problem.LEAST_AMAX)
+_FP8_LARGEST, _LEAST_AMAX = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(torch_fp8.LEAST_AMAX)
 _INFINITY, _FRACTION = tl.constexpr(0x7F800000), tl.constexpr(2**23 - 1)
 _ROUND_TO_BF16 = tl.constexpr("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;")
 """One fast instruction, where two casts are a slow one and a shift."""

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from spanwise._core.dtypes import without_autocast
-from spanwise._kernels.torch_fp8 import E4M3
+from spanwise._kernels.torch_fp8 import E4M3, scale_blocks
 from spanwise._selections.chunks import chunks, elements_at_once
 from spanwise._selections.torch_lists import are_seen
-from spanwise.indexer._format import encode, sections
+from spanwise.indexer._format import sections
 from spanwise.indexer._problem import KeySearch, SlotSearch
 
 _KEYS = 4096
@@ -61,7 +61,7 @@ def select_keys(search: KeySearch, out: Tensor) -> None:
 
 
 def select_slots(search: SlotSearch, out: Tensor) -> None:
-    (q, cache, weights, table, counts, _), (pages, page_size) = search, search.cache.shape[:2]
+    (q, cache, weights, table, counts), (pages, page_size) = search, search.cache.shape[:2]
     if counts.ndim == 1:
         counts = counts[:, None].long() + torch.arange(1 - q.shape[1], 1, device=q.device)
     if out.device.type == "cpu":
@@ -83,6 +83,8 @@ def append(cache: Tensor, k: Tensor, k_scale: Tensor | None, table: Tensor, posi
     (pages, page_size), positions = cache.shape[:2], positions.long()
     page = table.gather(1, (positions // page_size).clamp(0, table.shape[1] - 1)).long()
     exists = (positions >= 0) & (positions < table.shape[1] * page_size) & (page >= 0) & (page < pages)
-    k, k_scale = encode(k) if k_scale is None else (k, k_scale)
+    if k_scale is None:
+        scaled, k_scale = scale_blocks(k.float())
+        k = scaled.to(E4M3)
     for section, new in zip(sections(cache), (_as_bytes(k), k_scale), strict=True):
         section[page[exists], positions[exists] % page_size] = new[exists]

@@ -1,4 +1,4 @@
-"""The kernel that writes keys into the cache. It computes the same bits as `_format.encode`."""
+"""The kernel that writes keys into the cache. It computes the same bits as `torch_fp8.scale_blocks`."""
 
 import torch
 import triton
@@ -9,10 +9,9 @@ from spanwise._kernels import torch_fp8
 from spanwise._kernels.blocks import Strided, padded_dim, strided
 from spanwise._kernels.fp8 import as_bits, as_float, quantize
 from spanwise._runtime.launcher import Launcher
-from spanwise.indexer import _format
 
 _TOKENS = tl.constexpr(8)
-_E4M3_MAX, _LEAST_MAGNITUDE = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(_format.LEAST_MAGNITUDE)
+_E4M3_MAX, _LEAST_MAGNITUDE = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(torch_fp8.LEAST_AMAX)
 _INFINITY, _NAN = tl.constexpr(0x7F800000), tl.constexpr(0x7FC00000)
 
 

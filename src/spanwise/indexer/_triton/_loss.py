@@ -37,19 +37,19 @@ class Trainer(NamedTuple):
     """Of its blocks."""
 
     def loss(self, problem: Loss, losses: Tensor, dscores: Tensor | None) -> None:
-        keys = _keys(problem)
+        keys, selection = _keys(problem), problem.selection
         for chunk in chunks(problem.q, self._most_rows(problem)):
-            lists, saved = make_lists(problem.selection, chunk), None if dscores is None else chunk.of(dscores)
+            lists, saved = make_lists(selection, chunk), None if dscores is None else chunk.of(dscores)
             self._diverge(problem, keys, chunk, lists, chunk.of(losses), saved)
 
     def loss_backward(self, problem: Loss, dscores: Tensor | None, dlosses: Tensor, grads: Gradients) -> None:
         assert problem.target is not None
         keys, most_rows = _keys(problem, dscores is None), self._most_rows(problem)
-        adds = not problem.options.deterministic
+        selection, adds = problem.selection, not problem.options.deterministic
         if not adds:
-            most_rows = min(most_rows, rows_with_records(problem.selection, 1, problem.index_k.shape[2]))
+            most_rows = min(most_rows, rows_with_records(selection, 1, problem.index_k.shape[2]))
         for chunk in chunks(problem.q, most_rows):
-            lists = make_lists(problem.selection, chunk)
+            lists = make_lists(selection, chunk)
             if dscores is None:
                 slopes = dlosses.new_empty(lists.slots.shape)
                 self._diverge(problem, keys, chunk, lists, dlosses.new_empty(len(slopes)), slopes)

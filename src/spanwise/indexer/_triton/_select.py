@@ -8,7 +8,7 @@ from torch import Tensor
 from spanwise._kernels.blocks import has_aligned_rows
 from spanwise._kernels.torch_fp8 import E4M3
 from spanwise._runtime.tracing import Length, Traced
-from spanwise._selections.chunks import chunks
+from spanwise._selections.chunks import chunks, in_whole_waves
 from spanwise._selections.lists import Masking, mask_arguments
 from spanwise.indexer._checks import product_dtype
 from spanwise.indexer._format import sections
@@ -37,21 +37,19 @@ class Selector:
         self._search_keys, self._search_pages = Traced(self._in_keys), Traced(self._in_pages)
 
     def select_keys(self, search: KeySearch, out: Tensor) -> None:
-        q, k, weights, k_scale, plan, positions, target = search
-        assert target is not None
+        q, k, weights, k_scale, plan, positions = search
         dtype, k_len, k, k_scale = product_dtype(q, k), k.shape[1], k[:, :, None], _in_aligned_rows(k_scale)
         # Keys whose strides do not suit TMA are copied, for each of a chunk's batch entries.
         copied = 0 if has_aligned_rows(k) else k[0].numel() * k.itemsize
-        for chunk in chunks(q, _most_rows(target, q, k_len, copied // q.shape[1])):
+        for chunk in chunks(q, _most_rows(q, k_len, copied // q.shape[1])):
             keys = k[chunk.batches], None if k_scale is None else k_scale[chunk.batches]
             rows = chunk.of(q).to(dtype), chunk.of(weights).contiguous(), chunk.of(out)
             self._search_keys(*rows, *keys, positions, *mask_arguments(plan, k_len, chunk))
 
     def select_slots(self, search: SlotSearch, out: Tensor) -> None:
-        q, cache, weights, table, lengths, target = search
-        assert target is not None
+        q, cache, weights, table, lengths = search
         (values, scales), counts = sections(cache), _counts(lengths, q.shape[1])
-        for chunk in chunks(q, _most_rows(target, q, table.shape[1] * cache.shape[1])):
+        for chunk in chunks(q, _most_rows(q, table.shape[1] * cache.shape[1])):
             rows = chunk.of(q), chunk.of(weights).contiguous(), chunk.of(out)
             pages = _as_int32(table[chunk.batches]).contiguous(), chunk.of(counts).contiguous()
             self._search_pages(*rows, values.view(E4M3)[:, :, None], scales, *pages)
@@ -108,11 +106,9 @@ def _pitch(keys: int) -> int:
     return tile_count(keys) * TILE
 
 
-def _most_rows(target: Target, q: Tensor, keys: int, more_bytes: int = 0) -> int:
-    """Whole waves of CTAs, where there are rows enough."""
+def _most_rows(q: Tensor, keys: int, more_bytes: int = 0) -> int:
     row = 4 * (_pitch(keys) + q.shape[2] * q.shape[3]) + more_bytes
-    most, wave = SCRATCH_BYTES // row, _ROWS_PER_SM * target.sm_count
-    return most if most < wave else most // wave * wave
+    return in_whole_waves(SCRATCH_BYTES // row, _ROWS_PER_SM * _target_of(q).sm_count)
 
 
 def _as_int32(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from spanwise._kernels.hopper.pipeline import LAUNCH_REGISTERS
 from spanwise._kernels.hopper.tma import readable
 from spanwise._runtime.launcher import Launcher
-from spanwise._selections.chunks import chunks
+from spanwise._selections.chunks import chunks, in_whole_waves
 from spanwise._selections.lists import make_lists, rows_with_lists
 from spanwise._selections.records import add_records, new_records, rows_with_records
 from spanwise.mla import attend_lists
@@ -28,8 +28,7 @@ def _keys(problem: Problem) -> Tensor:
 
 def _most_rows(problem: Problem, most: int, wave: int) -> int:
     """For a chunk: whole waves of CTAs, and not too much to copy, as q is if its strides do not suit."""
-    most = min(most, _COPY_BYTES // (2 * problem.q[0, 0].numel()))
-    return most if most < wave else most // wave * wave
+    return in_whole_waves(min(most, _COPY_BYTES // (2 * problem.q[0, 0].numel())), wave)
 
 
 def _head_blocks(problem: Problem) -> tuple[int, int]:
