@@ -5,7 +5,7 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._api._shards import handle_of, padded_shards, unpadded
+from spanwise._api._shards import as_given, handle_of, padded_shards
 from spanwise._api._sinks import merge_sinks, route_sinks
 from spanwise._core.checks import check_slopes
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
@@ -185,7 +185,7 @@ def _attention(
     if sinks_later:
         out = merge_sinks(out, lse, sinks, out_dtype)
     if placement is not None:
-        out, lse = unpadded(out, lse, given)
+        out, lse = as_given(placement, out, lse, given)
     return (out, lse.float()) if return_lse else out
 
 

@@ -65,7 +65,7 @@ def select_keys(
     if placement is None:
         return select_keys_op(*tensors, *plan_arguments(mask, q.device), options)
     keys = select_keys_sharded(*tensors, placement._handle, handle_of(mask), torch.compiler.is_compiling(), options)
-    return keys[:, : given_q.shape[1]]
+    return placement._as_given(keys, 1, -1, given_q.shape[1])
 
 
 def indexer_loss(
@@ -136,7 +136,7 @@ def indexer_loss(
         return find_losses(*tensors, *plan_arguments(mask, q.device), options)[0].float()
     bound, is_compiled = handle_of(mask), torch.compiler.is_compiling()
     losses, _ = find_losses_sharded(*tensors, placement._handle, bound, is_compiled, options)
-    return losses[:, : given_q.shape[1]].float()
+    return placement._as_given(losses, 1, 0, given_q.shape[1]).float()
 
 
 def _check_tokens(q: Tensor, k: Tensor, k_name: str, mask: Mask | None, placement: Placement | None) -> None:

@@ -20,7 +20,8 @@ def padded_shards(
     """The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
     if not isinstance(placement, Placement):
         raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
-    padded = {name: placement._padded(x, 2 if name.endswith("lse") else 1) for name, x in shards.items()}
+    axes = {name: 2 if name.endswith("lse") else 1 for name in shards}
+    padded = {name: placement._padded(x, axes[name]) for name, x in shards.items()}
     if not torch.compiler.is_compiling() and is_checking():
         arguments = padded | shared
         backward = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments.values())
@@ -28,6 +29,8 @@ def padded_shards(
         if "alibi_slopes" in facts:
             facts["alibi_slopes"] = values_of(facts["alibi_slopes"])
         compare_calls(placement._handle, call, getattr(mask, "_handle", None), **facts)
+    for name, x in shards.items():
+        placement._check_given(name, x, axes[name])
     return list(padded.values())
 
 
@@ -49,8 +52,6 @@ def handle_of(mask: Mask | None) -> Tensor | None:
     return None if mask is None else mask._handle
 
 
-def unpadded(out: Tensor, lse: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
-    """With as many tokens as the `q` that the caller gave."""
-    if out.shape[1] == q.shape[1]:
-        return out, lse
-    return out[:, : q.shape[1]], lse[:, :, : q.shape[1]]
+def as_given(placement: Placement, out: Tensor, lse: Tensor, q: Tensor) -> tuple[Tensor, Tensor]:
+    """With the tokens of the `q` that the caller gave."""
+    return placement._as_given(out, 1, 0, q.shape[1]), placement._as_given(lse, 2, -torch.inf, q.shape[1])

@@ -5,7 +5,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from spanwise._api._shards import check_own_tokens, handle_of, padded_shards, unpadded
+from spanwise._api._shards import as_given, check_own_tokens, handle_of, padded_shards
 from spanwise._api._sinks import merge_sinks, route_sinks
 from spanwise._core.dtypes import autocast
 from spanwise.attention._checks import check_mask
@@ -123,5 +123,5 @@ def sparse_attention(
     if sinks_later:
         out = merge_sinks(out, lse, sinks, options.out_dtype)
     if placement is not None:
-        out, lse = unpadded(out, lse, given)
+        out, lse = as_given(placement, out, lse, given)
     return (out, lse.float()) if return_lse else out

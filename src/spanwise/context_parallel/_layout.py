@@ -12,19 +12,17 @@ Ints = NDArray[np.int64]
 
 
 class Layout(NamedTuple):
-    """Run i is the tokens `edges[i] <= t < edges[i + 1]`. No run is empty, and no rank holds more than `shard`."""
+    """Run i is the tokens `edges[i] <= t < edges[i + 1]`. No run is empty."""
 
     edges: Ints
     ranks: Ints
     world_size: int
+    shard: int
+    """The most tokens that a rank holds."""
 
     @property
     def length(self) -> int:
         return int(self.edges[-1])
-
-    @property
-    def shard(self) -> int:
-        return -(-self.length // self.world_size)
 
     def owners(self) -> Tensor:
         """int64 [S], on the host: each token's rank."""
@@ -39,14 +37,19 @@ class Layout(NamedTuple):
 
 def from_runs(runs: Iterable[tuple[int, int]], world_size: int) -> Layout:
     """From (tokens, rank), in global order."""
-    edges, ranks = [0], list[int]()
-    for size, rank in runs:
-        if size and ranks[-1:] == [rank]:
-            edges[-1] += size
-        elif size:
-            edges.append(edges[-1] + size)
-            ranks.append(rank)
-    return Layout(np.array(edges, np.int64), np.array(ranks, np.int64), world_size)
+    sizes, ranks = np.array(list(runs), np.int64).reshape(-1, 2).T
+    return _joined(sizes[sizes > 0], ranks[sizes > 0], world_size)
+
+
+def from_owners(owners: Ints, world_size: int) -> Layout:
+    return _joined(np.ones_like(owners), owners, world_size)
+
+
+def _joined(sizes: Ints, ranks: Ints, world_size: int) -> Layout:
+    """Neighbouring runs of one rank become one."""
+    is_last = np.diff(ranks, append=-1) != 0
+    shard = int(np.bincount(ranks, sizes, minlength=1).max())
+    return Layout(np.concatenate(([0], sizes.cumsum()[is_last])), ranks[is_last], world_size, shard)
 
 
 def even_counts(total: int, parts: int) -> list[int]:

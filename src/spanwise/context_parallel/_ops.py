@@ -116,6 +116,9 @@ attend_sharded = Differentiable(
 
 def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
     """Has the same shapes on every rank, whatever its count of tokens."""
+    if x.dtype.itemsize == 1 and x.is_floating_point():
+        # Not every device can index FP8.
+        return take_shard(x.float(), positions, dim, fill).to(x.dtype)
     is_padding = (positions < 0).view(-1, *(1,) * (x.ndim - dim - 1))
     return torch.where(is_padding, x.new_full((), fill), x.index_select(dim, positions.clamp(min=0)))
 

@@ -17,6 +17,7 @@ from spanwise._runtime import handles
 from spanwise._runtime.compiling import never_compiled
 from spanwise._runtime.device import check_can_wait
 from spanwise.context_parallel._balance import balance
+from spanwise.context_parallel._given import Order, checked_positions, gather_layout, order_of
 from spanwise.context_parallel._layout import padded_layout
 from spanwise.context_parallel._ops import take_shard, unshard_op
 from spanwise.context_parallel._profile import profile_of
@@ -73,7 +74,7 @@ class Placement:
     """Which rank holds which tokens, with the plans of the masks that are bound to it. It serves every layer."""
 
     positions: Tensor
-    """int64 [ceil(S / W)]: the global index of each local token, ascending, then -1 for padding."""
+    """int64 [ceil(S / W)]: the global index of each local token, ascending, then -1 for padding. Or those given."""
     length: int
     """S, the global count of tokens."""
     rank: int
@@ -82,12 +83,15 @@ class Placement:
     _count: int
     """This rank's tokens, without the padding."""
     _positions: Tensor
+    """Of a shard as the ops take it."""
+    _own_positions: Tensor
     """A copy that the caller's changes to `positions` cannot reach."""
     _host_positions: Tensor
+    _order: Order | None
     _handle: Tensor
 
     def __init__(self) -> None:
-        raise TypeError("build a Placement with spanwise.place, Placement.contiguous or Placement.zigzag")
+        raise TypeError("build a Placement with spanwise.place, or Placement.contiguous, zigzag or from_positions")
 
     @staticmethod
     def contiguous(
@@ -102,6 +106,23 @@ class Placement:
     ) -> Placement:
         """Rank r holds the r-th and the r-th last of 2W chunks, which levels a causal mask. See `contiguous`."""
         return _fixed(2, length, group, strategy, device, spare_sms)
+
+    @staticmethod
+    def from_positions(
+        positions: Tensor | Sequence[int],
+        group: Any,
+        *,
+        strategy: Strategy = "auto",
+        device: Device = None,
+        spare_sms: int = _SPARE_SMS,
+    ) -> Placement:
+        """For tokens that are sharded already. Collective; the options are `place`'s.
+
+        Args:
+            positions: int [n]: the global index of each of this rank's tokens, in any order; -1 is padding. The ranks
+                together name each token once, and their counts may differ. Shards and results have this order.
+        """
+        return _from_positions(positions, group, strategy, device, spare_sms)
 
     @never_compiled
     def bind(self, mask: Mask | None, *, causal: bool = False) -> None:
@@ -120,28 +141,45 @@ class Placement:
         state.bind(mask, moved, description, bool(causal))
 
     def shard(self, x: Tensor, dim: int = 1, fill: float = 0) -> Tensor:
-        """This rank's tokens of a global tensor, in global order, padded with `fill` to `ceil(S / W)`."""
+        """This rank's tokens of a global tensor, as `positions` lists them, with `fill` for padding."""
         dim = _check_axis(x, dim, self.length, "the placement's length")
-        return take_shard(x, self._positions_on(x.device), dim, _checked_fill(fill, x.dtype))
+        is_here = x.device == self._own_positions.device
+        positions = self._own_positions if is_here else send(self._host_positions, x.device)
+        return take_shard(x, positions, dim, _checked_fill(fill, x.dtype))
 
     def unshard(self, x: Tensor, dim: int = 1) -> Tensor:
         """The global tensor, from every rank's shard. Collective. Its gradient is this rank's slice, with no sum."""
         check_are_tensors(x=x)
+        self._check_given("x", x, dim)
         x = self._padded(x, dim)
         dim = _check_axis(x, dim, len(self._positions), "a padded shard")
-        return unshard_op(x, self._handle, self._positions_on(x.device), dim, self.length)
+        return unshard_op(x, self._handle, self._positions.to(x.device), dim, self.length)
 
     def _padded(self, x: Any, dim: Any) -> Any:
-        """Pads a shard that its caller cut without padding. Anything else is left to the checks."""
+        """A shard as the ops take it. Anything else is left to the checks."""
         size = len(self._positions)
-        if not (isinstance(x, Tensor) and isinstance(dim, (int, np.integer)) and -x.ndim <= dim < x.ndim):
+        if not _has_axis(x, dim):
             return x
+        if self._order is not None:
+            fits = x.shape[dim] == len(self._own_positions)
+            return take_shard(x, self._order.inward.to(x.device), int(dim) % x.ndim, 0) if fits else x
         if x.shape[dim] == size or x.shape[dim] != self._count:
             return x
         return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - int(dim) % x.ndim) + (0, size - x.shape[dim]))
 
-    def _positions_on(self, device: torch.device) -> Tensor:
-        return self._positions if device == self._positions.device else send(self._host_positions, device)
+    def _check_given(self, name: str, x: Any, dim: Any) -> None:
+        """A shard of another length was not reordered, and might pass for one that was."""
+        if self._order is not None and _has_axis(x, dim) and x.shape[dim] != len(self._own_positions):
+            raise ValueError(
+                f"{name} has shape {list(x.shape)}, and needs {len(self._own_positions)} tokens along dim {dim}: "
+                "one for each of the positions that this rank gave"
+            )
+
+    def _as_given(self, x: Tensor, dim: int, fill: float, tokens: int) -> Tensor:
+        """An op's result, in the form of the caller's shards, which have that many tokens."""
+        if self._order is not None:
+            return take_shard(x, self._order.outward.to(x.device), dim, fill)
+        return x if x.shape[dim] == tokens else x.narrow(dim, 0, tokens)
 
     def __repr__(self) -> str:
         fields = (f"{name}={getattr(self, name)!r}" for name in ("length", "rank", "world_size", "strategy"))
@@ -159,15 +197,18 @@ class Placement:
         )
 
 
-def _wrap(state: State) -> Placement:
-    """Collective, once the ranks have agreed."""
+def _wrap(state: State, given: Tensor | None = None) -> Placement:
+    """Collective, once the ranks have agreed. `given` is the caller's own positions, on the host."""
     if state.strategy != "heads":
         state.key_link = overlapping(state.link, state.spare_sms)
     placement = object.__new__(Placement)
     shard = state.shard(state.device)
     placement._count, placement._positions = len(shard.tokens), shard.positions
     with torch.inference_mode(False):
-        placement.positions, placement._host_positions = shard.positions.clone(), shard.positions.cpu()
+        placement._own_positions = shard.positions if given is None else send(given.clone(), state.device)
+        placement._host_positions = shard.positions.cpu() if given is None else given.clone()
+        placement._order = None if given is None else order_of(given, state.layout.shard, state.device)
+        placement.positions = placement._own_positions.clone()
     placement.length, placement.strategy = state.layout.length, state.strategy
     placement.rank, placement.world_size = state.link.rank, state.link.world_size
     placement._handle = handles.create(state)
@@ -183,6 +224,15 @@ def _fixed(sweeps: int, length: int, group: Any, *options: Any) -> Placement:
         )
         claims.append(state.description)
     return _wrap(state)
+
+
+@never_compiled
+def _from_positions(positions: Any, group: Any, *options: Any) -> Placement:
+    link = open_link(group)
+    with _agreement(link, "Placement.from_positions") as claims:
+        own, checked = checked_positions(positions), _options(link, *options)
+        claims.append(f"strategy {checked[0]!r}")
+    return _wrap(State(link, gather_layout(link, own), *checked), own)
 
 
 @contextlib.contextmanager
@@ -241,10 +291,14 @@ def _checked_fill(fill: Any, dtype: torch.dtype) -> float:
     return fill
 
 
+def _has_axis(x: Any, dim: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(dim, (int, np.integer)) and -x.ndim <= dim < x.ndim
+
+
 def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if not isinstance(dim, (int, np.integer)) or not -x.ndim <= dim < x.ndim:
+    if not _has_axis(x, dim):
         raise ValueError(f"dim is {dim!r}, which is no axis of x's shape {list(x.shape)}")
     if x.shape[dim] != size:
         raise ValueError(f"x has shape {list(x.shape)}, and needs {size} tokens along dim {dim}: {meaning}")

@@ -36,15 +36,17 @@ def runs_of(layout: Layout, device: torch.device) -> Tensor:
 
 def shard_of(layout: Layout, rank: int, device: torch.device) -> Shard:
     runs = runs_of(layout, device)
-    filled, by_run = np.arange(layout.world_size) * layout.shard, np.empty((2, len(layout.ranks)), np.int32)
-    for run, owner in enumerate(layout.ranks):
-        by_run[:, run] = filled[owner] - layout.edges[run], owner == rank
-        filled[owner] += layout.edges[run + 1] - layout.edges[run]
+    sizes, by_rank = np.diff(layout.edges), layout.ranks.argsort(kind="stable")
+    counts = np.bincount(layout.ranks, sizes, layout.world_size).astype(np.int64)
+    padding = layout.shard - counts
+    first_slots = (padding.cumsum() - padding)[layout.ranks]
+    first_slots[by_rank] += sizes[by_rank].cumsum() - sizes[by_rank]
+    by_run = np.array([first_slots - layout.edges[:-1], layout.ranks == rank], np.int32)
     shifts, is_own = (row.index_select(0, runs) for row in send(torch.from_numpy(by_run), device))
     everyone = torch.arange(layout.length, dtype=torch.int32, device=device)
     slots = shifts.add_(everyone)
     occupants = everyone.new_zeros(layout.world_size * layout.shard).index_put_((slots,), everyone)
-    tokens = occupants[rank * layout.shard : filled[rank]].long()
+    tokens = occupants.narrow(0, rank * layout.shard, counts[rank]).long()
     positions = torch.nn.functional.pad(tokens, (0, layout.shard - len(tokens)), value=-1)
     before = torch.nn.functional.pad(is_own.cumsum_(0), (1, 0))
     return Shard(layout, rank, tokens, positions, before, runs, slots, occupants)
