@@ -5,9 +5,11 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
+from spanwise._api._on_mesh import attention_on_mesh
+from spanwise._api._seeds import seed_tensor
 from spanwise._api._shards import as_given, handle_of, padded_shards
 from spanwise._api._sinks import merge_sinks, route_sinks
-from spanwise._core.checks import check_slopes
+from spanwise._core.checks import check_slopes, is_dtensor
 from spanwise._core.dtypes import autocast, is_under_autocast, wide_dtype
 from spanwise._runtime.eager import is_plain
 from spanwise._runtime.tracing import Length, Traced
@@ -89,6 +91,8 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`softmax(scale * q @ k.T) @ v` over the pairs that `mask` leaves visible. A row that sees no key gives 0.
 
+    q, k and v may be DTensors, sharded over the batch or the heads. The results are then DTensors too.
+
     Args:
         q: [batch, queries, heads, dim], with any strides.
         k: [batch, keys, kv_heads, dim]; `kv_heads` divides `heads`.
@@ -118,6 +122,8 @@ def attention(
         if is_plain(q, k, v, sinks, plan.data):
             drops_rows = mask is not None and mask._drops_rows
             return _traced(q, k, v, sinks, plan.data, plan.q_len, plan.k_len, plan.span_count, drops_rows, *options)
+    if is_dtensor(q):
+        return attention_on_mesh(_attention, q, k, v, sinks, alibi_slopes, mask, seed, placement, dropout, options)
     return _attention(q, k, v, sinks, alibi_slopes, mask, seed, placement, *options)
 
 
@@ -169,7 +175,7 @@ def _attention(
     q, options = resolved(options, q)
     out_dtype = options.out_dtype
     own_sinks, sinks_later, options = route_sinks(sinks, q, options, return_lse)
-    seed, causal = _seed_tensor(seed, q.device) if options.dropout else None, bool(causal)
+    seed, causal = seed_tensor(seed, q.device) if options.dropout else None, bool(causal)
     slopes, positions = (None, None) if alibi_slopes is None else _alibi_of(alibi_slopes, q)
 
     if placement is not None:
@@ -220,12 +226,3 @@ def _alibi_of(slopes: Tensor | Alibi, q: Tensor) -> Alibi:
         return slopes
     check_slopes(slopes, q, q.shape[0], q.shape[2])
     return Alibi(torch.atleast_2d(slopes)[..., None].to(wide_dtype(q.dtype)))
-
-
-def _seed_tensor(seed: int | Tensor | None, device: torch.device) -> Tensor:
-    """On the device, so that a captured graph draws a new seed in each replay, and checkpointing the same one."""
-    if seed is None:
-        return torch.randint(2**62, (), device=device)
-    if isinstance(seed, Tensor):
-        return seed.to(device, torch.int64).reshape(())
-    return torch.full((), int(seed) - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.link import is_checking, values_of
+from spanwise._core.checks import refuse_dtensor
 from spanwise.attention._checks import check_shards
 from spanwise.attention._options import shared_by_ranks
 from spanwise.context_parallel._ops import compare_calls
@@ -14,12 +15,18 @@ from spanwise.context_parallel._state import unbound
 from spanwise.masks._mask import Mask
 
 
+def check_placement(placement: Any) -> None:
+    if not isinstance(placement, Placement):
+        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+
+
 def padded_shards(
     call: str, placement: Any, mask: Any, options: Any, shards: dict[str, Any], **shared: Any
 ) -> list[Any]:
     """The ranks compare their calls before any other check, so that one which fails leaves none waiting."""
-    if not isinstance(placement, Placement):
-        raise TypeError(f"placement must be a Placement, as sw.place returns, not {type(placement).__name__}")
+    check_placement(placement)
+    for name, x in (shards | shared).items():
+        refuse_dtensor(name, x)
     axes = {name: 2 if name.endswith("lse") else 1 for name in shards}
     padded = {name: placement._padded(x, axes[name]) for name, x in shards.items()}
     if not torch.compiler.is_compiling() and is_checking():

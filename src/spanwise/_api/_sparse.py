@@ -1,12 +1,15 @@
 """`sparse_attention`, on one device or across a placement's ranks."""
 
+import functools
 from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
+from spanwise._api._on_mesh import sparse_attention_on_mesh
 from spanwise._api._shards import as_given, check_own_tokens, handle_of, padded_shards
 from spanwise._api._sinks import merge_sinks, route_sinks
+from spanwise._core.checks import is_dtensor
 from spanwise._core.dtypes import autocast
 from spanwise.attention._checks import check_mask
 from spanwise.context_parallel._placement import Placement
@@ -77,6 +80,8 @@ def sparse_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`attention` from each query to the keys that it selects. A row that sees no key gives 0.
 
+    It takes DTensors as `attention` does.
+
     Args:
         q: [batch, queries, heads, dim], with any strides.
         k: [batch, keys, kv_heads, dim]; `kv_heads` divides `heads`.
@@ -101,6 +106,9 @@ def sparse_attention(
     """
     q, k, v = autocast(q), autocast(k), None if v is None else autocast(v)
     given, options = q, Options(scale, v_dim, block, out_dtype, deterministic, backend)  # type: ignore[arg-type]
+    if is_dtensor(q):
+        call = functools.partial(sparse_attention, return_lse=return_lse, **options._asdict())
+        return sparse_attention_on_mesh(call, q, k, v, indices, mask, sinks, placement)
     if placement is not None:
         shards = {"q": q, "k": k, "v": v, "indices": indices}
         q, k, v, indices = padded_shards("sparse_attention", placement, mask, options, shards, sinks=sinks)

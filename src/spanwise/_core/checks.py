@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -63,10 +64,28 @@ def refuse(name: str, values: Tensor, is_bad: Tensor, rule: str) -> None:
         raise ValueError(f"{name}{index if index else ''} is {values[tuple(index)].tolist()}, but {rule}")
 
 
+def is_dtensor(x: Any) -> bool:
+    if type(x) is Tensor:
+        return False
+    # That module is slow to import, and whoever has a DTensor has imported it.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(x, module.DTensor)
+
+
+def refuse_dtensor(name: str, x: Any) -> None:
+    if is_dtensor(x):
+        raise TypeError(
+            f"{name} is a DTensor, and must be a plain tensor here: pass its to_local() or its full_tensor(). "
+            "attention, sparse_attention and compat.sdpa take DTensors, if q, k and v all are"
+        )
+
+
 def check_are_tensors(**tensors: Any) -> None:
     for name, x in tensors.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+        if type(x) is not Tensor:
+            if not isinstance(x, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(x).__name__}")
+            refuse_dtensor(name, x)
         refuse_tangent(name, x)
 
 

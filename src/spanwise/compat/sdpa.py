@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from spanwise._api import attention
-from spanwise._core.checks import check_are_tensors
+from spanwise._api._dtensor import MeshLayout
+from spanwise._core.checks import check_are_tensors, is_dtensor
 from spanwise.compat._paddle_bridge import takes_paddle
 from spanwise.context_parallel._placement import Placement
 from spanwise.masks._mask import Mask, assemble
@@ -34,13 +35,18 @@ def scaled_dot_product_attention(
 ) -> Tensor:
     """As `torch.nn.functional`'s: tensors are [..., heads, tokens, dim], and `is_causal` is aligned top-left.
 
+    DTensors are [batch, heads, tokens, dim], and are otherwise as in `spanwise.attention`.
+
     Args:
         attn_mask: a `Mask`, torch's `causal_lower_right` or `causal_upper_left`, or a bool tensor that broadcasts to
             the scores. The last is converted in each call, which waits for the device. Scores to add are not supported.
         placement: as in `spanwise.attention`. The tensors are shards, and the mask is global.
     """
     inputs = {"query": query, "key": key, "value": value}
-    check_are_tensors(**inputs)
+    if is_dtensor(query):
+        attn_mask = _check_dtensors(inputs, attn_mask, placement)
+    else:
+        check_are_tensors(**inputs)
     for name, x in inputs.items():
         if x.ndim < 2:
             raise ValueError(f"{name} has shape {list(x.shape)}, and needs at least 2 axes; {_LAYOUT}")
@@ -65,6 +71,18 @@ def scaled_dot_product_attention(
 
     out = attention(q, k, v, mask, causal=is_causal, scale=scale, dropout=dropout_p, placement=placement)
     return out.transpose(1, 2).view((*batch, heads, q.shape[1], v.shape[3])[-axes:])
+
+
+def _check_dtensors(inputs: dict[str, Tensor], mask: Any, placement: Placement | None) -> Any:
+    """In this call's names and axes. Returns the mask, gathered if it is a DTensor."""
+    for name, x in inputs.items():
+        if is_dtensor(x) and x.ndim != 4:
+            raise ValueError(f"{name} is a DTensor of shape {list(x.shape)}, and must be [batch, heads, tokens, dim]")
+    layout = MeshLayout(inputs, ("batch", "heads", "tokens", "dim"), placement)
+    if not is_dtensor(mask):
+        return mask
+    layout.check("attn_mask", mask, ("batch", "heads", "rows", "keys")[-mask.ndim :])
+    return mask.full_tensor()
 
 
 def _leading_shape(q: Tensor, k: Tensor, v: Tensor, enable_gqa: bool) -> tuple[Sequence[int], int, int]:
@@ -104,6 +122,7 @@ def _read_causal_bias(bias: Any, is_causal: bool, q_len: int, k_len: int) -> boo
 
 
 def _from_tensor(visible: Tensor, batch: Sequence[int], heads: int, q_len: int, k_len: int) -> Mask:
+    check_are_tensors(attn_mask=visible)
     if visible.dtype != torch.bool:
         raise TypeError(f"attn_mask is {visible.dtype}, and must be bool or a Mask: scores to add are not supported")
     scores = (*batch, heads, q_len, k_len)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spanwise._core.checks import MAX_TOKENS, count, is_readable, refuse
+from spanwise._core.checks import MAX_TOKENS, count, is_readable, refuse, refuse_dtensor
 from spanwise._runtime.device import is_capturing
 from spanwise.masks._forms import is_row, to_tensor
 
@@ -43,6 +43,7 @@ def check_span_count(name: str, span_count: int) -> None:
 
 def as_tensor(name: str, value: Any, ndims: tuple[int, ...], shape: str) -> Tensor:
     """`shape` describes, for the error message, the shapes that have one of the allowed `ndims`."""
+    refuse_dtensor(name, value)
     if not isinstance(value, Tensor):
         try:
             value = to_tensor(value)
