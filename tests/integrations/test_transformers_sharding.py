@@ -174,7 +174,7 @@ LONG = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0]
         ("gemma3_text", {"rope_parameters": {"full_attention": DYNAMIC, "sliding_attention": DYNAMIC}}, "dynamic RoPE"),
         ("llama", {"is_causal": False}, "must be a causal language model"),
         ("bert", {}, "must be a causal language model"),
-        ("gemma3", {}, "of text alone"),
+        ("paligemma", {}, "load the language model alone"),
         ("qwen3_next", {}, "linear_attention layers"),
         ("llama4_text", {"attn_temperature_tuning": True}, "attn_temperature_tuning"),
         ("gpt_oss", {"output_router_logits": True}, "balancing loss"),

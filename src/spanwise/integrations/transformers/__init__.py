@@ -17,8 +17,9 @@ from spanwise.integrations.transformers import _attention, _batching, _mask_inte
 from spanwise.integrations.transformers._batching import generate_batch
 from spanwise.integrations.transformers._sharding import shard_batch
 from spanwise.integrations.transformers._sparse._replace import indexer_losses, replace_sparse_layers
+from spanwise.integrations.transformers._trainer import ContextParallelMixin
 
-__all__ = ["generate_batch", "indexer_losses", "replace_sparse_layers", "shard_batch"]
+__all__ = ["ContextParallelMixin", "generate_batch", "indexer_losses", "replace_sparse_layers", "shard_batch"]
 
 AttentionInterface.register("spanwise", _attention.attend)
 AttentionInterface.register(_batching.NAME, _attention.attend)

@@ -6,7 +6,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    PreTrainedConfig,
+)
 
 from spanwise._runtime.warn import warn_once
 from spanwise.integrations.transformers._architecture import other_layer_type
@@ -15,9 +20,11 @@ from spanwise.integrations.transformers._call import Call
 _ROUTERS = (
     "the routers' balancing loss would cover {}; turn output_router_logits off (in TRL, with router_aux_loss_coef=0)"
 )
-_ONE_RANK = "only this rank's tokens"
+ROUTERS_ON_ONE_RANK = _ROUTERS.format("only this rank's tokens")
 SHARDED_INDEXERS = ("deepseek_v32", "glm_moe_dsa")
 """The model types whose layers take a placement after `replace_sparse_layers`."""
+MULTIMODAL = ("gemma3", "gemma4", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")
+"""The multimodal types that are known to treat text as their language model does. PaliGemma, for one, does not."""
 
 
 class Shard(NamedTuple):
@@ -74,9 +81,10 @@ def check_model(config: PreTrainedConfig) -> None:
         raise TypeError(f"config must be a model's config, as in model.config, not {type(config).__name__}")
     if reason := _obstacle(config):
         raise ValueError(f"shard_batch cannot shard a {config.model_type} model's tokens: {reason}")
-    if config._attn_implementation != "spanwise" and not shards_indexers(config):
+    text = config.get_text_config()
+    if text._attn_implementation != "spanwise" and not shards_indexers(text):
         raise ValueError(
-            f"the model's attention is {config._attn_implementation!r}, which would ignore the placement; load it "
+            f"the model's attention is {text._attn_implementation!r}, which would ignore the placement; load it "
             "with attn_implementation='spanwise', and pass model.config"
         )
 
@@ -111,7 +119,7 @@ def check_layer(layer: nn.Module, shard: Shard | None, is_causal: bool, keywords
         )
     if keywords.get("output_router_logits", getattr(getattr(layer, "config", None), "output_router_logits", False)):
         if _is_split(keywords["placement"]):
-            raise ValueError(_ROUTERS.format(_ONE_RANK))
+            raise ValueError(ROUTERS_ON_ONE_RANK)
         if shard is not None and shard.is_padded:
             raise ValueError(_ROUTERS.format("the padding, which a shard's attention_mask does not show"))
 
@@ -122,16 +130,21 @@ def _is_split(placement: Any) -> bool:
 
 def _obstacle(config: PreTrainedConfig) -> str | None:
     """Sharding is right if tokens meet in attention alone, and know their places by `position_ids` alone."""
-    is_encoder = type(config) in MODEL_FOR_MASKED_LM_MAPPING or not getattr(config, "is_causal", True)
-    if is_encoder or config.is_encoder_decoder or config.get_text_config() is not config:
-        return "it must be a causal language model of text alone"
-    if (other := other_layer_type(config)) and not shards_indexers(config):
+    text = config.get_text_config()
+    is_encoder = type(text) in MODEL_FOR_MASKED_LM_MAPPING or not getattr(text, "is_causal", True)
+    if is_encoder or config.is_encoder_decoder:
+        return "it must be a causal language model"
+    if text is not config and config.model_type not in MULTIMODAL:
+        return f"the multimodal types that it takes are {', '.join(MULTIMODAL)}; load the language model alone"
+    if (other := other_layer_type(text)) and not shards_indexers(text):
         return f"its {other} layers would see only this rank's tokens"
-    if reason := _local_positions(config):
+    if reason := _local_positions(text):
         return reason
-    if getattr(config, "output_router_logits", False):
-        return _ROUTERS.format(_ONE_RANK)
-    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    if getattr(text, "output_router_logits", False):
+        return ROUTERS_ON_ONE_RANK
+    model: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(
+        type(text), MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    )
     if model is None or not model.is_backend_compatible():
         return "Transformers does not list it as a causal language model that hands keywords on to its attention"
     return None

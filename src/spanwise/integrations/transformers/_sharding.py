@@ -24,6 +24,9 @@ from spanwise.masks._mask import Mask
 _PER_TOKEN = ("input_ids", "position_ids", "attention_mask", "labels", "shift_labels")
 _BOUNDARIES = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _OTHERS = (*_BOUNDARIES, "spanwise_mask", "num_items_in_batch")
+_MEDIA = ("pixel", "image", "video", "audio", "input_features", "mm_")
+"""Parts of the names of a processor's other outputs."""
+_TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 
 
 @never_compiled
@@ -45,7 +48,7 @@ def shard_batch(
             `cu_seq_lens_q` and `cu_seq_lens_k`, `seq_idx`, `spanwise_mask` and `num_items_in_batch`. With `labels`, a
             labelled token must come right after the token that predicts it.
         config: `model.config`, of a causal language model whose attention is "spanwise", or of DeepSeek V3.2 or GLM-5
-            after `replace_sparse_layers`.
+            after `replace_sparse_layers`. Some multimodal models, such as Gemma 3, are taken for a batch of text alone.
         group: a process group, a 1-D `DeviceMesh`, or None for one rank.
         strategy: as in `spanwise.place`.
         device: the model's; by default that of `input_ids`.
@@ -59,6 +62,10 @@ def shard_batch(
     link = open_link(group)
     with _agreement(link, "shard_batch") as claims:
         _shard_rules.check_model(config)
+        if not isinstance(batch, Mapping):
+            raise TypeError(f"batch must be a dict of tensors, as a collator returns, not {type(batch).__name__}")
+        if config.model_type in _shard_rules.MULTIMODAL:
+            batch, config = _text_alone(batch), config.get_text_config()
         tensors = _per_token(batch)
         if "position_ids" not in tensors and not getattr(config, "rope_parameters", None):
             raise ValueError(f"batch needs position_ids, since a {config.model_type} model may count in its own way")
@@ -97,9 +104,19 @@ def shard_batch(
     return shard
 
 
+def _text_alone(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Less the token types, which a processor returns for text too, as zeros."""
+    given = {name: value for name, value in batch.items() if value is not None}
+    media = [name for name in _TOKEN_TYPES if torch.as_tensor(given.pop(name, 0)).any()]
+    if media := media + [name for name in given if any(part in name for part in _MEDIA)]:
+        raise ValueError(
+            f"batch holds images, video or audio, in {media}, and shard_batch can shard only text; give the model "
+            "such a batch whole"
+        )
+    return given
+
+
 def _per_token(batch: Mapping[str, Any]) -> dict[str, Tensor]:
-    if not isinstance(batch, Mapping):
-        raise TypeError(f"batch must be a dict of tensors, as a collator returns, not {type(batch).__name__}")
     given = [name for name, value in batch.items() if value is not None]
     if unknown := [name for name in given if name not in _PER_TOKEN + _OTHERS]:
         raise ValueError(
