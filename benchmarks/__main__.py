@@ -31,7 +31,7 @@ from benchmarks import (
 _MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, sparse, collectives, hadamard, model)
 _MODULES += (indexer, sparse_layer)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
-ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "placing-cpu"]
+ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "nodes", "placing-cpu"]
 
 
 def _machine(on_gpu: bool) -> str:

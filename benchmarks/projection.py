@@ -13,16 +13,14 @@ from torch import Tensor
 
 import spanwise as sw
 from benchmarks.cases import DIM, GPU, HEADS, Case, Row, backends, inputs
-from benchmarks.ranks import named_mask, rank_step
+from benchmarks.ranks import NODE, SHARD, named_mask, rank_step
 from spanwise._comm.link import Transfer
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._profile import profile_of
-from spanwise.context_parallel._routes import find_routes
-from spanwise.context_parallel._shard import runs_of
+from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.testing._replay import ReplayLink
 
-SHARD, KV_HEADS = 16_384, 4
-NODE = 8
+KV_HEADS = 4
 NVLINK, NETWORK = 200e9, 40e9
 """Bytes a second, each way, for one GPU: inside a node of 8 on a few SMs, and between nodes."""
 LATENCY_MS = 0.02
@@ -38,11 +36,14 @@ class Mark(NamedTuple):
 
 
 def link_ms(rank: int, *directions: Sequence[int]) -> float:
-    """Each direction lists bytes by peer. The two directions, and the two kinds of link, work at once."""
+    """Each direction lists bytes by peer. The two directions, and the two kinds of link, work at once.
+
+    What a rank sends to itself takes NCCL's few SMs as long as what it sends inside the node.
+    """
     times = []
     for sizes in directions:
-        near = sum(size for peer, size in enumerate(sizes) if peer // NODE == rank // NODE and peer != rank)
-        times += [near / NVLINK, (sum(sizes) - sizes[rank] - near) / NETWORK]
+        near = sum(size for peer, size in enumerate(sizes) if peer // NODE == rank // NODE)
+        times += [near / NVLINK, (sum(sizes) - near) / NETWORK]
     return LATENCY_MS + 1000 * max(times)
 
 
@@ -62,7 +63,7 @@ class _MarkingLink(ReplayLink):
     """Hands over random values that were drawn beforehand, and notes when each transfer starts and is waited for."""
 
     def __init__(self, rank: int, world_size: int) -> None:
-        super().__init__(rank, world_size, {}, GPU)
+        super().__init__(rank, world_size, {}, GPU, NODE)
         self.events: list[tuple[torch.cuda.Event, int, float | None]] = []
         self.noise: dict[torch.dtype, Tensor] = {}
 
@@ -102,9 +103,10 @@ def _project(name: str, world_size: int, rounds: int) -> Row:
     length = SHARD * world_size
     mask = named_mask(f"{3 * world_size // 2} documents" if name == "documents" else name, length, GPU)
     profile = profile_of(mask)
-    layout = balance([profile], world_size)
-    counts, pairs = find_routes(mask, layout, runs_of(layout, mask.device)).counts, layout.totals(profile.pairs_before)
-    ranks = {int(x.argmax()) for x in (pairs, counts.sum(0), counts.sum(1))}
+    layout = balance([profile], world_size, NODE)
+    counts, pairs = traffic_under(mask, layout).moved(), layout.totals(profile.pairs_before)
+    loads = [pairs, *(x.sum(axis) for x in (counts, between_nodes(counts, NODE)) for axis in (0, 1))]
+    ranks = {int(x.argmax()) for x in loads if x.any()}
     tensors = inputs((1, SHARD, HEADS, DIM), GPU, KV_HEADS)
     kernels, stalls = max((_time_rank(mask, rank, world_size, tensors) for rank in ranks), key=sum)
     figures = {

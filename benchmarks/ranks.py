@@ -15,11 +15,14 @@ from torch import Tensor
 import spanwise as sw
 from benchmarks.cases import DIM, GPU, HEADS, Case, Row, backends, check_close, inputs, random_documents, training_step
 from benchmarks.timing import Step, race
-from spanwise.context_parallel._profile import pairs_before
+from spanwise.context_parallel._balance import balance
+from spanwise.context_parallel._profile import imbalance, pairs_before, profile_of
+from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links, settle
 
 TOKENS, RANKS, SEEDS = 131_072, 8, 20
+SHARD, NODE = 16_384, 8
 
 
 def _busiest_over_mean(mask: sw.Mask, owners: Tensor) -> float:
@@ -82,6 +85,19 @@ def _traffic(documents: int, rounds: int) -> Row:
     return {"ms": {}, "figures": figures}
 
 
+def _nodes(world_size: int, seed: int, rounds: int) -> Row:
+    """Thousands of keys between nodes of 8, and the same for a placement that is not told of them."""
+    mask = random_documents(SHARD * world_size, 3 * world_size // 2, torch.device("cpu"), seed)
+    profile, figures = profile_of(mask), {}
+    for label, node_size in ((", without nodes", 1), ("", NODE)):
+        layout = balance([profile], world_size, node_size)
+        traffic = traffic_under(mask, layout)
+        needed, moved = (between_nodes(x, NODE) / 1000 for x in (traffic.counts, traffic.moved()))
+        figures[f"needed, mean{label}"] = needed.sum() / world_size
+        figures[f"busiest rank's{label}"] = max(moved.sum(0).max(), moved.sum(1).max())
+    return {"ms": {}, "figures": figures | {"busiest over mean work": imbalance(profile.pairs_before, layout)}}
+
+
 def named_mask(name: str, length: int, device: torch.device, seed: int = 0) -> sw.Mask:
     """`name` is a family, or "N documents"."""
     if name in FAMILIES:
@@ -96,7 +112,7 @@ def _placing(name: str, length: int, world_size: int, device: torch.device, roun
         times = []
         for seed in range(2 * rounds + 2):
             mask = named_mask(name, length, device, seed)
-            link = replay_links(world_size, device)[seed * 5 % world_size]
+            link = replay_links(world_size, device, NODE)[seed * 5 % world_size]
             torch.get_device_module(device).synchronize()
             start = time.perf_counter()
             sw.place(mask, link, strategy=strategy)
@@ -147,15 +163,17 @@ def _replay(name: str, seed: int, strategies: tuple[str, ...], rounds: int) -> R
 
 
 def _placings(device: torch.device) -> dict[str, Case]:
-    sizes = {"128K on 8": (TOKENS, RANKS), "1M on 64": (2**20, 64)}
+    sizes = {"128K on 8": (TOKENS, RANKS), "1M on 64": (2**20, 64), "8M on 512": (2**23, 512)}
     cases = [(name, "128K on 8") for name in ("12 documents", "64 documents", "causal", "random_eviction")]
-    cases += [(name, "1M on 64") for name in ("64 documents", "causal")]
+    cases += [(name, "1M on 64") for name in ("96 documents", "causal")]
+    cases += [(name, "8M on 512") for name in ("768 documents", "causal")]
     return {f"{name}, {size}": functools.partial(_placing, name, *sizes[size], device) for name, size in cases}
 
 
 SUITES: dict[str, dict[str, Case]] = {
     "balance": {name: functools.partial(_balance, name) for name in FAMILIES},
     "traffic": {f"{count} documents": functools.partial(_traffic, count) for count in (12, 64)},
+    "nodes": {f"{size} ranks, seed {n}": functools.partial(_nodes, size, n) for size in (64, 512) for n in range(5)},
     "placing": _placings(GPU),
     "placing-cpu": _placings(torch.device("cpu")),
     "replay": {

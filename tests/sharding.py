@@ -37,8 +37,8 @@ def _run_shard(placement, setup, q, k, v, mask, *, dout, dlse=None, **options):
     return got
 
 
-def _run_replayed(world_size, strategy, kind, setup, q, k, v, mask=None, **options):
-    links = replay_links(world_size, setup.device)
+def _run_replayed(world_size, strategy, kind, node_size, setup, q, k, v, mask=None, **options):
+    links = replay_links(world_size, setup.device, node_size)
     placements = [make_placement(kind, mask, q.shape[1], link, strategy=strategy) for link in links]
     shards = settle(links, lambda rank: _run_shard(placements[rank], setup, q, k, v, mask, **options), strategy)
     positions = torch.cat([placement.positions for placement in placements])
@@ -52,9 +52,9 @@ def _run_replayed(world_size, strategy, kind, setup, q, k, v, mask=None, **optio
     return {name: whole(name) for name in shards[0]}
 
 
-def replayed(world_size, strategy, kind="place"):
+def replayed(world_size, strategy, kind="place", node_size=None):
     """A `runner` for `helpers.check`."""
-    return functools.partial(_run_replayed, world_size, strategy, kind)
+    return functools.partial(_run_replayed, world_size, strategy, kind, node_size)
 
 
 def run_on_placement(placement, setup, q, k, v, mask=None, **options):
@@ -64,11 +64,11 @@ def run_on_placement(placement, setup, q, k, v, mask=None, **options):
     return {name: x if name == "dsinks" else placement.unshard(x, 2 if name == "lse" else 1) for name, x in got.items()}
 
 
-def on_world(strategy, kind="place"):
+def on_world(strategy, kind="place", node_size=None):
     """A `runner` for `helpers.check`, inside `run_ranks`. Every rank must pass the same global tensors."""
 
     def runner(setup, q, k, v, mask=None, **options):
-        placement = make_placement(kind, mask, q.shape[1], dist.group.WORLD, strategy=strategy)
+        placement = make_placement(kind, mask, q.shape[1], dist.group.WORLD, strategy=strategy, node_size=node_size)
         return run_on_placement(placement, setup, q, k, v, mask, **options)
 
     return runner

@@ -42,8 +42,8 @@ def test_the_varlen_call_and_the_prebuilt_mask_are_of_the_same_documents():
 
 def test_a_projection_charges_each_link_and_only_the_time_that_kernels_do_not_hide():
     sends, receives = [0] * 16, [0] * 16
-    sends[1], sends[3], receives[9] = 10**9, 4 * 10**8, 4 * 10**7
-    # Rank 1 sends itself nothing, 2 ms of bytes inside its node, and gets 1 ms of them from outside.
+    sends[1], sends[3], receives[9] = 10**8, 3 * 10**8, 4 * 10**7
+    # Rank 1 sends 2 ms of bytes inside its node, some to itself, and gets 1 ms of them from outside.
     assert projection.link_ms(1, sends, receives) == pytest.approx(2.02)
     assert projection.link_ms(1, receives) == pytest.approx(1.02)
     mark = projection.Mark

@@ -324,7 +324,6 @@ def test_other_shardings_and_mixtures_raise(on_ranks):
 
 def _other_calls(mesh):
     calls = test_forward_mode.DIFFERENTIABLE | test_forward_mode.OTHERS | {"padding": sw.masks.padding}
-    del calls["shard"]
     for call in calls.values():
         with pytest.raises(TypeError, match="a DTensor"):
             call(spread(test_forward_mode.X, mesh, [WHOLE]))

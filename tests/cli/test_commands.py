@@ -115,6 +115,16 @@ def test_show_draws_who_holds_what(tmp_path, capsys):
         assert len({picture.getpixel((300, y)) for y in range(40, 540)}) == 3
 
 
+def test_show_draws_the_nodes(tmp_path, capsys):
+    options = ["--mask", "full", "--length", "720", "--ranks", "4", "--node-size", "2"]
+    assert main(["show", *options, "-o", str(tmp_path / "a.png")]) == 0
+    output = capsys.readouterr().out
+    assert f"On which node of 2 ranks:\n{'0' * 36}{'1' * 36}" in output and "; 720 cross between nodes" in output
+    assert re.findall(r"540 +540 +(\d) +180", output) == ["0", "0", "1", "1"]
+    with Image.open(tmp_path / "a.png") as picture:
+        assert len({picture.getpixel((8, y)) for y in range(40, 540)}) == 2
+
+
 def test_show_packs_files_in_any_encoding(tmp_path, capsys):
     (tmp_path / "text").write_bytes("né\r\n".encode("utf-16"))
     assert main(["show", str(tmp_path / "text"), "--length", "40", "-o", str(tmp_path / "a.png")]) == 0

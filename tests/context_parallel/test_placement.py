@@ -154,6 +154,8 @@ CAUSAL = sw.masks.causal(9)
     [
         (lambda p: sw.assign(CAUSAL, 0), ValueError, "world_size is 0"),
         (lambda p: sw.assign(CAUSAL, 2.0), TypeError, "world_size"),
+        (lambda p: sw.assign(CAUSAL, 4, node_size=0), ValueError, "node_size is 0"),
+        (lambda p: sw.place(CAUSAL, None, node_size=8.0), TypeError, "node_size must be an int"),
         (lambda p: sw.assign([], 2), ValueError, "masks is empty"),
         (lambda p: sw.assign(torch.ones(9, 9), 2), TypeError, "masks must be a Mask, not Tensor"),
         (lambda p: sw.assign(sw.masks.causal(4, 9), 2), ValueError, "4 queries and 9 keys"),

@@ -1,7 +1,11 @@
 """All that Spanwise's calls ask of `torch.distributed`."""
 
 import datetime
+import itertools
+import math
 import os
+import socket
+import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -54,6 +58,10 @@ class Link:
         if device.type == self.device.type:
             self.device = device
 
+    def node_size(self) -> int:
+        """How many neighbouring ranks share a host. A group's first call is collective."""
+        return self.world_size
+
     def start(
         self, outgoing: Tensor, incoming: Tensor, sends: list[int], receives: list[int], *, pairwise: bool = False
     ) -> Transfer:
@@ -99,6 +107,9 @@ class Link:
             raise ValueError(f"the ranks disagree in {what}; all of them must pass the same:{''.join(sides)}")
 
 
+_node_sizes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
 class _GroupLink(Link):
     def __init__(self, group: "dist.ProcessGroup") -> None:
         self.group, self.rank, self.world_size = group, group.rank(), group.size()
@@ -112,16 +123,27 @@ class _GroupLink(Link):
     def carries(self, device: torch.device) -> bool:
         return device.type in self.backends
 
+    def node_size(self) -> int:
+        if self.group not in _node_sizes:
+            runs = [len(list(ranks)) for _, ranks in itertools.groupby(self.share(socket.gethostname()))]
+            # The last host may have any count, and a host whose ranks lie apart counts as several.
+            _node_sizes[self.group] = math.gcd(*runs[:-1]) or self.world_size
+        return _node_sizes[self.group]
+
     def start(
         self, outgoing: Tensor, incoming: Tensor, sends: list[int], receives: list[int], *, pairwise: bool = False
     ) -> Transfer:
         kind = outgoing.device.type
         # gloo's sends take host memory only.
         if pairwise and (kind == "cpu" or self.backends[kind] != "gloo"):
+            arriving, leaving = dict(rows_by_peer(incoming, receives)), dict(rows_by_peer(outgoing, sends))
+            # gloo refuses a send to self.
+            if self.rank in leaving and self.backends[kind] == "gloo":
+                arriving.pop(self.rank).copy_(leaving.pop(self.rank))
             operations = [
                 dist.P2POp(operation, part, group=self.group, group_peer=peer)
-                for operation, buffer, sizes in ((dist.irecv, incoming, receives), (dist.isend, outgoing, sends))
-                for peer, part in rows_by_peer(buffer, sizes)
+                for operation, parts in ((dist.irecv, arriving), (dist.isend, leaving))
+                for peer, part in parts.items()
             ]
             works = dist.batch_isend_irecv(operations) if operations else []
         else:

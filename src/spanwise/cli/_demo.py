@@ -152,7 +152,7 @@ def demo(files: Sequence[Path], steps: int, ranks: int) -> None:
     print(f"Packing {source} into rows of {setup.length:,} bytes. The first row has {len(row)} documents:\n")
     print(f"{mask}\n")
     if ranks > 1:
-        print(f"{_ranks.as_text(_ranks.placements(mask, ranks))}\n")
+        print(f"{_ranks.as_text(_ranks.placements(mask, ranks, ranks))}\n")
         gpus = torch.cuda.device_count() if setup.device.type == "cuda" else 0
         sharing = "" if gpus >= ranks else f", which share {f'{gpus} GPU(s)' if gpus else 'the CPU'}"
         print(f"ranks      {ranks} processes{sharing}")

@@ -107,6 +107,7 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--length", type=_between(16, MAX_TOKENS), default=8192, help="tokens (default: %(default)s)")
     command.add_argument("--seed", type=int, default=0, help="picks the random cuts (default: %(default)s)")
     command.add_argument("--ranks", type=ranks, help="also draw who holds what, with each rank's work and traffic")
+    command.add_argument("--node-size", type=ranks, default=8, help="ranks on a host (default: %(default)s)")
     command.add_argument("-o", "--output", type=Path, default=Path("mask.png"), help="(default: %(default)s)")
 
     about = "Show the versions, the devices and each operation's back end, and check their numbers."
@@ -166,7 +167,8 @@ def _run(args: argparse.Namespace) -> int:
         if args.command == "demo":
             demo(args.files, args.steps, args.ranks)
         else:
-            show(args.files, args.mask and args.mask.replace("-", "_"), args.length, args.seed, args.ranks, args.output)
+            family = args.mask and args.mask.replace("-", "_")
+            show(args.files, family, args.length, args.seed, args.ranks, args.node_size, args.output)
     except InputError as error:
         print(f"spanwise {args.command}: {error}", file=sys.stderr)
         return 1

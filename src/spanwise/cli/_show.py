@@ -14,8 +14,8 @@ from spanwise.testing._families import sample
 
 _SIDE, _MARGIN = 512, 32
 _HIDDEN, _VISIBLE = (236, 239, 244), (31, 95, 191)
-_PANEL = 300
-"""The width of the ranks' table."""
+_COLUMNS = (22, 85, 135, 210, 280, 325, 395)
+"""Where each of the ranks' table ends."""
 
 
 def _colour(rank: int) -> tuple[int, ...]:
@@ -24,20 +24,27 @@ def _colour(rank: int) -> tuple[int, ...]:
 
 
 def _with_ranks(picture: Image.Image, placed: _ranks.Placed) -> Image.Image:
-    """Adds a bar of the rows' owners, and a table."""
+    """Adds a bar of the rows' owners, and a table. Several nodes get a bar of their own, and a frame each there."""
+    layout, table = placed.layout, placed.cells()
+    panel = _COLUMNS[len(table[0]) - 1] + 20
     wider = Image.new(
-        "RGB", (picture.width + _PANEL, max(picture.height, 3 * _MARGIN + 14 * len(placed.counts))), "white"
+        "RGB", (picture.width + panel, max(picture.height, 3 * _MARGIN + 14 * layout.world_size)), "white"
     )
     wider.paste(picture)
     draw = ImageDraw.Draw(wider)
     for y, rank in enumerate(placed.owners(_SIDE), _MARGIN):
         draw.line((_MARGIN - 14, y, _MARGIN - 4, y), _colour(rank))
-    for row, cells in enumerate(placed.cells()):
+        if layout.nodes > 1:
+            draw.line((_MARGIN - 28, y, _MARGIN - 18, y), _colour(rank // layout.node_size))
+    for row, cells in enumerate(table):
         y = _MARGIN + 14 * row
         if row:
             draw.rectangle((picture.width - 16, y + 1, picture.width - 6, y + 11), _colour(row - 1))
-        for right, cell in zip((22, 85, 135, 210, 280), cells, strict=True):
+        for right, cell in zip(_COLUMNS, cells, strict=False):
             draw.text((picture.width + right, y), cell, "black", font_size=12, anchor="ra")
+    for node in range(layout.nodes if layout.nodes > 1 else 0):
+        top, bottom = (_MARGIN + 14 + 14 * min(n * layout.node_size, layout.world_size) for n in (node, node + 1))
+        draw.rectangle((picture.width - 20, top - 1, wider.width - 12, bottom - 2), outline=_colour(node))
     return wider
 
 
@@ -58,7 +65,9 @@ def _picture(mask: sw.Mask, title: str, placed: _ranks.Placed | None) -> Image.I
     return picture if placed is None else _with_ranks(picture, placed)
 
 
-def show(files: Sequence[Path], family: str | None, length: int, seed: int, ranks: int | None, output: Path) -> None:
+def show(
+    files: Sequence[Path], family: str | None, length: int, seed: int, ranks: int | None, node_size: int, output: Path
+) -> None:
     if files and family:
         raise InputError("give files or --mask, not both")
     if output.resolve() in [path.resolve() for path in files]:
@@ -71,7 +80,7 @@ def show(files: Sequence[Path], family: str | None, length: int, seed: int, rank
         mask, title = sample(family, length, seed=seed).mask(), family.replace("_", " ")
     if Image.registered_extensions().get(output.suffix.lower()) not in Image.SAVE:
         raise InputError(f"cannot write {output}: its name must end in a picture format, such as .png")
-    placed = _ranks.placements(mask, ranks) if ranks else {}
+    placed = _ranks.placements(mask, ranks, node_size) if ranks else {}
     try:
         _picture(mask, title, placed.get("place")).save(output)
     except OSError as error:

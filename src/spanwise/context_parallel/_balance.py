@@ -3,6 +3,8 @@
 Ranks choose in turn. Each takes one or two windows of the tokens that are left, which hold exactly its count. A window
 slides, or one grows as the other shrinks, until they also hold the mean work. Such windows always exist, since the
 mean over all circular windows is that mean. Among them the rank takes those whose new cuts the fewest keys cross.
+
+With several nodes, the nodes first choose in the same way, and then the ranks of each share out what it took.
 """
 
 import functools
@@ -19,11 +21,14 @@ from spanwise.context_parallel._layout import Ints, Layout, even_counts, folded,
 from spanwise.context_parallel._profile import WHOLE, Profile
 
 Floats = NDArray[np.floating[Any]]
+Stretches = list[tuple[int, int]]
 
 _LEVEL_ENOUGH = 1.035
 """Contiguous shards are kept if the busiest has at most this times the mean pairs."""
 _TOLERANCE = 1.018
 """Up to this work over the mean, traffic is weighed against balance. Beyond it balance wins."""
+_NODE_SLACK = 0.008
+"""What a node's ranks may add to their mean, even beyond the tolerance."""
 _SENDING_SHARE = 0.03
 """The most that sending adds to the mean work. With the tolerance, this keeps every rank within 1.05 in pairs."""
 _PAIRS_PER_KEY = 300
@@ -33,6 +38,8 @@ _CUTS_PER_RANK = 8
 _HEAVY_ANCHORS = 3
 _ANCHORS = 48
 _ESTIMATES = 4
+_SPREAD = 0.5
+"""The price of the square of what a rank sends. It deals the keys that many ranks see to many owners."""
 _RELIEF = 4.0
 """The worth of taking tokens that would cause traffic later. It makes the heaviest go first, to the fewest ranks."""
 
@@ -48,6 +55,9 @@ class _Costs(NamedTuple):
     """In shards."""
     burden: Floats
     """The sum of work times crossing: the traffic that these tokens will cause, as each load's worth needs a cut."""
+    audience: Ints
+    shards_sent: float
+    """What turns the audience of some keys into the shards that their owner sends, roughly."""
     cheap_cuts: Ints
     load_price: float
     """How many shards of traffic are as bad as one more mean load on the busiest rank."""
@@ -88,7 +98,10 @@ def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
     blocks = crossing[: length // block * block].reshape(-1, block)
     pairs_per_row = max(profile.pairs_before[-1] / profile.planes for profile in profiles) / length
     load_price = max(pairs_per_row / _PAIRS_PER_KEY, _LEAST_LOAD_PRICE)
-    return _Costs(work, total, crossing, burden, np.arange(len(blocks)) * block + blocks.argmin(1), load_price)
+    cheap_cuts = np.arange(len(blocks)) * block + blocks.argmin(1)
+    audience = functools.reduce(np.add, [profile.audience_before for profile in profiles])
+    shards_sent = world_size**2 / (WHOLE * length * len(profiles))
+    return _Costs(work, total, crossing, burden, audience, shards_sent, cheap_cuts, load_price)
 
 
 class _Spots(NamedTuple):
@@ -100,7 +113,7 @@ class _Spots(NamedTuple):
 class _Rest:
     """The tokens that no rank has taken, as stretches laid end to end. An *offset* counts along those."""
 
-    def __init__(self, stretches: list[tuple[int, int]], costs: _Costs) -> None:
+    def __init__(self, stretches: Stretches, costs: _Costs) -> None:
         self.stretches, self.costs = stretches, costs
         self.starts, self.stops = np.array(stretches).T
         self.joints = np.array([0, *itertools.accumulate(stop - start for start, stop in stretches)])
@@ -109,15 +122,16 @@ class _Rest:
         self._gap_starts = np.array([0, *(stop for _, stop in stretches[:-1])])
         self._skipped_total = self._skipped(costs.total)
         self.work = np.array([(work[self.stops] - work[self.starts]).sum() for work in costs.work])
+        self.shards_to_send = (costs.audience[self.stops] - costs.audience[self.starts]).sum() * costs.shards_sent
 
-    def _skipped(self, before: Floats) -> Floats:
+    def _skipped(self, before: Floats | Ints) -> Floats:
         return (before[self.starts] - before[self._gap_starts]).cumsum()
 
     def locate(self, offsets: Ints) -> _Spots:
         stretch = self._inner_joints.searchsorted(offsets, "right")
         return _Spots(offsets, stretch, offsets + self._shifts[stretch])
 
-    def held(self, edges: _Spots, before: Floats) -> Floats:
+    def held(self, edges: _Spots, before: Floats | Ints) -> Floats:
         """A quantity, summed over one window or two: each is a start, then a stop."""
         skipped = self._skipped_total if before is self.costs.total else self._skipped(before)
         sums = before[edges.position] - skipped[edges.stretch]
@@ -137,9 +151,9 @@ class _Rest:
         is_left = (stretch >= 0) & (self.starts[stretch] < cuts) & (cuts < self.stops[stretch])
         return np.sort(np.concatenate((self.joints, (cuts - self._shifts[stretch])[is_left])))
 
-    def split(self, edges: Sequence[int]) -> tuple[list[tuple[int, int]], list[tuple[int, int]]]:
+    def split(self, edges: Sequence[int]) -> tuple[Stretches, Stretches]:
         """The stretches inside two disjoint windows, and those outside them."""
-        inside, outside = list[tuple[int, int]](), list[tuple[int, int]]()
+        inside, outside = Stretches(), Stretches()
         marks = sorted({*self.joints.tolist(), *edges})
         starts = self.locate(np.array(marks[:-1])).position.tolist()
         for (offset, end), start in zip(itertools.pairwise(marks), starts, strict=True):
@@ -211,45 +225,68 @@ def _candidates(rest: _Rest, moves: _Moves, target: float, is_exact: bool) -> In
     return edges.compress(np.maximum(edges[0], edges[2]) >= np.minimum(edges[1], edges[3]), 1)
 
 
+class _Turn(NamedTuple):
+    """Of one rank, or of a node."""
+
+    count: int
+    ranks: int
+    ranks_left: int
+    """These too."""
+    peaks: Floats
+    """The most work that a rank has so far, under each mask."""
+    tolerance: float
+
+
 class _Choice(NamedTuple):
     edges: list[int]
     loads: Floats
-    """The rank's work under each mask."""
+    """A rank's work under each mask."""
     is_level: bool
 
 
-def _best(rest: _Rest, edges: Ints, ranks_left: int, peaks: Floats) -> _Choice:
-    """`peaks` is the most work that a rank has so far, under each mask."""
+def _best(rest: _Rest, edges: Ints, turn: _Turn) -> _Choice:
     spots = rest.locate(edges)
-    loads = np.array([rest.held(spots, work) for work in rest.costs.work])
+    work = np.array([rest.held(spots, work) for work in rest.costs.work])
     # Every layer waits for its busiest rank, so each mask counts by itself.
-    worst = np.maximum(loads, (rest.work[:, None] - loads) / (ranks_left - 1))
-    excess = np.maximum(np.maximum(worst, peaks[:, None]).sum(0) - _TOLERANCE, 0)
+    worst = np.maximum(work / turn.ranks, (rest.work[:, None] - work) / (turn.ranks_left - turn.ranks))
+    excess = np.maximum(np.maximum(worst, turn.peaks[:, None]).sum(0) - turn.tolerance, 0)
     cuts = rest.cut_costs(spots) * (edges[1::2] > edges[::2]).repeat(2, 0)
-    score = cuts.sum(0) - _RELIEF * rest.held(spots, rest.costs.burden) / np.maximum(loads.sum(0), 0.5)
+    score = cuts.sum(0) - _RELIEF * rest.held(spots, rest.costs.burden) / np.maximum(work.sum(0), 0.5)
+    sent, unsent = rest.held(spots, rest.costs.audience) * rest.costs.shards_sent, rest.shards_to_send
+    score += _SPREAD * (sent**2 / turn.ranks + (unsent - sent) ** 2 / (turn.ranks_left - turn.ranks))
     best = (score + rest.costs.load_price * (worst.sum(0) + 100 * excess)).argmin()
-    return _Choice(edges[:, best].tolist(), loads[:, best], excess[best] == 0)
+    return _Choice(edges[:, best].tolist(), work[:, best] / turn.ranks, excess[best] == 0)
 
 
-def _choose(rest: _Rest, count: int, ranks_left: int, peaks: Floats) -> _Choice:
-    target, trading = rest.work.sum() / ranks_left, _trading(rest, count)
-    choice = _best(rest, _candidates(rest, trading, target, is_exact=False), ranks_left, peaks)
+def _choose(rest: _Rest, turn: _Turn) -> _Choice:
+    target, trading = rest.work.sum() * turn.ranks / turn.ranks_left, _trading(rest, turn.count)
+    choice = _best(rest, _candidates(rest, trading, target, is_exact=False), turn)
     if choice.is_level:
         return choice
-    every = _Moves(*(np.concatenate(fields, -1) for fields in zip(trading, _sliding(rest, count), strict=True)))
-    return _best(rest, _candidates(rest, every, target, is_exact=True), ranks_left, peaks)
+    every = _Moves(*(np.concatenate(fields, -1) for fields in zip(trading, _sliding(rest, turn.count), strict=True)))
+    return _best(rest, _candidates(rest, every, target, is_exact=True), turn)
 
 
-def _by_windows(costs: _Costs, counts: list[int]) -> Layout:
-    stretches, peaks, runs = [(0, sum(counts))], np.zeros(len(costs.work)), []
-    for rank, count in enumerate(counts[:-1]):
+def _deal(stretches: Stretches, costs: _Costs, takers: list[list[int]], tolerance: float) -> list[Stretches]:
+    """Each taker is the counts of its ranks."""
+    peaks, ranks_left, dealt = np.zeros(len(costs.work)), sum(map(len, takers)), []
+    for counts in takers[:-1]:
         rest = _Rest(stretches, costs)
-        edges, loads, _ = _choose(rest, count, len(counts) - rank, peaks)
+        edges, loads, _ = _choose(rest, _Turn(sum(counts), len(counts), ranks_left, peaks, tolerance))
         taken, stretches = rest.split(edges)
-        runs += [(start, stop, rank) for start, stop in taken]
-        peaks = np.maximum(peaks, loads)
-    runs += [(start, stop, len(counts) - 1) for start, stop in stretches]
-    return from_runs(((stop - start, rank) for start, stop, rank in sorted(runs)), len(counts))
+        dealt.append(taken)
+        peaks, ranks_left = np.maximum(peaks, loads), ranks_left - len(counts)
+    return [*dealt, stretches]
+
+
+def _by_windows(costs: _Costs, counts: list[int], node_size: int) -> Layout:
+    nodes = [counts[first : first + node_size] for first in range(0, len(counts), node_size)]
+    by_rank = []
+    for stretches, node in zip(_deal([(0, sum(counts))], costs, nodes, _TOLERANCE), nodes, strict=True):
+        mean = math.fsum(costs.total[stop] - costs.total[start] for start, stop in stretches) / len(node)
+        by_rank += _deal(stretches, costs, [[count] for count in node], max(_TOLERANCE, mean + _NODE_SLACK))
+    runs = sorted((start, stop, rank) for rank, stretches in enumerate(by_rank) for start, stop in stretches)
+    return from_runs(((stop - start, rank) for start, stop, rank in runs), len(counts))
 
 
 def _peak_load(profiles: Sequence[Profile], layout: Layout) -> float:
@@ -258,13 +295,13 @@ def _peak_load(profiles: Sequence[Profile], layout: Layout) -> float:
     return math.fsum(layout.totals(p.pairs_before).max() * factor for p, factor in zip(profiles, factors, strict=True))
 
 
-def balance(profiles: Sequence[Profile], world_size: int) -> Layout:
+def balance(profiles: Sequence[Profile], world_size: int, node_size: int) -> Layout:
     length = len(profiles[0].crossing) - 1
     counts = even_counts(length, world_size)
-    contiguous = folded(counts, 1)
+    contiguous = folded(counts, 1).on_nodes(node_size)
     if length <= world_size or _peak_load(profiles, contiguous) <= _LEVEL_ENOUGH:
         return contiguous
-    layout = _by_windows(_costs_of(profiles, world_size), counts)
+    layout = _by_windows(_costs_of(profiles, world_size), counts, contiguous.node_size)
     # Two windows cannot always level several unlike masks at once. Finer stripes can, at the price of traffic.
     peak, sweeps = _peak_load(profiles, layout), 2
     while peak > (1.05 if len(profiles) == 1 else 1.1) and sweeps <= min(counts[0], 64):
@@ -272,4 +309,4 @@ def balance(profiles: Sequence[Profile], world_size: int) -> Layout:
         if (striped_peak := _peak_load(profiles, striped)) < peak - 0.03:
             layout, peak = striped, striped_peak
         sweeps *= 2
-    return layout
+    return layout.on_nodes(node_size)

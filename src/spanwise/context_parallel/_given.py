@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from spanwise._comm.link import Link
-from spanwise._core.checks import refuse, token_count
+from spanwise._core.checks import refuse, refuse_dtensor, token_count
 from spanwise.context_parallel._layout import Ints, Layout, from_owners
 from spanwise.masks._checks import send
 
@@ -25,6 +25,7 @@ def checked_positions(positions: Any) -> Tensor:
     """A copy on the host, in int64."""
     if not isinstance(positions, (Tensor, np.ndarray, list, tuple, range)):
         raise TypeError(f"positions must be a tensor or a list of ints, not {type(positions).__name__}")
+    refuse_dtensor("positions", positions)
     own = positions.cpu() if isinstance(positions, Tensor) else torch.from_numpy(np.array(positions))
     if own.numel() and (own.is_floating_point() or own.is_complex() or own.dtype == torch.bool):
         raise TypeError(f"positions is {own.dtype}, and must hold integers")

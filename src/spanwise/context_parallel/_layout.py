@@ -19,10 +19,19 @@ class Layout(NamedTuple):
     world_size: int
     shard: int
     """The most tokens that a rank holds."""
+    node_size: int
+    """Ranks `r // node_size` share a host. It is `world_size` wherever all the links are alike."""
 
     @property
     def length(self) -> int:
         return int(self.edges[-1])
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.world_size // self.node_size)
+
+    def on_nodes(self, node_size: int) -> "Layout":
+        return self._replace(node_size=node_size if 1 < node_size < self.world_size else self.world_size)
 
     def owners(self) -> Tensor:
         """int64 [S], on the host: each token's rank."""
@@ -49,7 +58,7 @@ def _joined(sizes: Ints, ranks: Ints, world_size: int) -> Layout:
     """Neighbouring runs of one rank become one."""
     is_last = np.diff(ranks, append=-1) != 0
     shard = int(np.bincount(ranks, sizes, minlength=1).max())
-    return Layout(np.concatenate(([0], sizes.cumsum()[is_last])), ranks[is_last], world_size, shard)
+    return Layout(np.concatenate(([0], sizes.cumsum()[is_last])), ranks[is_last], world_size, shard, world_size)
 
 
 def even_counts(total: int, parts: int) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -12,13 +12,13 @@ from torch import Tensor
 
 from spanwise._comm.link import Link, open_link
 from spanwise._comm.overlap import overlapping
-from spanwise._core.checks import check_are_tensors, count, token_count
+from spanwise._core.checks import check_are_tensors, count, positive_count, refuse_dtensor, token_count
 from spanwise._runtime import handles
 from spanwise._runtime.compiling import never_compiled
 from spanwise._runtime.device import check_can_wait
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._given import Order, checked_positions, gather_layout, order_of
-from spanwise.context_parallel._layout import padded_layout
+from spanwise.context_parallel._layout import Layout, padded_layout
 from spanwise.context_parallel._ops import take_shard, unshard_op
 from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
@@ -29,12 +29,14 @@ _SPARE_SMS = 8
 
 
 @never_compiled
-def assign(masks: Mask | Sequence[Mask], world_size: int) -> Tensor:
-    """Each token's rank under `place`: int64 [S], on the first mask's device. A pure function of its arguments."""
-    masks = _as_list(masks)
-    if count("world_size", world_size) == 0:
-        raise ValueError("world_size is 0, and must be at least 1")
-    return balance([profile_of(mask) for mask in masks], int(world_size)).owners().to(masks[0].device)
+def assign(masks: Mask | Sequence[Mask], world_size: int, *, node_size: int | None = None) -> Tensor:
+    """Each token's rank under `place`: int64 [S], on the first mask's device. A pure function of its arguments.
+
+    Ranks `r // node_size` share a host; by default all do.
+    """
+    masks, world_size = _as_list(masks), int(positive_count("world_size", world_size))
+    node_size = world_size if node_size is None else int(positive_count("node_size", node_size))
+    return balance([profile_of(mask) for mask in masks], world_size, node_size).owners().to(masks[0].device)
 
 
 @never_compiled
@@ -45,6 +47,7 @@ def place(
     strategy: Strategy = "auto",
     device: Device = None,
     spare_sms: int = _SPARE_SMS,
+    node_size: int | None = None,
 ) -> Placement:
     """Deals a batch's tokens to the ranks of a group, and binds the masks. Every rank calls it, with the same masks.
 
@@ -54,16 +57,17 @@ def place(
         strategy: "ring", "gather" or "heads". "auto" picks one for each mask.
         device: where q, k and v will be; by default the masks' GPU, or else the group's.
         spare_sms: how many SMs NCCL may use for `ring` and `gather`. The persistent kernels leave it that many.
+        node_size: ranks `r // node_size` share a host. By default it is found from the ranks' host names.
     """
     link = open_link(group)
     with _agreement(link, "place") as claims:
         masks = _as_list(masks)
         if device is None:
             device = next((mask.device for mask in masks if mask.device.type != "cpu"), None)
-        options = _options(link, strategy, device, spare_sms)
-        moved = [mask.to(options[1]) for mask in masks]
+        options = _options(link, strategy, device, spare_sms, node_size)
+        moved = [mask.to(options.device) for mask in masks]
         descriptions, profiles = [describe(mask) for mask in moved], [profile_of(mask) for mask in moved]
-        state = State(link, balance(profiles, link.world_size), *options)
+        state = options.state(link, balance(profiles, link.world_size, options.node_size))
         claims += [*descriptions, state.description]
     for mask, on_device, description, profile in zip(masks, moved, descriptions, profiles, strict=True):
         state.bind(mask, on_device, description, False, profile.pairs_before)
@@ -95,17 +99,29 @@ class Placement:
 
     @staticmethod
     def contiguous(
-        length: int, group: Any, *, strategy: Strategy = "auto", device: Device = None, spare_sms: int = _SPARE_SMS
+        length: int,
+        group: Any,
+        *,
+        strategy: Strategy = "auto",
+        device: Device = None,
+        spare_sms: int = _SPARE_SMS,
+        node_size: int | None = None,
     ) -> Placement:
         """Rank r holds the r-th `ceil(S / W)` tokens, as `torch.chunk` cuts. Collective; the options are `place`'s."""
-        return _fixed(1, length, group, strategy, device, spare_sms)
+        return _fixed(1, length, group, strategy, device, spare_sms, node_size)
 
     @staticmethod
     def zigzag(
-        length: int, group: Any, *, strategy: Strategy = "auto", device: Device = None, spare_sms: int = _SPARE_SMS
+        length: int,
+        group: Any,
+        *,
+        strategy: Strategy = "auto",
+        device: Device = None,
+        spare_sms: int = _SPARE_SMS,
+        node_size: int | None = None,
     ) -> Placement:
         """Rank r holds the r-th and the r-th last of 2W chunks, which levels a causal mask. See `contiguous`."""
-        return _fixed(2, length, group, strategy, device, spare_sms)
+        return _fixed(2, length, group, strategy, device, spare_sms, node_size)
 
     @staticmethod
     def from_positions(
@@ -115,6 +131,7 @@ class Placement:
         strategy: Strategy = "auto",
         device: Device = None,
         spare_sms: int = _SPARE_SMS,
+        node_size: int | None = None,
     ) -> Placement:
         """For tokens that are sharded already. Collective; the options are `place`'s.
 
@@ -122,7 +139,7 @@ class Placement:
             positions: int [n]: the global index of each of this rank's tokens, in any order; -1 is padding. The ranks
                 together name each token once, and their counts may differ. Shards and results have this order.
         """
-        return _from_positions(positions, group, strategy, device, spare_sms)
+        return _from_positions(positions, group, strategy, device, spare_sms, node_size)
 
     @never_compiled
     def bind(self, mask: Mask | None, *, causal: bool = False) -> None:
@@ -219,8 +236,8 @@ def _wrap(state: State, given: Tensor | None = None) -> Placement:
 def _fixed(sweeps: int, length: int, group: Any, *options: Any) -> Placement:
     link = open_link(group)
     with _agreement(link, "Placement.contiguous or Placement.zigzag") as claims:
-        state = State(
-            link, padded_layout(token_count("length", length), link.world_size, sweeps), *_options(link, *options)
+        state = _options(link, *options).state(
+            link, padded_layout(token_count("length", length), link.world_size, sweeps)
         )
         claims.append(state.description)
     return _wrap(state)
@@ -231,8 +248,8 @@ def _from_positions(positions: Any, group: Any, *options: Any) -> Placement:
     link = open_link(group)
     with _agreement(link, "Placement.from_positions") as claims:
         own, checked = checked_positions(positions), _options(link, *options)
-        claims.append(f"strategy {checked[0]!r}")
-    return _wrap(State(link, gather_layout(link, own), *checked), own)
+        claims.append(f"nodes of {checked.node_size}, strategy {checked.strategy!r}")
+    return _wrap(checked.state(link, gather_layout(link, own)), own)
 
 
 @contextlib.contextmanager
@@ -244,18 +261,32 @@ def _agreement(link: Link, call: str) -> Iterator[list[str]]:
         yield claims
     except Exception as error:
         with contextlib.suppress(ValueError):
+            link.node_size()
             link.agree(call, f"{type(error).__name__}: {error}")
         raise
     link.agree(call, ", ".join(claims))
 
 
-def _options(link: Link, strategy: Strategy, device: Device, spare_sms: int) -> tuple[Strategy, torch.device, int]:
+class _Options(NamedTuple):
+    strategy: Strategy
+    device: torch.device
+    spare_sms: int
+    node_size: int
+
+    def state(self, link: Link, layout: Layout) -> State:
+        return State(link, layout.on_nodes(self.node_size), self.strategy, self.device, self.spare_sms)
+
+
+def _options(link: Link, strategy: Strategy, device: Device, spare_sms: int, node_size: int | None) -> _Options:
     if strategy not in STRATEGIES:
         raise ValueError(f"strategy is {strategy!r}, and must be 'auto', 'ring', 'gather' or 'heads'")
     # A tensor's device has its index filled in.
     device = torch.empty(0, device=link.device if device is None else device).device
     link.adopt(device)
-    return strategy, device, count("spare_sms", spare_sms)
+    # Every rank takes part in this, whatever it was given.
+    found = link.node_size()
+    node_size = found if node_size is None else int(positive_count("node_size", node_size))
+    return _Options(strategy, device, count("spare_sms", spare_sms), node_size)
 
 
 def _as_list(masks: Any) -> list[Mask]:
@@ -298,6 +329,7 @@ def _has_axis(x: Any, dim: Any) -> bool:
 def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    refuse_dtensor("x", x)
     if not _has_axis(x, dim):
         raise ValueError(f"dim is {dim!r}, which is no axis of x's shape {list(x.shape)}")
     if x.shape[dim] != size:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -20,9 +21,14 @@ class Routes(NamedTuple):
     bundles: Tensor
     """int32 [S]: each key's bundle."""
     wanted: Tensor
-    """bool [bundles, W]: whether a rank other than the owner has a row that sees the bundle, in any plane."""
+    """bool [bundles, W]: whether a rank other than the owner has a row that sees the bundle, in any plane.
+
+    With several nodes, a column follows for each: whether any of its ranks wants the bundle.
+    """
     counts: Ints
-    """[W, W]: the keys that each rank sends to each."""
+    """[W, W]: the keys of each rank that each rank wants."""
+    node_counts: Ints
+    """[W, nodes]: the same for whole nodes, if there are several."""
 
 
 def _trimmed(start: Tensor, end: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
@@ -35,6 +41,13 @@ def _trimmed(start: Tensor, end: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
         table.gather(1, x.flatten(1).long()).view(x.shape) for table, x in ((next_kept, start), (after_kept, end))
     )
     return start * (start < end), end * (start < end)
+
+
+def _with_nodes(wanted: Tensor, layout: Layout) -> Tensor:
+    if layout.nodes == 1:
+        return wanted
+    by_node = pad(wanted, (0, -layout.world_size % layout.node_size)).unflatten(1, (layout.nodes, -1))
+    return torch.cat((wanted, by_node.any(2)), 1)
 
 
 def find_routes(mask: Mask, layout: Layout, runs: Tensor) -> Routes:
@@ -58,10 +71,12 @@ def find_routes(mask: Mask, layout: Layout, runs: Tensor) -> Routes:
     leaders = is_leader.nonzero()[:, 0]
     sizes = pad(leaders, (0, 1), value=layout.length).diff()
 
-    wanted, counts = [], sizes.new_zeros(world_size, world_size)
+    wanted, counts = [], sizes.new_zeros(world_size, world_size + layout.nodes * (layout.nodes > 1))
     step = max(_SLAB_ELEMENTS // (start.shape[:2].numel() * world_size), 1)
     for keys, size in zip(leaders.split(step), sizes.split(step), strict=True):
         low, high = (look_up(runs_before, x[..., keys] + plane_starts) for x in (first, stop))
-        wanted.append((high > low).flatten(0, 1).any(0) & ~is_owner[runs[keys]])
-        counts.index_add_(0, owners[runs[keys]], wanted[-1] * size[:, None])
-    return Routes(is_leader.cumsum(0, dtype=torch.int32) - 1, torch.cat(wanted), counts.cpu().numpy())
+        senders = owners[runs[keys]]
+        wanted.append(_with_nodes((high > low).flatten(0, 1).any(0).scatter_(1, senders[:, None], False), layout))
+        counts.index_add_(0, senders, wanted[-1] * size[:, None])
+    bundles = is_leader.cumsum(0, dtype=torch.int32) - 1
+    return Routes(bundles, torch.cat(wanted), *np.hsplit(counts.cpu().numpy(), [world_size]))

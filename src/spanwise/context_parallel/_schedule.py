@@ -1,5 +1,6 @@
 """One rank's part in `ring` or `gather` under one mask: its rounds of transfers, and a tile plan for each stage."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.nn.functional import pad
 from spanwise.context_parallel._layout import Ints
 from spanwise.context_parallel._routes import Routes
 from spanwise.context_parallel._shard import Shard, look_up
+from spanwise.context_parallel._traffic import Traffic, tally
 from spanwise.masks._checks import send
 from spanwise.masks._mask import Mask
 from spanwise.masks._plan import TILE, Plan, pack_flags
@@ -24,94 +26,105 @@ class Keys(NamedTuple):
     """Each key's global index."""
 
 
-class Round(NamedTuple):
+class Hop(NamedTuple):
+    """One transfer of keys. Their gradients return the opposite way."""
+
     sends: list[int]
     receives: list[int]
-    """Keys to and from each rank. The gradients return the opposite way."""
+    """Keys to and from each rank."""
     slots: Tensor
-    """int32 [ranks sent to, shard]: the row of the outgoing buffer that a key has for each of them, or -1."""
+    """int32 [ranks sent to, keys held]: the row of the outgoing buffer that a key has for each of them, or -1."""
+
+
+class Round(NamedTuple):
+    hop: Hop
     keys: Keys | None
     """None if nothing arrives."""
+    lap: int
+    ends_lap: bool
 
 
 class Schedule(NamedTuple):
     own: Keys
     parts: list[Keys]
-    """`own` in two, if it is long enough: a backward hides its first transfer behind one, its last behind the other."""
+    """`own` in parts, if it is long enough. A backward hides its first transfers behind one, and its last behind the
+    rest: one for the way back inside a node, and one for a crossing."""
     rounds: list[Round]
-    """Every rank has as many."""
+    crossings: dict[int, Hop]
+    """By lap. Every rank has as many rounds and crossings."""
     pairwise: bool
 
 
-def busiest_link(counts: Ints) -> int:
-    """The most keys that a rank sends, or receives."""
-    return int(max(counts.sum(0).max(), counts.sum(1).max()))
-
-
-def ring_rounds(counts: Ints, shard: int) -> list[list[int]]:
-    """The steps round the ring, in groups. In step s each rank sends straight to the rank s places on.
-
-    Neighbouring steps share a round while no rank sends or receives over one shard, or two in a ring of 7 or more.
-    There, traffic that fits into the two rounds under way goes in one, as every stage has a cost of its own.
-    """
-    world_size = len(counts)
-    ranks, room = np.arange(world_size), shard
-    if world_size >= 7:
-        room *= 4 if busiest_link(counts) <= 4 * shard else 2
-    steps = ranks[1:, None]
-    loads = np.stack((counts[ranks, (ranks + steps) % world_size], counts[ranks - steps, ranks]), 1)
-    rounds, used = list[list[int]](), np.full((2, world_size), room)
-    for step, load in enumerate(loads, 1):
-        if (used + load).max() > room:
-            rounds.append([])
-            used[:] = 0
-        if load.any():
-            rounds[-1].append(step)
-            used += load
-    return rounds
-
-
-def rounds_of(counts: Ints, shard: int, strategy: str) -> list[list[int]]:
-    if strategy == "ring":
-        return ring_rounds(counts, shard)
-    return [list(range(1, len(counts)))] if counts.any() else []
-
-
-def _split(spans: Tensor) -> int:
-    """The tile boundary that comes nearest to halving the pairs of [B, Hm, keys, n, 2]."""
+def _parts(spans: Tensor, count: int) -> list[slice]:
+    """Of the keys of [B, Hm, keys, n, 2]: at most that many, of whole tiles, with about as many pairs in each."""
+    if spans.shape[2] <= TILE:
+        return [slice(None)]
     pairs = (spans[..., 1] - spans[..., 0]).sum((0, 1, 3)).cumsum(0)
-    return TILE + TILE * int((2 * pairs[TILE - 1 : -1 : TILE] - pairs[-1]).abs().argmin())
+    before = pad(pairs[TILE - 1 : -1 : TILE], (0, 1))
+    before[-1] = pairs[-1]
+    *before_tiles, total = before.tolist()
+    misses = abs(count * np.array(before_tiles) - total * np.arange(1, count)[:, None])
+    cuts = [0, *(TILE + TILE * np.unique(misses.argmin(1))).tolist(), None]
+    return [slice(*ends) for ends in itertools.pairwise(cuts)]
 
 
-def _traffic(counts: Ints, rank: int, steps: list[list[int]]) -> tuple[Ints, Ints]:
-    """[rounds, W]: the keys that a rank sends to each, and receives from each."""
-    sends, receives = np.zeros((2, len(steps), len(counts)), np.int64)
-    for index, group in enumerate(steps):
-        to, source = (rank + np.array(group)) % len(counts), rank - np.array(group)
-        sends[index, to], receives[index, source] = counts[rank, to], counts[source, rank]
-    return sends, receives
+def _wanted_keys(shard: Shard, routes: Routes, column: int, counts: Ints, owners: Ints) -> Tensor:
+    """The global index of the keys that a column of `routes.wanted` names, of which each rank owns `counts`.
+
+    They come by owner, for these `owners` in turn.
+    """
+    is_wanted = torch.zeros_like(shard.occupants, dtype=torch.bool)
+    is_wanted.index_put_((shard.slots,), look_up(routes.wanted[:, column], routes.bundles))
+    keys = look_up(shard.occupants, is_wanted.nonzero()[:, 0])
+    from_each = keys.split(counts.tolist())
+    return torch.cat([keys[:0], *(from_each[owner] for owner in owners)])
 
 
-def _arriving(shard: Shard, routes: Routes, receives: Ints) -> Tensor:
-    """The global index of each key that this rank receives, by round and then by sender."""
-    seen = look_up(routes.wanted[:, shard.rank], routes.bundles).nonzero()[:, 0]
-    by_sender = look_up(shard.occupants, look_up(shard.slots, seen).sort().values)
-    from_each = by_sender.split(receives.sum(0).tolist())
-    return torch.cat([by_sender[:0], *(from_each[peer] for peer in receives.nonzero()[1])])
+def _hops(routes: Routes, held: Tensor, length: int, columns: Ints, sends: Ints, receives: Ints) -> list[Hop]:
+    """[hops, W] each, from the keys with the global indices `held`, padded to `length`.
 
-
-def _outgoing_slots(shard: Shard, routes: Routes, sends: Ints) -> tuple[Tensor, ...]:
-    """`Round.slots` for all the rounds at once, since placing a batch is bound by the count of launches."""
-    rounds, peers = sends.nonzero()
+    Each rank is sent what its entry of `columns` names in `routes.wanted`. All the tables are made at once, since
+    placing a batch is bound by the count of launches.
+    """
+    hops, peers = sends.nonzero()
     earlier = sends.sum(1).cumsum() - sends.sum(1)
-    columns, firsts = send(torch.from_numpy(np.stack((peers, earlier[rounds] + 1)).astype(np.int32)), shard.runs.device)
-    is_sent = routes.wanted.T.index_select(0, columns).index_select(1, look_up(routes.bundles, shard.tokens))
-    is_sent = pad(is_sent, (0, shard.layout.shard - len(shard.tokens)))
+    own, firsts = send(torch.from_numpy(np.array((columns[peers], earlier[hops] + 1), np.int32)), held.device)
+    is_sent = routes.wanted.T.index_select(0, own).index_select(1, look_up(routes.bundles, held))
+    is_sent = pad(is_sent, (0, length - len(held)))
     rows = is_sent.flatten().cumsum(0, dtype=torch.int32).view(is_sent.shape) - firsts[:, None]
-    return torch.where(is_sent, rows, -1).split(np.count_nonzero(sends, 1).tolist())
+    slots = torch.where(is_sent, rows, -1).split(np.count_nonzero(sends, 1).tolist())
+    return [Hop(*each) for each in zip(sends.tolist(), receives.tolist(), slots, strict=True)]
 
 
-def make_schedule(mask: Mask, shard: Shard, routes: Routes, strategy: str) -> Schedule:
+def _crossings(shard: Shard, routes: Routes, traffic: Traffic) -> tuple[list[Hop], list[Tensor]]:
+    """For each lap after the first: its crossing, and the global index of each key that this rank then holds."""
+    if not (count := traffic.laps.max()):
+        return [], []
+    rank, ranks = shard.rank, np.arange(shard.layout.world_size)
+    node, columns, shape = rank // traffic.node_size, len(ranks) + ranks // traffic.node_size, (count + 1, len(ranks))
+    arriving = traffic.crossing[:, node] * (traffic.gateways[:, node] == rank)
+    sends = tally(shape, (traffic.laps[rank], traffic.gateways[rank]), traffic.crossing[rank])[1:]
+    receives = tally(shape, (traffic.laps[:, node], ranks), arriving)[1:]
+    held = _wanted_keys(shard, routes, columns[rank], routes.node_counts[:, node], receives.nonzero()[1])
+    hops = _hops(routes, shard.tokens, shard.layout.shard, columns, sends, receives)
+    return hops, list(held.split(receives.sum(1).tolist()))
+
+
+def _rounds(shard: Shard, routes: Routes, traffic: Traffic, held: list[Tensor]) -> tuple[list[Hop], Tensor]:
+    """Their hops, and the global index of each key that this rank receives in them."""
+    rank, ranks, senders = shard.rank, np.arange(shard.layout.world_size), traffic.senders()
+    shape, counts, rounds = (len(traffic.round_laps), len(ranks)), traffic.counts[:, rank], traffic.rounds[:, rank]
+    sends = tally(shape, (traffic.rounds, ranks), traffic.counts * (senders == rank))
+    receives = tally(shape, (rounds, senders[:, rank]), counts)
+    hops = []
+    for lap, (keys, length) in enumerate([(shard.tokens, shard.layout.shard), *((keys, len(keys)) for keys in held)]):
+        if (in_lap := traffic.round_laps == lap).any():
+            hops += _hops(routes, keys, length, ranks, sends[in_lap], receives[in_lap])
+    owners = np.lexsort((senders[:, rank], rounds))
+    return hops, _wanted_keys(shard, routes, rank, counts, owners[counts[owners] > 0])
+
+
+def make_schedule(mask: Mask, shard: Shard, routes: Routes, traffic: Traffic) -> Schedule:
     length = shard.layout.shard
     padding = length - len(shard.tokens)
     kept = pack_flags(pad(mask._keep()[..., shard.tokens], (0, padding))) if mask._drops_rows else None
@@ -125,17 +138,15 @@ def make_schedule(mask: Mask, shard: Shard, routes: Routes, strategy: str) -> Sc
 
     spans = pad(local_spans(shard.tokens), (0, 0, 0, 0, 0, padding))
     own = planned(spans, shard.positions)
-    steps = rounds_of(routes.counts, length, strategy)
-    if not steps:
-        return Schedule(own, [own], [], pairwise=True)
-    parts = [own]
-    if length > TILE:
-        cut = _split(spans)
-        parts = [planned(spans[:, :, part], shard.positions[part]) for part in (slice(cut), slice(cut, None))]
+    if not len(traffic.round_laps):
+        return Schedule(own, [own], [], {}, pairwise=True)
+    crossings, held = _crossings(shard, routes, traffic)
+    crosses = any(any(hop.sends) or any(hop.receives) for hop in crossings[-1:])
+    parts = [planned(spans[:, :, part], shard.positions[part]) for part in _parts(spans, 2 + crosses)]
 
-    sends, receives = _traffic(routes.counts, shard.rank, steps)
-    arriving, sizes = _arriving(shard, routes, receives), receives.sum(1).tolist()
+    hops, arriving = _rounds(shard, routes, traffic, held)
+    sizes, laps = [sum(hop.receives) for hop in hops], traffic.round_laps
     stages = zip(local_spans(arriving).split(sizes, 2), arriving.split(sizes), strict=True)
     keys = [planned(spans, positions) if len(positions) else None for spans, positions in stages]
-    fields = zip(sends.tolist(), receives.tolist(), _outgoing_slots(shard, routes, sends), keys, strict=True)
-    return Schedule(own, parts, [Round(*each) for each in fields], pairwise=strategy == "ring")
+    fields = zip(hops, keys, laps.tolist(), (np.diff(laps, append=-1) != 0).tolist(), strict=True)
+    return Schedule(own, parts, [Round(*each) for each in fields], dict(enumerate(crossings, 1)), traffic.is_pairwise)

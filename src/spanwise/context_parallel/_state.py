@@ -13,15 +13,14 @@ from spanwise._runtime.device import check_can_wait, is_capturing
 from spanwise.context_parallel._layout import Ints, Layout
 from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._routes import find_routes
-from spanwise.context_parallel._schedule import Schedule, busiest_link, make_schedule
+from spanwise.context_parallel._schedule import Schedule, make_schedule
 from spanwise.context_parallel._shard import Shard, shard_of
+from spanwise.context_parallel._traffic import plan_traffic
 from spanwise.masks._mask import Identity, Mask, complete
 
 Strategy = Literal["auto", "ring", "gather", "heads"]
 STRATEGIES: tuple[Strategy, ...] = ("auto", "ring", "gather", "heads")
 
-_GATHER_SHARDS = 4
-"""`auto` gathers if no rank sends or receives more."""
 _LOPSIDED = 1.25
 """`auto` turns to Ulysses (`heads`) if the busiest rank has more than this times the mean work."""
 
@@ -33,11 +32,6 @@ class Planned(NamedTuple):
     schedule: Schedule | None
     """None where only `heads` can run, or the mask is empty."""
     is_lopsided: bool = False
-
-
-def key_strategy(counts: Ints, shard: int) -> Strategy:
-    """What `auto` picks, of the two that move keys."""
-    return "gather" if busiest_link(counts) <= _GATHER_SHARDS * shard else "ring"
 
 
 class _Binding(NamedTuple):
@@ -71,7 +65,9 @@ class State:
         self.key_link = link
         """What `ring` and `gather` send on."""
         digest = zlib.crc32(layout.edges.tobytes() + layout.ranks.tobytes())
-        self.description = f"{layout.length} tokens in layout {digest:08x}, strategy {strategy!r}"
+        self.description = (
+            f"{layout.length} tokens in layout {digest:08x}, nodes of {layout.node_size}, strategy {strategy!r}"
+        )
         self._shards: dict[torch.device, Shard] = {}
         self._unmasked = _Binding(None, describe(None), False, {})
         # A placement that outlives its masks, or a mask its placements, must not keep them.
@@ -121,14 +117,14 @@ class State:
     def _plan(self, mask: Mask, pairs: Ints | None) -> Planned:
         if not mask.shape.numel() or (self.strategy == "heads" and self.link.world_size > 1):
             return Planned(mask, None)
-        shard, strategy, is_lopsided = self.shard(mask.device), self.strategy, False
+        shard = self.shard(mask.device)
         routes = find_routes(mask, self.layout, shard.runs)
-        if strategy == "auto":
-            strategy = key_strategy(routes.counts, self.layout.shard)
-            is_lopsided = (
-                imbalance(pairs_before(mask).cpu().numpy() if pairs is None else pairs, self.layout) > _LOPSIDED
-            )
-        return Planned(mask, make_schedule(mask, shard, routes, strategy), is_lopsided)
+        is_lopsided = (
+            self.strategy == "auto"
+            and imbalance(pairs_before(mask).cpu().numpy() if pairs is None else pairs, self.layout) > _LOPSIDED
+        )
+        schedule = make_schedule(mask, shard, routes, plan_traffic(routes, self.layout, self.strategy))
+        return Planned(mask, schedule, is_lopsided)
 
 
 def unbound() -> ValueError:

@@ -22,12 +22,18 @@ Mailbox = dict[tuple[int, int, int], Tensor]
 class ReplayLink(Link):
     """Stands in for a `group`."""
 
-    def __init__(self, rank: int, world_size: int, mailbox: Mailbox, device: torch.device) -> None:
+    def __init__(
+        self, rank: int, world_size: int, mailbox: Mailbox, device: torch.device, node_size: int | None = None
+    ) -> None:
         self.rank, self.world_size, self.device = rank, world_size, device
+        self._node_size = node_size or world_size
         self.mailbox, self.is_recording = mailbox, True
         self.stream: torch.cuda.Stream | None = None
         """If set, the copies run there, beside the kernels, as NCCL's do."""
         self._messages = Counter[tuple[str, int]]()
+
+    def node_size(self) -> int:
+        return self._node_size
 
     def rewind(self) -> None:
         self._messages.clear()
@@ -69,14 +75,14 @@ class ReplayLink(Link):
         return x.expand(self.world_size, -1)
 
 
-def replay_links(world_size: int, device: torch.device | str) -> list[ReplayLink]:
+def replay_links(world_size: int, device: torch.device | str, node_size: int | None = None) -> list[ReplayLink]:
     mailbox: Mailbox = {}
-    return [ReplayLink(rank, world_size, mailbox, torch.device(device)) for rank in range(world_size)]
+    return [ReplayLink(rank, world_size, mailbox, torch.device(device), node_size) for rank in range(world_size)]
 
 
 def settle(links: list[ReplayLink], step: Callable[[int], _Result], strategy: str) -> list[_Result]:
     """Each rank's result of `step(rank)`, a forward and its backward, once every message is the true one."""
-    for _ in range(3 if strategy in ("ring", "gather") else 5):
+    for _ in range(3 if strategy in ("ring", "gather") and links[0].node_size() == len(links) else 5):
         results = []
         for link in links:
             link.rewind()
