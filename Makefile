@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN ?= .venv/bin
 READY := $(if $(filter .venv/bin,$(BIN)),.venv/.ready)
 VLLM := $(if $(READY),.venv-vllm/.ready)
+TORCHTITAN := $(if $(READY),.venv-torchtitan/.ready)
 export PYTHONPATH := src
 
 .PHONY: demo test test-slow test-all lint bench tritons emulate
@@ -26,11 +27,12 @@ test: lint
 	$(PYTEST) --dist loadgroup -m "not slow"
 	$(EMULATE) $(EMULATED_IN_TESTS) -m "not slow"
 
-# What `test` leaves out: the compile matrix, most runs on several processes or the emulator, vLLM, and downloaded models.
-test-slow: $(READY) $(VLLM)
+# What `test` leaves out: the compile matrix, most runs on several processes or the emulator, vLLM, torchtitan and downloaded models.
+test-slow: $(READY) $(VLLM) $(TORCHTITAN)
 	$(PYTEST) --dist loadgroup -m slow
 	$(EMULATE) $(EMULATED_IN_TESTS) -m slow
 	$(if $(VLLM),$(UNDER_OLDEST_TRANSFORMERS) tests/integrations/test_transformers_batching.py)
+	$(if $(TORCHTITAN),.venv-torchtitan/bin/python -m pytest tests/integrations/test_torchtitan.py)
 
 test-all: test test-slow
 
@@ -62,4 +64,13 @@ tritons: $(READY)
 
 .venv-vllm/.ready: pyproject.toml tests/integrations/vllm_environment.py
 	$(PYTHON) tests/integrations/vllm_environment.py $(@D)
+	touch $@
+
+# torchtitan needs an older `datasets` than TRL does. Its GPU libraries and wandb are left out.
+.venv-torchtitan/.ready: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 triton==3.7.1 pytest pytest-xdist hypothesis -e . \
+	    'datasets<4.8' 'pyarrow<26' grain==0.2.18 renderers==0.1.12 tensorboard tokenizers einops \
+	    attn-gym==0.0.17 spmd_types==0.3.1 torch_remat==0.2.2 torch_checkpointing==0.1.1
+	$(@D)/bin/python -m pip install --quiet --no-deps torchtitan==0.4.0
 	touch $@
