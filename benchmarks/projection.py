@@ -102,9 +102,9 @@ def _time_rank(mask: sw.Mask, rank: int, world_size: int, tensors: list[Tensor])
 def _project(name: str, world_size: int, rounds: int) -> Row:
     length = SHARD * world_size
     mask = named_mask(f"{3 * world_size // 2} documents" if name == "documents" else name, length, GPU)
-    profile = profile_of(mask)
+    profile = profile_of(mask, world_size)
     layout = balance([profile], world_size, NODE)
-    counts, pairs = traffic_under(mask, layout).moved(), layout.totals(profile.pairs_before)
+    counts, pairs = traffic_under(mask, layout).moved(), profile.pairs_of(layout)
     loads = [pairs, *(x.sum(axis) for x in (counts, between_nodes(counts, NODE)) for axis in (0, 1))]
     ranks = {int(x.argmax()) for x in loads if x.any()}
     tensors = inputs((1, SHARD, HEADS, DIM), GPU, KV_HEADS)

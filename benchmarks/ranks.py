@@ -88,14 +88,14 @@ def _traffic(documents: int, rounds: int) -> Row:
 def _nodes(world_size: int, seed: int, rounds: int) -> Row:
     """Thousands of keys between nodes of 8, and the same for a placement that is not told of them."""
     mask = random_documents(SHARD * world_size, 3 * world_size // 2, torch.device("cpu"), seed)
-    profile, figures = profile_of(mask), {}
+    profile, figures = profile_of(mask, world_size), {}
     for label, node_size in ((", without nodes", 1), ("", NODE)):
         layout = balance([profile], world_size, node_size)
         traffic = traffic_under(mask, layout)
         needed, moved = (between_nodes(x, NODE) / 1000 for x in (traffic.counts, traffic.moved()))
         figures[f"needed, mean{label}"] = needed.sum() / world_size
         figures[f"busiest rank's{label}"] = max(moved.sum(0).max(), moved.sum(1).max())
-    return {"ms": {}, "figures": figures | {"busiest over mean work": imbalance(profile.pairs_before, layout)}}
+    return {"ms": {}, "figures": figures | {"busiest over mean work": imbalance(profile.pairs_of(layout))}}
 
 
 def named_mask(name: str, length: int, device: torch.device, seed: int = 0) -> sw.Mask:

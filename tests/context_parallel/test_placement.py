@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import spanwise as sw
 from spanwise._runtime import handles
+from spanwise.context_parallel._profile import pairs_before
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import replay_links
 from tests import strategies
@@ -45,6 +46,15 @@ def test_work_is_level_by_a_dense_count(family):
     for world_size in (3, 8):
         mask = sample(family, 3001, heads=2, seed=world_size).mask()
         assert busiest_over_mean(mask, sw.assign(mask, world_size), world_size) <= 1.05
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_long_shards_are_level_and_cut_between_tiles(family):
+    mask = sample(family, 4 * 16_384, seed=1).mask()
+    owners = sw.assign(mask, 4)
+    assert owners.bincount().tolist() == [16_384] * 4 and not owners.view(-1, 128).diff().any()
+    work = torch.zeros(4).double().index_add_(0, owners, pairs_before(mask).diff().double())
+    assert work.max() <= 1.05 * work.mean()
 
 
 def test_window_and_full_layers_are_both_level():

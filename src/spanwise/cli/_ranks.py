@@ -6,7 +6,7 @@ import numpy as np
 
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._layout import Ints, Layout, padded_layout
-from spanwise.context_parallel._profile import imbalance, profile_of
+from spanwise.context_parallel._profile import imbalance, pairs_before, profile_of
 from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.masks._mask import Mask
 
@@ -17,7 +17,8 @@ _STRIP_CELLS = 72
 
 class Placed(NamedTuple):
     layout: Layout
-    pairs_before: Ints
+    pairs: Ints
+    """[W]: each rank's."""
     counts: Ints
     """[W, W]: the keys that each rank sends to each."""
 
@@ -32,13 +33,13 @@ class Placed(NamedTuple):
     def summary(self) -> str:
         all_gather = max(self.layout.length * (self.layout.world_size - 1), 1)
         return (
-            f"the busiest rank has {imbalance(self.pairs_before, self.layout):.2f}x the mean work, "
+            f"the busiest rank has {imbalance(self.pairs):.2f}x the mean work, "
             f"and {self.counts.sum() / all_gather:.0%} of an all-gather's keys travel"
         ) + f"; {self.crossing().sum():,} cross between nodes" * (self.layout.nodes > 1)
 
     def cells(self) -> list[tuple[str, ...]]:
         """A table: its heading, then a row for each rank."""
-        pairs, tokens = (self.layout.totals(x) for x in (self.pairs_before, np.arange(self.layout.length + 1)))
+        pairs, tokens = self.pairs, self.layout.totals(np.arange(self.layout.length + 1))
         ranks = np.arange(self.layout.world_size)
         columns = {"rank": ranks, "tokens": tokens, "work": pairs / max(pairs.sum(), 1)}
         columns |= {"keys sent": self.counts.sum(1), "received": self.counts.sum(0)}
@@ -60,12 +61,12 @@ class Placed(NamedTuple):
 
 def placements(mask: Mask, world_size: int, node_size: int) -> dict[str, Placed]:
     """What `place` gives, and for comparison the two fixed placements."""
-    profile = profile_of(mask)
-    layouts = {"place": balance([profile], world_size, node_size)}
+    pairs = pairs_before(mask).cpu().numpy()
+    layouts = {"place": balance([profile_of(mask, world_size)], world_size, node_size)}
     for name, sweeps in (("contiguous", 1), ("zigzag", 2)):
         layouts[name] = padded_layout(mask.shape[2], world_size, sweeps).on_nodes(node_size)
     return {
-        name: Placed(layout, profile.pairs_before, traffic_under(mask, layout).moved())
+        name: Placed(layout, layout.totals(pairs), traffic_under(mask, layout).moved())
         for name, layout in layouts.items()
     }
 

@@ -5,6 +5,7 @@ slides, or one grows as the other shrinks, until they also hold the mean work. S
 mean over all circular windows is that mean. Among them the rank takes those whose new cuts the fewest keys cross.
 
 With several nodes, the nodes first choose in the same way, and then the ranks of each share out what it took.
+Tokens are counted in the profiles' grains until the end.
 """
 
 import functools
@@ -33,31 +34,30 @@ _SENDING_SHARE = 0.03
 """The most that sending adds to the mean work. With the tolerance, this keeps every rank within 1.05 in pairs."""
 _PAIRS_PER_KEY = 300
 """Moving a key is taken to cost as much as attending to this many pairs."""
-_LEAST_LOAD_PRICE = 20.0
+_LEAST_LOAD_PRICE = 60.0
 _CUTS_PER_RANK = 8
 _HEAVY_ANCHORS = 3
 _ANCHORS = 48
-_ESTIMATES = 4
-_SPREAD = 0.5
+_PROBES = np.linspace(0, 1, 9)[:, None]
+_TOTAL, _BURDEN, _SENDING, _WORK = 0, 1, 2, slice(3, None)
+_NODE_CUT_PRICE = 4.0
+"""Keys that cross a cut between nodes take slower links."""
+_SPREAD = 1.0
 """The price of the square of what a rank sends. It deals the keys that many ranks see to many owners."""
-_RELIEF = 4.0
+_RELIEF = 8.0
 """The worth of taking tokens that would cause traffic later. It makes the heaviest go first, to the fewest ranks."""
 
 
 class _Costs(NamedTuple):
-    """Each is indexed by global position."""
+    sums: Floats
+    """[3 + masks, positions]. Each row sums something over the tokens before a position:
 
-    work: list[Floats]
-    """For each mask, the work before a position."""
-    total: Floats
-    """The sum of those."""
+    - `_TOTAL`: the work under all the masks, and `_WORK` that under each;
+    - `_BURDEN`: work times crossing: the traffic that these tokens will cause, as each load's worth needs a cut;
+    - `_SENDING`: the shards that their owners will send, roughly.
+    """
     crossing: Floats
-    """In shards."""
-    burden: Floats
-    """The sum of work times crossing: the traffic that these tokens will cause, as each load's worth needs a cut."""
-    audience: Ints
-    shards_sent: float
-    """What turns the audience of some keys into the shards that their owner sends, roughly."""
+    """By position, in shards."""
     cheap_cuts: Ints
     load_price: float
     """How many shards of traffic are as bad as one more mean load on the busiest rank."""
@@ -84,30 +84,36 @@ def _work_of(profile: Profile, factor: float, world_size: int) -> Floats:
 
 
 def _costs_of(profiles: Sequence[Profile], world_size: int) -> _Costs:
-    length = len(profiles[0].crossing) - 1
-    work = [_work_of(*each, world_size) for each in zip(profiles, _factors(profiles, world_size), strict=True)]
-    total = functools.reduce(np.add, work)
-    crossing = functools.reduce(np.add, [p.crossing * (world_size / length / len(profiles)) for p in profiles])
-    burden = np.empty(length + 1)
+    length, each = len(profiles[0].crossing) - 1, 1 / len(profiles)
+    per_shard, sums = world_size / (length * profiles[0].grain), np.empty((3 + len(profiles), length + 1))
+    for work, profile, factor in zip(sums[_WORK], profiles, _factors(profiles, world_size), strict=True):
+        work[:] = _work_of(profile, factor, world_size)
+    sums[_WORK].sum(0, out=sums[_TOTAL])
+    crossing = functools.reduce(np.add, [profile.crossing for profile in profiles]) * (per_shard * each)
+    audience = functools.reduce(np.add, [profile.audience_before for profile in profiles])
+    np.multiply(audience, world_size / WHOLE * per_shard * each, out=sums[_SENDING])
+    burden = sums[_BURDEN]
     burden[0] = 0
-    np.subtract(total[1:], total[:-1], out=burden[1:])
+    np.subtract(sums[_TOTAL, 1:], sums[_TOTAL, :-1], out=burden[1:])
     burden[1:] *= crossing[:-1]
     # PyTorch adds in the same order, in a quarter of NumPy's time.
     torch.from_numpy(burden).cumsum_(0)
     block = max(length // (world_size * _CUTS_PER_RANK), 1)
     blocks = crossing[: length // block * block].reshape(-1, block)
-    pairs_per_row = max(profile.pairs_before[-1] / profile.planes for profile in profiles) / length
+    pairs_per_row = max(profile.pairs_before[-1] / profile.planes for profile in profiles) * per_shard / world_size
     load_price = max(pairs_per_row / _PAIRS_PER_KEY, _LEAST_LOAD_PRICE)
-    cheap_cuts = np.arange(len(blocks)) * block + blocks.argmin(1)
-    audience = functools.reduce(np.add, [profile.audience_before for profile in profiles])
-    shards_sent = world_size**2 / (WHOLE * length * len(profiles))
-    return _Costs(work, total, crossing, burden, audience, shards_sent, cheap_cuts, load_price)
+    return _Costs(sums, crossing, np.arange(len(blocks)) * block + blocks.argmin(1), load_price)
 
 
 class _Spots(NamedTuple):
     offset: Ints
     stretch: Ints
     position: Ints
+
+
+def _in_windows(before: Floats) -> Floats:
+    inside = before[1::2] - before[::2]
+    return inside[0] if len(inside) == 1 else inside[0] + inside[1]
 
 
 class _Rest:
@@ -119,26 +125,23 @@ class _Rest:
         self.joints = np.array([0, *itertools.accumulate(stop - start for start, stop in stretches)])
         self.size = int(self.joints[-1])
         self._inner_joints, self._shifts = self.joints[1:-1], self.starts - self.joints[:-1]
-        self._gap_starts = np.array([0, *(stop for _, stop in stretches[:-1])])
-        self._skipped_total = self._skipped(costs.total)
-        self.work = np.array([(work[self.stops] - work[self.starts]).sum() for work in costs.work])
-        self.shards_to_send = (costs.audience[self.stops] - costs.audience[self.starts]).sum() * costs.shards_sent
-
-    def _skipped(self, before: Floats | Ints) -> Floats:
-        return (before[self.starts] - before[self._gap_starts]).cumsum()
+        at_starts, at_stops = costs.sums.take(self.starts, 1), costs.sums.take(self.stops, 1)
+        sums = (at_stops - at_starts).cumsum(1)
+        self._skipped, self.sums = at_stops - sums, sums[:, -1:]
 
     def locate(self, offsets: Ints) -> _Spots:
         stretch = self._inner_joints.searchsorted(offsets, "right")
         return _Spots(offsets, stretch, offsets + self._shifts[stretch])
 
-    def held(self, edges: _Spots, before: Floats | Ints) -> Floats:
-        """A quantity, summed over one window or two: each is a start, then a stop."""
-        skipped = self._skipped_total if before is self.costs.total else self._skipped(before)
-        sums = before[edges.position] - skipped[edges.stretch]
-        return sums[1] - sums[0] if len(sums) == 2 else sums[1] - sums[0] + (sums[3] - sums[2])
+    def held(self, edges: _Spots) -> Floats:
+        """Each of the costs' sums, over one window or two: each is a start, then a stop."""
+        return _in_windows(
+            (self.costs.sums.take(edges.position, 1) - self._skipped.take(edges.stretch, 1)).swapaxes(0, 1)
+        )
 
     def load(self, edges: Ints) -> Floats:
-        return self.held(self.locate(edges), self.costs.total)
+        _, stretch, position = self.locate(edges)
+        return _in_windows(self.costs.sums[_TOTAL].take(position) - self._skipped[_TOTAL].take(stretch))
 
     def cut_costs(self, cuts: _Spots) -> Floats:
         is_new = (cuts.offset != self.joints[cuts.stretch]) & (cuts.offset != self.size)
@@ -171,7 +174,8 @@ class _Moves(NamedTuple):
     most: Ints
 
     def at(self, t: Ints) -> Ints:
-        return self.origin + t * self.direction
+        """[4, points, families], from [points, families]."""
+        return self.origin[:, None] + t * self.direction[:, None]
 
 
 def _trading(rest: _Rest, count: int) -> _Moves:
@@ -204,31 +208,29 @@ def _sliding(rest: _Rest, count: int) -> _Moves:
 
 
 def _candidates(rest: _Rest, moves: _Moves, target: float, is_exact: bool) -> Ints:
-    """[4, n]: each family's ends, and where it holds the target if that lies between them.
+    """[4, n]: each family's ends, and where it holds the target, if it does.
 
-    That place is found by bisection, or estimated by a few steps of false position.
+    That place is interpolated between a few probes. To be exact, they close in on it.
     """
-    ends = np.concatenate((moves.at(moves.least), moves.at(moves.most)), 1)
-    low_miss, high_miss = (rest.load(ends) - target).reshape(2, -1)
+    low, high, families = moves.least, moves.most, np.arange(len(moves.least))
+    while True:
+        probes = low + ((high - low) * _PROBES).astype(np.int64)
+        misses = rest.load(moves.at(probes)) - target
+        is_under = misses < 0
+        before = (is_under[1:] != is_under[0]).argmax(0)
+        (low, high), (low_miss, high_miss) = (x[(before, before + 1), families] for x in (probes, misses))
+        if not is_exact or (high - low).max() <= 1:
+            break
     crosses = (low_miss < 0) != (high_miss < 0)
-    low_miss, high_miss, *fields = (x.compress(crosses, -1) for x in (low_miss, high_miss, *moves))
-    moves, starts_under = _Moves(*fields), low_miss < 0
-    low, high = moves.least, moves.most
-    for _ in range(rest.size.bit_length() if is_exact else _ESTIMATES):
-        share = 0.5 if is_exact else low_miss / (low_miss - high_miss)
-        middle = low + ((high - low) * share + 0.5).astype(np.int64)
-        miss = rest.load(moves.at(middle)) - target
-        is_low = (miss < 0) == starts_under
-        low, low_miss = np.where(is_low, middle, low), np.where(is_low, miss, low_miss)
-        high, high_miss = np.where(is_low, high, middle), np.where(is_low, high_miss, miss)
-    edges = np.concatenate((ends, moves.at(np.where(abs(low_miss) < abs(high_miss), low, high))), 1)
+    middle = low + ((high - low) * low_miss / np.where(crosses, low_miss - high_miss, np.inf) + 0.5).astype(np.int64)
+    edges = moves.at(np.array((moves.least, moves.most, middle))).reshape(4, -1)
     return edges.compress(np.maximum(edges[0], edges[2]) >= np.minimum(edges[1], edges[3]), 1)
 
 
 class _Turn(NamedTuple):
     """Of one rank, or of a node."""
 
-    count: int
+    tokens: int
     ranks: int
     ranks_left: int
     """These too."""
@@ -246,30 +248,32 @@ class _Choice(NamedTuple):
 
 def _best(rest: _Rest, edges: Ints, turn: _Turn) -> _Choice:
     spots = rest.locate(edges)
-    work = np.array([rest.held(spots, work) for work in rest.costs.work])
+    held = rest.held(spots)
+    left, others = rest.sums - held, turn.ranks_left - turn.ranks
     # Every layer waits for its busiest rank, so each mask counts by itself.
-    worst = np.maximum(work / turn.ranks, (rest.work[:, None] - work) / (turn.ranks_left - turn.ranks))
+    worst = np.maximum(held[_WORK] / turn.ranks, left[_WORK] / others)
     excess = np.maximum(np.maximum(worst, turn.peaks[:, None]).sum(0) - turn.tolerance, 0)
     cuts = rest.cut_costs(spots) * (edges[1::2] > edges[::2]).repeat(2, 0)
-    score = cuts.sum(0) - _RELIEF * rest.held(spots, rest.costs.burden) / np.maximum(work.sum(0), 0.5)
-    sent, unsent = rest.held(spots, rest.costs.audience) * rest.costs.shards_sent, rest.shards_to_send
-    score += _SPREAD * (sent**2 / turn.ranks + (unsent - sent) ** 2 / (turn.ranks_left - turn.ranks))
+    score = cuts.sum(0) * (_NODE_CUT_PRICE if turn.ranks > 1 else 1) - _RELIEF * held[_BURDEN] / np.maximum(
+        held[_TOTAL], 0.5
+    )
+    score += _SPREAD * (held[_SENDING] ** 2 / turn.ranks + left[_SENDING] ** 2 / others)
     best = (score + rest.costs.load_price * (worst.sum(0) + 100 * excess)).argmin()
-    return _Choice(edges[:, best].tolist(), work[:, best] / turn.ranks, excess[best] == 0)
+    return _Choice(edges[:, best].tolist(), held[_WORK, best] / turn.ranks, excess[best] == 0)
 
 
 def _choose(rest: _Rest, turn: _Turn) -> _Choice:
-    target, trading = rest.work.sum() * turn.ranks / turn.ranks_left, _trading(rest, turn.count)
+    target, trading = rest.sums[_TOTAL, 0] * turn.ranks / turn.ranks_left, _trading(rest, turn.tokens)
     choice = _best(rest, _candidates(rest, trading, target, is_exact=False), turn)
     if choice.is_level:
         return choice
-    every = _Moves(*(np.concatenate(fields, -1) for fields in zip(trading, _sliding(rest, turn.count), strict=True)))
+    every = _Moves(*(np.concatenate(fields, -1) for fields in zip(trading, _sliding(rest, turn.tokens), strict=True)))
     return _best(rest, _candidates(rest, every, target, is_exact=True), turn)
 
 
 def _deal(stretches: Stretches, costs: _Costs, takers: list[list[int]], tolerance: float) -> list[Stretches]:
     """Each taker is the counts of its ranks."""
-    peaks, ranks_left, dealt = np.zeros(len(costs.work)), sum(map(len, takers)), []
+    peaks, ranks_left, dealt = np.zeros(len(costs.sums[_WORK])), sum(map(len, takers)), []
     for counts in takers[:-1]:
         rest = _Rest(stretches, costs)
         edges, loads, _ = _choose(rest, _Turn(sum(counts), len(counts), ranks_left, peaks, tolerance))
@@ -281,9 +285,9 @@ def _deal(stretches: Stretches, costs: _Costs, takers: list[list[int]], toleranc
 
 def _by_windows(costs: _Costs, counts: list[int], node_size: int) -> Layout:
     nodes = [counts[first : first + node_size] for first in range(0, len(counts), node_size)]
-    by_rank = []
+    total, by_rank = costs.sums[_TOTAL], []
     for stretches, node in zip(_deal([(0, sum(counts))], costs, nodes, _TOLERANCE), nodes, strict=True):
-        mean = math.fsum(costs.total[stop] - costs.total[start] for start, stop in stretches) / len(node)
+        mean = math.fsum(total[stop] - total[start] for start, stop in stretches) / len(node)
         by_rank += _deal(stretches, costs, [[count] for count in node], max(_TOLERANCE, mean + _NODE_SLACK))
     runs = sorted((start, stop, rank) for rank, stretches in enumerate(by_rank) for start, stop in stretches)
     return from_runs(((stop - start, rank) for start, stop, rank in runs), len(counts))
@@ -295,7 +299,7 @@ def _peak_load(profiles: Sequence[Profile], layout: Layout) -> float:
     return math.fsum(layout.totals(p.pairs_before).max() * factor for p, factor in zip(profiles, factors, strict=True))
 
 
-def balance(profiles: Sequence[Profile], world_size: int, node_size: int) -> Layout:
+def _in_grains(profiles: Sequence[Profile], world_size: int, node_size: int) -> Layout:
     length = len(profiles[0].crossing) - 1
     counts = even_counts(length, world_size)
     contiguous = folded(counts, 1).on_nodes(node_size)
@@ -304,9 +308,15 @@ def balance(profiles: Sequence[Profile], world_size: int, node_size: int) -> Lay
     layout = _by_windows(_costs_of(profiles, world_size), counts, contiguous.node_size)
     # Two windows cannot always level several unlike masks at once. Finer stripes can, at the price of traffic.
     peak, sweeps = _peak_load(profiles, layout), 2
-    while peak > (1.05 if len(profiles) == 1 else 1.1) and sweeps <= min(counts[0], 64):
+    most = 1.1 if len(profiles) > 1 else 1.08 if contiguous.nodes > 1 else 1.05
+    while peak > most and sweeps <= min(counts[0], 64):
         striped = folded(counts, sweeps)
         if (striped_peak := _peak_load(profiles, striped)) < peak - 0.03:
             layout, peak = striped, striped_peak
         sweeps *= 2
-    return layout.on_nodes(node_size)
+    return layout
+
+
+def balance(profiles: Sequence[Profile], world_size: int, node_size: int) -> Layout:
+    layout, grain = _in_grains(profiles, world_size, node_size), profiles[0].grain
+    return layout._replace(edges=layout.edges * grain, shard=layout.shard * grain).on_nodes(node_size)

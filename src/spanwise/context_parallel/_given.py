@@ -9,6 +9,7 @@ from torch import Tensor
 from spanwise._comm.link import Link
 from spanwise._core.checks import refuse, refuse_dtensor, token_count
 from spanwise.context_parallel._layout import Ints, Layout, from_owners
+from spanwise.context_parallel._shard import padded
 from spanwise.masks._checks import send
 
 
@@ -41,8 +42,7 @@ def gather_layout(link: Link, own: Tensor) -> Layout:
     tokens = own[own >= 0]
     counts = link.gather(torch.tensor([len(tokens)], device=link.device)).cpu().numpy()[:, 0]
     length = token_count("the ranks' count of positions", int(counts.sum()))
-    padded = torch.nn.functional.pad(tokens, (0, max(counts.max(), 1) - len(tokens)), value=-1)
-    every = link.gather(padded.to(link.device)).cpu().numpy()
+    every = link.gather(padded(tokens, 0, max(counts.max(), 1), -1).to(link.device)).cpu().numpy()
     positions, ranks = every[every >= 0], np.repeat(np.arange(link.world_size), counts)
     if length and (positions.max() >= length or not np.bincount(positions, minlength=length).all()):
         raise _fault(positions, ranks)
@@ -71,4 +71,4 @@ def order_of(own: Tensor, shard: int, device: torch.device) -> Order | None:
     if len(own) in (len(kept), shard) and torch.equal(inward, in_order):
         return None
     outward = torch.full_like(own, -1).index_put_((inward,), in_order)
-    return Order(send(torch.nn.functional.pad(inward, (0, shard - len(kept)), value=-1), device), send(outward, device))
+    return Order(send(padded(inward, 0, shard, -1), device), send(outward, device))

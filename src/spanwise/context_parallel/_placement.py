@@ -21,6 +21,7 @@ from spanwise.context_parallel._given import Order, checked_positions, gather_la
 from spanwise.context_parallel._layout import Layout, padded_layout
 from spanwise.context_parallel._ops import take_shard, unshard_op
 from spanwise.context_parallel._profile import profile_of
+from spanwise.context_parallel._shard import padded
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
 from spanwise.masks._checks import Device, send
 from spanwise.masks._mask import Mask
@@ -36,7 +37,7 @@ def assign(masks: Mask | Sequence[Mask], world_size: int, *, node_size: int | No
     """
     masks, world_size = _as_list(masks), int(positive_count("world_size", world_size))
     node_size = world_size if node_size is None else int(positive_count("node_size", node_size))
-    return balance([profile_of(mask) for mask in masks], world_size, node_size).owners().to(masks[0].device)
+    return balance([profile_of(mask, world_size) for mask in masks], world_size, node_size).owners().to(masks[0].device)
 
 
 @never_compiled
@@ -66,11 +67,14 @@ def place(
             device = next((mask.device for mask in masks if mask.device.type != "cpu"), None)
         options = _options(link, strategy, device, spare_sms, node_size)
         moved = [mask.to(options.device) for mask in masks]
-        descriptions, profiles = [describe(mask) for mask in moved], [profile_of(mask) for mask in moved]
+        descriptions, profiles = (
+            [describe(mask) for mask in moved],
+            [profile_of(mask, link.world_size) for mask in moved],
+        )
         state = options.state(link, balance(profiles, link.world_size, options.node_size))
         claims += [*descriptions, state.description]
     for mask, on_device, description, profile in zip(masks, moved, descriptions, profiles, strict=True):
-        state.bind(mask, on_device, description, False, profile.pairs_before)
+        state.bind(mask, on_device, description, False, profile.pairs_of(state.layout))
     return _wrap(state)
 
 
@@ -182,7 +186,7 @@ class Placement:
             return take_shard(x, self._order.inward.to(x.device), int(dim) % x.ndim, 0) if fits else x
         if x.shape[dim] == size or x.shape[dim] != self._count:
             return x
-        return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - int(dim) % x.ndim) + (0, size - x.shape[dim]))
+        return padded(x, int(dim) % x.ndim, size)
 
     def _check_given(self, name: str, x: Any, dim: Any) -> None:
         """A shard of another length was not reordered, and might pass for one that was."""
@@ -323,7 +327,7 @@ def _checked_fill(fill: Any, dtype: torch.dtype) -> float:
 
 
 def _has_axis(x: Any, dim: Any) -> bool:
-    return isinstance(x, Tensor) and isinstance(dim, (int, np.integer)) and -x.ndim <= dim < x.ndim
+    return isinstance(x, Tensor) and isinstance(dim, (int, np.integer)) and -x.ndim <= int(dim) < x.ndim
 
 
 def _check_axis(x: Any, dim: Any, size: int, meaning: str) -> int:

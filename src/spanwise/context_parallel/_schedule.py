@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from spanwise.context_parallel._layout import Ints
 from spanwise.context_parallel._routes import Routes
-from spanwise.context_parallel._shard import Shard, look_up
+from spanwise.context_parallel._shard import Shard, look_up, padded
 from spanwise.context_parallel._traffic import Traffic, tally
 from spanwise.masks._checks import send
 from spanwise.masks._mask import Mask
@@ -59,11 +58,8 @@ def _parts(spans: Tensor, count: int) -> list[slice]:
     """Of the keys of [B, Hm, keys, n, 2]: at most that many, of whole tiles, with about as many pairs in each."""
     if spans.shape[2] <= TILE:
         return [slice(None)]
-    pairs = (spans[..., 1] - spans[..., 0]).sum((0, 1, 3)).cumsum(0)
-    before = pad(pairs[TILE - 1 : -1 : TILE], (0, 1))
-    before[-1] = pairs[-1]
-    *before_tiles, total = before.tolist()
-    misses = abs(count * np.array(before_tiles) - total * np.arange(1, count)[:, None])
+    before = spans.diff().sum((0, 1, 3, 4)).cumsum(0).cpu().numpy()
+    misses = abs(count * before[TILE - 1 : -1 : TILE] - before[-1] * np.arange(1, count)[:, None])
     cuts = [0, *(TILE + TILE * np.unique(misses.argmin(1))).tolist(), None]
     return [slice(*ends) for ends in itertools.pairwise(cuts)]
 
@@ -88,11 +84,11 @@ def _hops(routes: Routes, held: Tensor, length: int, columns: Ints, sends: Ints,
     """
     hops, peers = sends.nonzero()
     earlier = sends.sum(1).cumsum() - sends.sum(1)
-    own, firsts = send(torch.from_numpy(np.array((columns[peers], earlier[hops] + 1), np.int32)), held.device)
+    own, firsts = send(torch.from_numpy(np.array((columns[peers], earlier[hops]), np.int32)), held.device).unbind()
     is_sent = routes.wanted.T.index_select(0, own).index_select(1, look_up(routes.bundles, held))
-    is_sent = pad(is_sent, (0, length - len(held)))
+    is_sent = padded(is_sent, 1, length)
     rows = is_sent.flatten().cumsum(0, dtype=torch.int32).view(is_sent.shape) - firsts[:, None]
-    slots = torch.where(is_sent, rows, -1).split(np.count_nonzero(sends, 1).tolist())
+    slots = rows.mul_(is_sent).sub_(1).split(np.count_nonzero(sends, 1).tolist())
     return [Hop(*each) for each in zip(sends.tolist(), receives.tolist(), slots, strict=True)]
 
 
@@ -125,18 +121,17 @@ def _rounds(shard: Shard, routes: Routes, traffic: Traffic, held: list[Tensor]) 
 
 
 def make_schedule(mask: Mask, shard: Shard, routes: Routes, traffic: Traffic) -> Schedule:
-    length = shard.layout.shard
-    padding = length - len(shard.tokens)
-    kept = pack_flags(pad(mask._keep()[..., shard.tokens], (0, padding))) if mask._drops_rows else None
+    length, global_spans = shard.layout.shard, mask._plan.spans
+    kept = pack_flags(padded(mask._keep()[..., shard.tokens], 2, length)) if mask._drops_rows else None
 
     def local_spans(keys: Tensor) -> Tensor:
         # Rows keep their order, so each bound becomes the count of this rank's rows before it.
-        return look_up(shard.before, mask._plan.spans.index_select(2, keys))
+        return look_up(shard.before, global_spans.index_select(2, keys))
 
     def planned(spans: Tensor, positions: Tensor) -> Keys:
         return Keys(build_plan(spans, kept, length, len(positions), False, mask.device), positions)
 
-    spans = pad(local_spans(shard.tokens), (0, 0, 0, 0, 0, padding))
+    spans = padded(local_spans(shard.tokens), 2, length)
     own = planned(spans, shard.positions)
     if not len(traffic.round_laps):
         return Schedule(own, [own], [], {}, pairwise=True)

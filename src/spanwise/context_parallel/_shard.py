@@ -30,8 +30,15 @@ class Shard(NamedTuple):
 
 
 def runs_of(layout: Layout, device: torch.device) -> Tensor:
-    starts = torch.zeros(layout.length, dtype=torch.int32, device=device)
-    return starts.index_fill_(0, send(torch.from_numpy(layout.edges[1:-1]), device), 1).cumsum_(0)
+    sizes = send(torch.from_numpy(np.diff(layout.edges).astype(np.int32)), device)
+    return torch.repeat_interleave(sizes, output_size=layout.length)
+
+
+def padded(x: Tensor, axis: int, length: int, fill: float = 0) -> Tensor:
+    """At the end of an axis. Most shards need no padding, and then this launches nothing."""
+    if x.shape[axis] == length:
+        return x
+    return torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, length - x.shape[axis]), value=fill)
 
 
 def shard_of(layout: Layout, rank: int, device: torch.device) -> Shard:
@@ -42,12 +49,12 @@ def shard_of(layout: Layout, rank: int, device: torch.device) -> Shard:
     first_slots = (padding.cumsum() - padding)[layout.ranks]
     first_slots[by_rank] += sizes[by_rank].cumsum() - sizes[by_rank]
     by_run = np.array([first_slots - layout.edges[:-1], layout.ranks == rank], np.int32)
-    shifts, is_own = (row.index_select(0, runs) for row in send(torch.from_numpy(by_run), device))
+    shifts, is_own = (row.index_select(0, runs) for row in send(torch.from_numpy(by_run), device).unbind())
     everyone = torch.arange(layout.length, dtype=torch.int32, device=device)
     slots = shifts.add_(everyone)
     occupants = everyone.new_zeros(layout.world_size * layout.shard).index_put_((slots,), everyone)
     tokens = occupants.narrow(0, rank * layout.shard, counts[rank]).long()
-    positions = torch.nn.functional.pad(tokens, (0, layout.shard - len(tokens)), value=-1)
+    positions = padded(tokens, 0, layout.shard, -1)
     before = torch.nn.functional.pad(is_own.cumsum_(0), (1, 0))
     return Shard(layout, rank, tokens, positions, before, runs, slots, occupants)
 

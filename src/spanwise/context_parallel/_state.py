@@ -11,7 +11,7 @@ from spanwise._comm.link import Link, checksum
 from spanwise._runtime import handles
 from spanwise._runtime.device import check_can_wait, is_capturing
 from spanwise.context_parallel._layout import Ints, Layout
-from spanwise.context_parallel._profile import imbalance, pairs_before
+from spanwise.context_parallel._profile import imbalance, pairs_before, span_edges
 from spanwise.context_parallel._routes import find_routes
 from spanwise.context_parallel._schedule import Schedule, make_schedule
 from spanwise.context_parallel._shard import Shard, shard_of
@@ -54,8 +54,8 @@ def describe(mask: Mask | None) -> str:
 
 
 def _is_causal(mask: Mask) -> bool:
-    start, end = mask._plan.spans.unbind(4)
-    keys = torch.arange(mask.shape[3], dtype=torch.int32, device=mask.device)[:, None]
+    start, end = span_edges(mask)
+    keys = torch.arange(mask.shape[3], dtype=torch.int32, device=mask.device)
     return not bool(((start < keys) & (end > 0)).any())
 
 
@@ -83,7 +83,7 @@ class State:
     def bind(
         self, mask: Mask | None, moved: Mask | None, description: str, causal: bool, pairs: Ints | None = None
     ) -> None:
-        """`moved` is the mask on this state's device, and `pairs` its `pairs_before`, if that is at hand."""
+        """`moved` is the mask on this state's device, and `pairs` each rank's under it, if they are at hand."""
         if mask is not None and moved is not None and self._find(mask._handle) is None:
             copy = moved._with_data(moved._plan.data.clone())
             mask._handle = handles.create(Identity()) if mask._handle is None else mask._handle
@@ -119,10 +119,9 @@ class State:
             return Planned(mask, None)
         shard = self.shard(mask.device)
         routes = find_routes(mask, self.layout, shard.runs)
-        is_lopsided = (
-            self.strategy == "auto"
-            and imbalance(pairs_before(mask).cpu().numpy() if pairs is None else pairs, self.layout) > _LOPSIDED
-        )
+        if pairs is None and self.strategy == "auto":
+            pairs = self.layout.totals(pairs_before(mask).cpu().numpy())
+        is_lopsided = self.strategy == "auto" and pairs is not None and imbalance(pairs) > _LOPSIDED
         schedule = make_schedule(mask, shard, routes, plan_traffic(routes, self.layout, self.strategy))
         return Planned(mask, schedule, is_lopsided)
 

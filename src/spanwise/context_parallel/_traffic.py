@@ -75,11 +75,11 @@ def _ring_rounds(counts: Ints, layout: Layout) -> Ints:
     ranks = np.arange(size)
     steps = ranks[:, None]
     loads = np.concatenate((counts[:, ranks, (ranks + steps) % size], counts[:, ranks - steps, ranks]), 2)
-    room = np.full(rings, layout.shard)
+    room, totals = np.full(rings, layout.shard), loads.sum(1).max(1)
     if layout.world_size >= 7:
-        room *= np.where(loads.sum(1).max(1) <= _ONE_ROUND_SHARDS * layout.shard, _ONE_ROUND_SHARDS, 2)
+        room *= np.where(totals <= _ONE_ROUND_SHARDS * layout.shard, _ONE_ROUND_SHARDS, 2)
     opens, used = np.zeros((rings, size), np.int64), np.zeros_like(loads[:, 0])
-    for step in loads.any((0, 2)).nonzero()[0]:
+    for step in loads[totals > room].any((0, 2)).nonzero()[0]:
         load = loads[:, step]
         opens[:, step] = is_full = ((used + load).max(1) > room) & used.any(1) & load.any(1)
         used = used * ~is_full[:, None] + load
@@ -101,7 +101,7 @@ def plan_traffic(routes: Routes, layout: Layout, strategy: str) -> Traffic:
     if layout.nodes == 1:
         return _on_one_node(routes, layout, strategy)
     counts, size, ranks = routes.counts, layout.node_size, np.arange(layout.world_size)
-    owners, nodes, firsts = ranks[:, None], ranks // size, ranks[::size]
+    owners, nodes, firsts = ranks[:, None], ranks // size, np.arange(0, layout.world_size, size)
     is_abroad = nodes[:, None] != nodes[firsts]
     crossing = routes.node_counts * is_abroad
     if crossing.sum() == (np.add.reduceat(counts, firsts, 1) * is_abroad).sum():
@@ -115,7 +115,7 @@ def plan_traffic(routes: Routes, layout: Layout, strategy: str) -> Traffic:
         laps *= 1 + _ring_rounds(crossings[None], layout)[0, owners, gateways]
     pairs = (laps[:, nodes], nodes, gateways[:, nodes] % size, ranks % size)
     handed = tally((laps.max() + 1, len(firsts), size, size), pairs, counts)
-    by_lap = handed.any((1, 2, 3)).astype(np.int64)
+    by_lap: Ints = np.sign(handed.sum((1, 2, 3)))
     if strategy != "gather":
         # Each node fills its own rounds, and sits out those that only others need.
         in_lap = _ring_rounds(handed.reshape(-1, size, size), layout).reshape(handed.shape)
