@@ -1,6 +1,8 @@
 """What the kernels do so that cost follows live tiles: they skip gaps, split long lines, and choose a backward."""
 
 import contextlib
+import dataclasses
+import functools
 from typing import NamedTuple
 from unittest import mock
 
@@ -9,7 +11,12 @@ import torch
 
 import spanwise as sw
 from spanwise.attention import _survey
-from tests.helpers import HOPPER, HOPPER_64, HOPPER_OTHERS, TRITON, check, over
+from spanwise.attention._backends import load
+from spanwise.attention._options import Options
+from spanwise.attention._problem import Partial, Problem
+from spanwise.platform._target import find_target
+from spanwise.testing._reference import dense_attention
+from tests.helpers import HOPPER, HOPPER_64, HOPPER_OTHERS, TRITON, assert_accurate, check, over
 from tests.sharding import replayed
 
 LONG = _survey.LONG.value + 4200
@@ -29,8 +36,8 @@ def surveys():
     """Collects those of hopper's launches."""
     taken, found = [], []
 
-    def take(problem, is_needed, by_rows, when, splits):
-        taken.append((when is not _survey.ALWAYS, _survey.take_survey(problem, is_needed, by_rows, when, splits)))
+    def take(problem, is_needed, by_rows, when, *rest):
+        taken.append((when is not _survey.ALWAYS, _survey.take_survey(problem, is_needed, by_rows, when, *rest)))
         return taken[-1][1]
 
     with mock.patch("spanwise.attention._hopper._schedules.take_survey", take):
@@ -102,3 +109,24 @@ def test_one_call_takes_two_passes_or_one_as_its_mask_is_sparse_or_dense(setup, 
         with surveys() as found, mock.patch("spanwise.attention._hopper._passes._LEAST_TO_CHOOSE", 0):
             check(setup, *setup.inputs(q_len, k_len, heads=4, kv_heads=kv_heads), lse_loss=True)
         assert [each.is_due for each in found if each.is_chosen] == expected
+
+
+@pytest.mark.slow
+@over(HOPPER_64)
+@pytest.mark.parametrize(("tiles", "split_lines"), [(5, 1), (6, 0)])
+def test_a_resumed_stage_splits_the_lines_that_overflow_whole_waves(setup, tiles, split_lines):
+    """Four heads on eight SMs. The first row tile sees nothing, and the last is not full."""
+    length = 128 * tiles + 120
+    q, k, v = setup.inputs(length, 600, heads=4)
+    visible = (torch.arange(length, device=setup.device) >= 128)[:, None].expand(1, 1, -1, 600).clone()
+    visible[..., :60] = True
+    options, target = Options(setup.dim**-0.5, None, 0.0, q.dtype, False, None), find_target(q.device)
+    result = Partial(torch.empty_like(q, dtype=torch.float32), q.new_empty(1, 4, length, dtype=torch.float32))
+    with surveys() as found:
+        for keys in (slice(60), slice(60, None)):
+            plan = sw.Mask.from_dense(visible[..., keys])._plan
+            problem = Problem(q, k[:, keys], v[:, keys], plan, options, target=dataclasses.replace(target, sm_count=8))
+            load("hopper").forward(problem, result, None, resume=keys.start is not None)
+    assert found[-1].split_lines == split_lines
+    reference = functools.partial(dense_attention, visible=visible)
+    assert_accurate(result._asdict(), reference, {"q": q, "k": k, "v": v}, torch.zeros_like(q))

@@ -1,8 +1,8 @@
 """What a launch needs to know of a whole plan. The host may not wait for that, so a small kernel finds it first.
 
-A survey is int32: the counter from which work items are claimed, then whether the launch is due. For a *long* problem
-a record follows for each plane: how many of its heaviest lines to split, a word of padding, and for each span slot and
-each *group* of key tiles, the (start, end) of the rows that see some key of it.
+A survey is int32: the counter from which work items are claimed, then whether the launch is due. For a *long* problem,
+or one whose waves are to be evened, a record follows for each plane: how many of its heaviest lines to split, a word of
+padding, and for each span slot and each *group* of key tiles, the (start, end) of the rows that see some key of it.
 """
 
 import triton
@@ -22,6 +22,8 @@ MOST_SPLIT_LINES = tl.constexpr(32)
 ALWAYS, IF_SPARSE, IF_DENSE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _SPARSE_WEIGHT = tl.constexpr(4.0)
 """A plan is sparse if its mean line has fewer live tiles."""
+_UNEVEN = tl.constexpr(1.04)
+"""Whole waves that take this many times the mean SM's work are worth evening."""
 _SAMPLES, _GROUPS_PER_CTA = tl.constexpr(128), tl.constexpr(32)
 
 
@@ -84,16 +86,31 @@ def _mean_weight(plan: tl.tensor, sizes: Sizes, by_rows: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def _count_to_split(lines: tl.tensor, count: tl.tensor, mean: tl.tensor, splits: tl.tensor) -> tl.tensor:
+def _in_last_wave(lines: tl.tensor, count: tl.tensor, mean: tl.tensor, heads: tl.tensor, sms: tl.tensor) -> tl.tensor:
+    """How many heavy lines of each head overflow whole waves, if too few light ones are there to fill the last."""
+    positions = tl.arange(0, _SAMPLES)
+    weights = tl.where(positions < count, weight_of(lines, tl.minimum(positions, count - 1)), 0)
+    is_heavy = 2 * weights > tl.max(weights)
+    heavy = tl.maximum(tl.sum(is_heavy.to(tl.int32)), 1)
+    waves, each = tl.cdiv(heavy * heads, sms), tl.sum(weights * is_heavy).to(tl.float32) / heavy
+    is_uneven = (heavy < _SAMPLES) & (each * waves * sms > _UNEVEN * mean * count * heads)
+    return tl.where(is_uneven, heavy - (waves - 1) * sms // heads, 0)
+
+
+@triton.jit
+def _count_to_split(
+    lines: tl.tensor, count: tl.tensor, mean: tl.tensor, splits: tl.tensor, least: tl.tensor
+) -> tl.tensor:
     """A line is split if it holds more than one of `splits` equal shares of a head's work. None gets an empty part."""
     positions = tl.arange(0, MOST_SPLIT_LINES)
     _, first, end = read_line(lines, tl.minimum(positions, count - 1))
     is_heavy = weight_of(lines, tl.minimum(positions, count - 1)).to(tl.float32) * splits > mean * count
+    is_heavy |= (positions < least) & (least <= splits // 2)
     is_split = is_heavy & (end - first >= splits * TILE) & (positions < tl.minimum(count, splits // 2))
     return tl.min(tl.where(is_split, MOST_SPLIT_LINES, positions))
 
 
-@triton.jit(do_not_specialize=[*Sizes._fields, "by_rows", "when", "splits", "ctas"])
+@triton.jit(do_not_specialize=[*Sizes._fields, "by_rows", "when", "splits", "ctas", "wave"])
 def survey_kernel(
     survey: tl.tensor,
     plan: tl.tensor,
@@ -109,9 +126,10 @@ def survey_kernel(
     when: tl.int32,
     splits: tl.int32,
     ctas: tl.int32,
+    wave: tl.int32,
     PDL: tl.constexpr,
 ) -> None:
-    """Each plane has `ctas`, which is 0 if there are no records."""
+    """Each plane has `ctas`, which is 0 if there are no records. `wave` is the SMs to even the waves for, or 0."""
     sizes = Sizes(batch, heads, kv_heads, q_len, k_len, mask_batch, mask_heads, span_count)
     if PDL:
         pdl_wait()
@@ -126,7 +144,10 @@ def survey_kernel(
         plane, record = open_plane(plan, index, q_len, k_len, span_count), record_of(survey, sizes, index)
         if cta == 0:
             lines, count = _lines_of(plane, sizes, by_rows != 0)
-            tl.store(record, _count_to_split(lines, count, _mean_weight(plan, sizes, by_rows != 0), splits))
+            mean, least = _mean_weight(plan, sizes, by_rows != 0), 0
+            if wave > 0:
+                least = _in_last_wave(lines, count, mean, batch * heads, wave)
+            tl.store(record, _count_to_split(lines, count, mean, splits, least))
         groups = cta * _GROUPS_PER_CTA + tl.arange(0, _GROUPS_PER_CTA)
         tiles, exists = groups[:, None] * GROUP + tl.arange(0, GROUP)[None, :], groups < _group_count(k_len)
         for slot in range(span_count):
@@ -146,18 +167,24 @@ def is_long(problem: Problem) -> bool:
 
 
 def take_survey(
-    problem: Problem, is_needed: bool, by_rows: bool = True, when: tl.constexpr = ALWAYS, splits: int = 0
+    problem: Problem,
+    is_needed: bool,
+    by_rows: bool = True,
+    when: tl.constexpr = ALWAYS,
+    splits: int = 0,
+    evens_waves: bool = False,
 ) -> Tensor:
     """Launches one, or if it is not needed only compiles it, and returns a null pointer."""
     assert problem.target is not None
     sizes, pdl = sizes_of(problem), pdl_options(problem.target)
     if not is_needed:
-        arguments = (NO_PLAN, NO_PLAN, *sizes, 0, 0, 0, 0, bool(pdl))
+        arguments = (NO_PLAN, NO_PLAN, *sizes, 0, 0, 0, 0, 0, bool(pdl))
         build_once((_launch, problem.q.device), lambda: _launch.build((1,), *arguments, **pdl))
         return NO_PLAN
-    planes, groups = sizes.mask_batch * sizes.mask_heads * is_long(problem), -(-sizes.k_len // (GROUP * TILE).value)
-    ctas = -(-groups // _GROUPS_PER_CTA.value) * is_long(problem)
+    has_records, wave = evens_waves or is_long(problem), problem.target.sm_count * evens_waves
+    planes, groups = sizes.mask_batch * sizes.mask_heads * has_records, -(-sizes.k_len // (GROUP * TILE).value)
+    ctas = -(-groups // _GROUPS_PER_CTA.value) * has_records
     survey = problem.q.new_empty(2 + 2 * planes * (1 + sizes.span_count * groups), dtype=problem.plan.data.dtype)
     grid = (max(planes * ctas, 1),)
-    _launch(grid, survey, problem.plan.data, *sizes, int(by_rows), when.value, splits, ctas, bool(pdl), **pdl)
+    _launch(grid, survey, problem.plan.data, *sizes, int(by_rows), when.value, splits, ctas, wave, bool(pdl), **pdl)
     return survey

@@ -44,7 +44,7 @@ def _with_ranks(picture: Image.Image, placed: _ranks.Placed) -> Image.Image:
             draw.text((picture.width + right, y), cell, "black", font_size=12, anchor="ra")
     for node in range(layout.nodes if layout.nodes > 1 else 0):
         top, bottom = (_MARGIN + 14 + 14 * min(n * layout.node_size, layout.world_size) for n in (node, node + 1))
-        draw.rectangle((picture.width - 20, top - 1, wider.width - 12, bottom - 2), outline=_colour(node))
+        draw.rectangle((picture.width - 20, top, wider.width - 12, bottom - 1), outline=_colour(node))
     return wider
 
 

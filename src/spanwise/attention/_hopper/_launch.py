@@ -78,7 +78,8 @@ def _forward_columns(
     dropout: Dropout | None,
 ) -> None:
     tiles = for_forward(*dims_of(problem))
-    schedule = ONLY_BUILD if only_build else schedule_rows(problem, tiles.rows, tiles.v_width + LSE_COLUMNS.value)
+    columns = tiles.v_width + LSE_COLUMNS.value
+    schedule = ONLY_BUILD if only_build else schedule_rows(problem, tiles.rows, columns, resume=resume)
     schedule.launch(
         _forward,
         describe(problem.q, tiles.rows, tiles.width, tiles.swizzle),

@@ -48,33 +48,45 @@ def count_items(problem: Problem, by_rows: bool, held: int) -> int:
     return batch * heads * tile_count(q_len if by_rows else problem.k.shape[1]) * (TILE // held)
 
 
-def _splits(problem: Problem, heads_per_item: int) -> int:
+def _splits(problem: Problem, heads_per_item: int, evens_waves: bool = False) -> int:
     """For each head. With many heads no line holds up the launch, as the heaviest start first."""
     assert problem.target is not None
     total, batch_heads = 2 * problem.target.sm_count, problem.q.shape[0] * problem.q.shape[2] // heads_per_item
-    return total // batch_heads if is_long(problem) and _LEAST_SPLITS * batch_heads <= total else 0
+    return total // batch_heads if (evens_waves or is_long(problem)) and _LEAST_SPLITS * batch_heads <= total else 0
 
 
 def _schedule(
-    problem: Problem, by_rows: bool, held: int, heads_per_item: int, splits: int, pitch: int, when: gl.constexpr
+    problem: Problem,
+    by_rows: bool,
+    held: int,
+    heads_per_item: int,
+    splits: int,
+    pitch: int,
+    when: gl.constexpr,
+    evens_waves: bool = False,
 ) -> Schedule:
     assert problem.target is not None
     sm_count, all_splits = problem.target.sm_count, problem.q.shape[0] * problem.q.shape[2] // heads_per_item * splits
     partials = problem.q.new_empty(all_splits, TILE, pitch, dtype=torch.float32) if splits else _NO_PARTIALS
     items = count_items(problem, by_rows, held) // heads_per_item + all_splits * (TILE // held)
-    survey = take_survey(problem, items > sm_count or is_long(problem) or when is not ALWAYS, by_rows, when, splits)
+    is_needed = evens_waves or items > sm_count or is_long(problem) or when is not ALWAYS
+    survey = take_survey(problem, is_needed, by_rows, when, splits, evens_waves)
     return Schedule((min(items, sm_count),), survey, splits, partials, by_rows, heads_per_item)
 
 
-def schedule_rows(problem: Problem, rows: int, pitch: int, when: gl.constexpr = ALWAYS) -> Schedule:
+def schedule_rows(
+    problem: Problem, rows: int, pitch: int, when: gl.constexpr = ALWAYS, resume: bool = False
+) -> Schedule:
     """`pitch` is the count of a partial's columns.
 
     Two heads of a GQA group share a tile's rows where they can. Its fewer tokens then see fewer tiles of keys.
+    In a resumed stage a few rows often see all the keys, and their last wave of items would leave most SMs idle.
     """
-    sizes, splits = sizes_of(problem), _splits(problem, 1)
+    evens_waves = resume and problem.plan.span_count > 0
+    sizes, splits = sizes_of(problem), _splits(problem, 1, evens_waves)
     can_pack = sizes.heads // sizes.kv_heads % 2 == 0 and sizes.mask_heads <= sizes.kv_heads
     heads_per_item = 2 if can_pack and rows == TILE and not splits else 1
-    return _schedule(problem, True, rows // heads_per_item, heads_per_item, splits, pitch, when)
+    return _schedule(problem, True, rows // heads_per_item, heads_per_item, splits, pitch, when, evens_waves)
 
 
 def schedule_keys(problem: Problem, keys: int, pitch: int, when: gl.constexpr = ALWAYS) -> Schedule:
