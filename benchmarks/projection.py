@@ -16,7 +16,6 @@ from benchmarks.cases import DIM, GPU, HEADS, Case, Row, backends, inputs
 from benchmarks.ranks import NODE, SHARD, named_mask, rank_step
 from spanwise._comm.link import Transfer
 from spanwise.context_parallel._balance import balance
-from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.testing._replay import ReplayLink
 
@@ -102,9 +101,8 @@ def _time_rank(mask: sw.Mask, rank: int, world_size: int, tensors: list[Tensor])
 def _project(name: str, world_size: int, rounds: int) -> Row:
     length = SHARD * world_size
     mask = named_mask(f"{3 * world_size // 2} documents" if name == "documents" else name, length, GPU)
-    profile = profile_of(mask, world_size)
-    layout = balance([profile], world_size, NODE)
-    counts, pairs = traffic_under(mask, layout).moved(), profile.pairs_of(layout)
+    layout, (pairs,) = balance([mask], world_size, NODE)
+    counts = traffic_under(mask, layout).moved()
     loads = [pairs, *(x.sum(axis) for x in (counts, between_nodes(counts, NODE)) for axis in (0, 1))]
     ranks = {int(x.argmax()) for x in loads if x.any()}
     tensors = inputs((1, SHARD, HEADS, DIM), GPU, KV_HEADS)

@@ -16,7 +16,7 @@ import spanwise as sw
 from benchmarks.cases import DIM, GPU, HEADS, Case, Row, backends, check_close, inputs, random_documents, training_step
 from benchmarks.timing import Step, race
 from spanwise.context_parallel._balance import balance
-from spanwise.context_parallel._profile import imbalance, pairs_before, profile_of
+from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links, settle
@@ -88,14 +88,14 @@ def _traffic(documents: int, rounds: int) -> Row:
 def _nodes(world_size: int, seed: int, rounds: int) -> Row:
     """Thousands of keys between nodes of 8, and the same for a placement that is not told of them."""
     mask = random_documents(SHARD * world_size, 3 * world_size // 2, torch.device("cpu"), seed)
-    profile, figures = profile_of(mask, world_size), {}
+    figures = {}
     for label, node_size in ((", without nodes", 1), ("", NODE)):
-        layout = balance([profile], world_size, node_size)
+        layout, (pairs,) = balance([mask], world_size, node_size)
         traffic = traffic_under(mask, layout)
         needed, moved = (between_nodes(x, NODE) / 1000 for x in (traffic.counts, traffic.moved()))
         figures[f"needed, mean{label}"] = needed.sum() / world_size
         figures[f"busiest rank's{label}"] = max(moved.sum(0).max(), moved.sum(1).max())
-    return {"ms": {}, "figures": figures | {"busiest over mean work": imbalance(profile.pairs_of(layout))}}
+    return {"ms": {}, "figures": figures | {"busiest over mean work": imbalance(pairs)}}
 
 
 def named_mask(name: str, length: int, device: torch.device, seed: int = 0) -> sw.Mask:

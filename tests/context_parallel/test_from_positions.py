@@ -100,6 +100,14 @@ def test_positions_in_any_form(form):
     assert placement.unshard(torch.tensor([[7, 9, 5, 6]])).tolist() == [[5, 6, 7]]
 
 
+def test_nothing_but_padding_and_a_default_device():
+    x, positions = torch.randn(1, 2, 1, 8), torch.tensor([1, 0])
+    assert not sw.attention(x, x, x, placement=sw.Placement.from_positions([-1, -1], None)).any()
+    with torch.device("meta"):
+        placement = sw.Placement.from_positions(positions, None)
+    assert torch.equal(placement.shard(x), x.flip(1))
+
+
 def test_a_shard_of_another_length_is_refused():
     placement, x = sw.Placement.from_positions([2, -1, 0, 1], None), torch.randn(1, 3, 1, 8)
     with pytest.raises(ValueError, match=r"q has shape \[1, 3, 1, 8\], and needs 4 tokens"):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import spanwise as sw
 from spanwise._runtime import handles
 from spanwise.context_parallel._balance import balance
-from spanwise.context_parallel._profile import imbalance, profile_of
+from spanwise.context_parallel._profile import imbalance
 from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.testing._families import FAMILIES, sample
 from spanwise.testing._replay import ReplayLink, replay_links, settle
@@ -108,18 +108,17 @@ def test_a_ring_over_nodes_holds_a_few_shards():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_work_stays_level(family):
-    for world_size, node_size in ((16, 4), (11, 4)):
-        profile = profile_of(sample(family, 20_001, heads=2, seed=world_size).mask(), world_size)
-        layout = balance([profile], world_size, node_size)
-        assert np.ptp(layout.totals(np.arange(20_002))) == 1
-        assert imbalance(profile.pairs_of(layout)) <= 1.08
+    for world_size, node_size, length in ((16, 4, 20_001), (11, 4, 20_001), (8, 2, 2**17)):
+        layout, (pairs,) = balance([sample(family, length, heads=2, seed=world_size).mask()], world_size, node_size)
+        assert np.ptp(layout.totals(np.arange(length + 1))) == (length % world_size > 0)
+        assert imbalance(pairs) <= 1.08
 
 
 def test_ranks_that_share_keys_share_a_node():
     generator = torch.Generator().manual_seed(0)
     mask = sw.masks.documents(torch.empty(48).exponential_(1 / 700, generator=generator).long() + 1)
     apart, together = (
-        between_nodes(traffic_under(mask, balance([profile_of(mask, 32)], 32, size)).counts, 8).sum() for size in (1, 8)
+        between_nodes(traffic_under(mask, balance([mask], 32, size).layout).counts, 8).sum() for size in (1, 8)
     )
     assert together <= 0.55 * apart
 

@@ -57,6 +57,12 @@ def test_long_shards_are_level_and_cut_between_tiles(family):
     assert work.max() <= 1.05 * work.mean()
 
 
+def test_rows_too_heavy_for_whole_tiles_are_dealt_singly():
+    mask = sw.masks.global_window(2**17, 64, 128)
+    work = torch.zeros(8).double().index_add_(0, sw.assign(mask, 8), pairs_before(mask).diff().double())
+    assert work.max() <= 1.05 * work.mean()
+
+
 def test_window_and_full_layers_are_both_level():
     full = sw.masks.documents([2200, 100, 1300, 496])
     masks = [full & sw.masks.window(4096, 128), full]

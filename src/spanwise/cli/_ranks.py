@@ -6,7 +6,7 @@ import numpy as np
 
 from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._layout import Ints, Layout, padded_layout
-from spanwise.context_parallel._profile import imbalance, pairs_before, profile_of
+from spanwise.context_parallel._profile import imbalance, pairs_before
 from spanwise.context_parallel._traffic import between_nodes, traffic_under
 from spanwise.masks._mask import Mask
 
@@ -62,7 +62,7 @@ class Placed(NamedTuple):
 def placements(mask: Mask, world_size: int, node_size: int) -> dict[str, Placed]:
     """What `place` gives, and for comparison the two fixed placements."""
     pairs = pairs_before(mask).cpu().numpy()
-    layouts = {"place": balance([profile_of(mask, world_size)], world_size, node_size)}
+    layouts = {"place": balance([mask], world_size, node_size).layout}
     for name, sweeps in (("contiguous", 1), ("zigzag", 2)):
         layouts[name] = padded_layout(mask.shape[2], world_size, sweeps).on_nodes(node_size)
     return {

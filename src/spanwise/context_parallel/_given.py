@@ -67,7 +67,7 @@ def _fault(positions: Ints, ranks: Ints) -> ValueError:
 def order_of(own: Tensor, shard: int, device: torch.device) -> Order | None:
     """None if padding alone brings the caller's shard into the ops' form."""
     (kept,) = (own >= 0).nonzero(as_tuple=True)
-    inward, in_order = kept[own[kept].argsort()], torch.arange(len(kept))
+    inward, in_order = kept[own[kept].argsort()], torch.arange(len(kept), device="cpu")
     if len(own) in (len(kept), shard) and torch.equal(inward, in_order):
         return None
     outward = torch.full_like(own, -1).index_put_((inward,), in_order)

@@ -12,6 +12,7 @@ from spanwise.attention import _ops as local
 from spanwise.attention._options import Options, shared_by_ranks
 from spanwise.attention._problem import Passes, Problem
 from spanwise.context_parallel._ring import Ring
+from spanwise.context_parallel._shard import padded
 from spanwise.context_parallel._state import State
 from spanwise.context_parallel._ulysses import Ulysses
 
@@ -119,6 +120,7 @@ def take_shard(x: Tensor, positions: Tensor, dim: int, fill: Any) -> Tensor:
     if x.dtype.itemsize == 1 and x.is_floating_point():
         # Not every device can index FP8.
         return take_shard(x.float(), positions, dim, fill).to(x.dtype)
+    x = x if x.shape[dim] else padded(x, dim, 1)
     is_padding = (positions < 0).view(-1, *(1,) * (x.ndim - dim - 1))
     return torch.where(is_padding, x.new_full((), fill), x.index_select(dim, positions.clamp(min=0)))
 

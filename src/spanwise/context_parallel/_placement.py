@@ -20,7 +20,6 @@ from spanwise.context_parallel._balance import balance
 from spanwise.context_parallel._given import Order, checked_positions, gather_layout, order_of
 from spanwise.context_parallel._layout import Layout, padded_layout
 from spanwise.context_parallel._ops import take_shard, unshard_op
-from spanwise.context_parallel._profile import profile_of
 from spanwise.context_parallel._shard import padded
 from spanwise.context_parallel._state import STRATEGIES, State, Strategy, describe
 from spanwise.masks._checks import Device, send
@@ -37,7 +36,7 @@ def assign(masks: Mask | Sequence[Mask], world_size: int, *, node_size: int | No
     """
     masks, world_size = _as_list(masks), int(positive_count("world_size", world_size))
     node_size = world_size if node_size is None else int(positive_count("node_size", node_size))
-    return balance([profile_of(mask, world_size) for mask in masks], world_size, node_size).owners().to(masks[0].device)
+    return balance(masks, world_size, node_size).layout.owners().to(masks[0].device)
 
 
 @never_compiled
@@ -67,14 +66,12 @@ def place(
             device = next((mask.device for mask in masks if mask.device.type != "cpu"), None)
         options = _options(link, strategy, device, spare_sms, node_size)
         moved = [mask.to(options.device) for mask in masks]
-        descriptions, profiles = (
-            [describe(mask) for mask in moved],
-            [profile_of(mask, link.world_size) for mask in moved],
-        )
-        state = options.state(link, balance(profiles, link.world_size, options.node_size))
+        descriptions = [describe(mask) for mask in moved]
+        layout, pairs = balance(moved, link.world_size, options.node_size)
+        state = options.state(link, layout)
         claims += [*descriptions, state.description]
-    for mask, on_device, description, profile in zip(masks, moved, descriptions, profiles, strict=True):
-        state.bind(mask, on_device, description, False, profile.pairs_of(state.layout))
+    for mask, on_device, description, by_rank in zip(masks, moved, descriptions, pairs, strict=True):
+        state.bind(mask, on_device, description, False, by_rank)
     return _wrap(state)
 
 
@@ -261,14 +258,19 @@ def _agreement(link: Link, call: str) -> Iterator[list[str]]:
     """Compares the ranks' claims. A rank whose block raises still takes part, so that the others raise too."""
     check_can_wait(call)
     claims: list[str] = []
+
+    def agree(claim: str) -> None:
+        # The block may have asked for this on some ranks only, and a group's first asking is collective.
+        link.node_size()
+        link.agree(call, claim)
+
     try:
         yield claims
     except Exception as error:
         with contextlib.suppress(ValueError):
-            link.node_size()
-            link.agree(call, f"{type(error).__name__}: {error}")
+            agree(f"{type(error).__name__}: {error}")
         raise
-    link.agree(call, ", ".join(claims))
+    agree(", ".join(claims))
 
 
 class _Options(NamedTuple):
@@ -287,9 +289,7 @@ def _options(link: Link, strategy: Strategy, device: Device, spare_sms: int, nod
     # A tensor's device has its index filled in.
     device = torch.empty(0, device=link.device if device is None else device).device
     link.adopt(device)
-    # Every rank takes part in this, whatever it was given.
-    found = link.node_size()
-    node_size = found if node_size is None else int(positive_count("node_size", node_size))
+    node_size = link.node_size() if node_size is None else int(positive_count("node_size", node_size))
     return _Options(strategy, device, count("spare_sms", spare_sms), node_size)
 
 

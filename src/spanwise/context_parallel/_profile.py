@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from spanwise.context_parallel._layout import Ints, Layout
+from spanwise.context_parallel._layout import Ints
 from spanwise.masks._mask import Mask
 from spanwise.masks._plan import TILE
 from spanwise.masks._spans import count_covering
@@ -35,17 +35,13 @@ class Profile(NamedTuple):
     planes: int
     grain: int
 
-    def pairs_of(self, layout: Layout) -> Ints:
-        """[W]: each rank's, in a layout of whole grains."""
-        return layout._replace(edges=layout.edges // self.grain).totals(self.pairs_before)
-
 
 def imbalance(pairs: Ints) -> float:
     """The busiest rank's over the mean."""
     return float(pairs.max() / pairs.mean()) if pairs.any() else 1.0
 
 
-def _grain(length: int, world_size: int) -> int:
+def tile_grain(length: int, world_size: int) -> int:
     """Shards of whole tiles are cut between tiles. A tile with one heavy row takes as long as a tile of them."""
     shard, left_over = divmod(length, world_size)
     return 1 if left_over else math.gcd(shard, TILE, 1 << max((shard // _LEAST_GRAINS).bit_length() - 1, 0))
@@ -64,13 +60,13 @@ def pairs_before(mask: Mask) -> Tensor:
     return torch.nn.functional.pad(seen.sum(0).cumsum_(0), (1, 0))
 
 
-def profile_of(mask: Mask, world_size: int) -> Profile:
+def profile_of(mask: Mask, grain: int) -> Profile:
     batch, heads, length, _ = mask.shape
     if not mask.shape.numel():
-        nothing = np.zeros(length + 1, np.int64)
-        return Profile(nothing, nothing, nothing, 1, 1)
+        nothing = np.zeros(length // grain + 1, np.int64)
+        return Profile(nothing, nothing, nothing, 1, grain)
     start, end = span_edges(mask)
-    keys, grain = torch.arange(length, device=mask.device), _grain(length, world_size)
+    keys = torch.arange(length, device=mask.device)
     first = torch.minimum(start.masked_fill(start >= end, length).amin((0, 1)), keys)
     stop = torch.maximum(end.amax((0, 1)), keys.add_(1))
     crossing = count_covering(first[None] + 1, stop[None], length + 1)

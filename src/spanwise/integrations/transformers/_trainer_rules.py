@@ -45,6 +45,13 @@ def _in_loss(trainer: Any, compute_loss: Callable[..., Any]) -> Iterator[str]:
         )
     if not model.can_generate():
         yield f"{type(model).__name__} does not predict the next token; load the model with AutoModelForCausalLM"
+    inner = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+    for name, function in (("forward", type(inner).forward), ("loss_function", inner.loss_function)):
+        if not getattr(function, "__module__", "").startswith("transformers."):
+            yield (
+                f"the model's {name} is not Transformers' own, and might shift a shard's labels again or average its "
+                "loss; use the stock one, and extend the trainer's compute_loss instead"
+            )
     if trainer.compute_loss_func is not None:
         yield "compute_loss_func would get one rank's logits, and labels that are shifted already; leave it out"
     if args.label_smoothing_factor:
