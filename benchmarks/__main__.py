@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from benchmarks import (
+    all_reduce,
     cases,
     collectives,
     decode,
@@ -29,7 +30,7 @@ from benchmarks import (
 )
 
 _MODULES = (cases, peers, small_calls, ranks, overlap, projection, paged, decode, sparse, collectives, hadamard, model)
-_MODULES += (indexer, sparse_layer)
+_MODULES += (indexer, sparse_layer, all_reduce)
 SUITES = {name: suite for module in _MODULES for name, suite in module.SUITES.items()}
 ON_CPU = ["cpu", "paged-cpu", "balance", "traffic", "nodes", "placing-cpu"]
 

@@ -23,6 +23,22 @@ _ROUNDS_IN_A_GRAPH = 20
 Calls = dict[str, Callable[[], Tensor]]
 
 
+def microseconds_on_streams(
+    ranks: StreamRanks, works: dict[str, Callable[[Workspace], Tensor]], rounds: int
+) -> dict[str, float]:
+    """For a call on every rank at once, in a CUDA graph of many."""
+
+    def repeated(work: Callable[[Workspace], Tensor], workspace: Workspace) -> None:
+        for _ in range(_ROUNDS_IN_A_GRAPH):
+            work(workspace)
+
+    calls = {name: functools.partial(ranks.run, functools.partial(repeated, work)) for name, work in works.items()}
+    times = race({name: captured(call) for name, call in calls.items()}, GPU, rounds, 20)
+    for workspace in ranks.workspaces:
+        check_health(workspace)
+    return {name: 1000 * ms / _ROUNDS_IN_A_GRAPH for name, (ms,) in times.items()}
+
+
 def _exchange(size: int, rounds: int) -> Row:
     """Each pair trades 16 KiB of partial results, 4 tokens of 16 heads x 128, and their LSEs."""
     outs = torch.randn(size, 4, 1, size * 16, 128, dtype=torch.bfloat16, device=GPU)
@@ -36,19 +52,13 @@ def _exchange(size: int, rounds: int) -> Row:
     def merge(workspace: Workspace) -> Tensor:
         return sw.merge_across(outs[workspace.rank], lses[workspace.rank], group_of(workspace), backend=BACKEND)[0]
 
-    def in_a_graph(work: Callable[[Workspace], Tensor]) -> Callable[..., None]:
-        return captured(lambda: ranks.run(lambda workspace: [work(workspace) for _ in range(_ROUNDS_IN_A_GRAPH)]))
-
     with local_groups(size, "fifo") as group_of:
         for work in (exchange, merge):
             ranks.rehearse(work)
         assert torch.equal(torch.stack(ranks.run(exchange)), outs.view(size, 4, size, -1).transpose(0, 2))
         check_close(BACKEND, torch.cat(ranks.run(merge), 2), "sw.merge", sw.merge(outs.unbind(), lses.unbind())[0])
-        times = race({"exchange": in_a_graph(exchange), "exchange and merge": in_a_graph(merge)}, GPU, rounds)
-    for workspace in ranks.workspaces:
-        check_health(workspace)
-    figures = {f"{name}, µs": 1000 * ms / _ROUNDS_IN_A_GRAPH for name, (ms,) in times.items()}
-    return {"ms": {}, "figures": figures, "backend": BACKEND}
+        times = microseconds_on_streams(ranks, {"exchange": exchange, "exchange and merge": merge}, rounds)
+    return {"ms": {}, "figures": {f"{name}, µs": us for name, us in times.items()}, "backend": BACKEND}
 
 
 def matmul_inputs(

@@ -1,6 +1,7 @@
 """The collectives between real GPUs: `torchrun --nproc-per-node 8 -m benchmarks.links`.
 
 It times the kernels over peer memory beside the path over `torch.distributed`, in CUDA graphs, once the two agree.
+The all-reduce is also timed beside PyTorch's own.
 """
 
 import argparse
@@ -14,12 +15,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 import spanwise as sw
+from benchmarks import all_reduce
 from benchmarks.cases import GPU, check_close
 from benchmarks.collectives import K, N, matmul_inputs
 from benchmarks.timing import Step, captured
 
 BACKENDS = ("triton", "torch")
 _CALLS_IN_A_GRAPH, _REPLAYS = 8, 10
+_REDUCED_TOKENS = (1, 16, 128, 1024)
 
 
 def _cases(group: dist.ProcessGroup) -> Iterator[tuple[str, Callable[..., Tensor]]]:
@@ -29,6 +32,10 @@ def _cases(group: dist.ProcessGroup) -> Iterator[tuple[str, Callable[..., Tensor
         lse, message = torch.randn(tokens, size * 16, 1, device=GPU), out.view(tokens, size, -1)
         yield f"exchange, {4 * tokens:,} KiB a pair", _first(functools.partial(sw.exchange, message, group=group))
         yield f"merge_across, {4 * tokens:,} KiB a pair", _first(functools.partial(sw.merge_across, out, lse, group))
+    for tokens in _REDUCED_TOKENS:
+        calls = all_reduce.contenders(all_reduce.draw(tokens), all_reduce.draw(tokens), all_reduce.draw())
+        for name, label in (("all_reduce", "all_reduce"), ("fused", "all_reduce_rms_norm")):
+            yield f"{label}, {tokens:,} x {all_reduce.WIDTH:,}", functools.partial(calls[name], group)
     for name, dtype in (("int8", torch.int8), ("bf16", torch.bfloat16)):
         for m in (1, 48, 1024):
             for call, rows in ((sw.all_gather_matmul, m), (sw.matmul_reduce_scatter, size * m)):
@@ -56,6 +63,12 @@ def _microseconds(step: Step) -> float:
     return time.item()
 
 
+def _line(label: str, calls: list[Callable[[], object]], rounds: int) -> str:
+    steps = [captured(call, _CALLS_IN_A_GRAPH) for call in calls]
+    times = [[_microseconds(step) for step in steps] for _ in range(rounds)]
+    return f"| {label} | {' | '.join(f'{statistics.median(each):,.1f}' for each in zip(*times, strict=True))} |"
+
+
 def measure(rank: int, rounds: int) -> None:
     """Rank 0 prints a Markdown table."""
     say = functools.partial(print, flush=True) if rank == 0 else lambda line: None
@@ -64,9 +77,15 @@ def measure(rank: int, rounds: int) -> None:
     say("| Case | triton, µs | torch, µs |\n|---|---|---|")
     for label, call in _cases(dist.group.WORLD):
         check_close("triton", call(backend="triton"), "torch", call(backend="torch"))
-        steps = [captured(functools.partial(call, backend=backend), _CALLS_IN_A_GRAPH) for backend in BACKENDS]
-        times = [[_microseconds(step) for step in steps] for _ in range(rounds)]
-        say(f"| {label} | {' | '.join(f'{statistics.median(each):,.1f}' for each in zip(*times, strict=True))} |")
+        say(_line(label, [functools.partial(call, backend=backend) for backend in BACKENDS], rounds))
+    names = ["NCCL's all-reduce", *all_reduce.PYTORCHS]
+    say(f"\n| Tokens | {', µs | '.join(names)}, µs |\n|{'---|' * (1 + len(names))}")
+    for tokens in _REDUCED_TOKENS:
+        x = all_reduce.draw(tokens)
+        calls = [lambda x=x: dist.all_reduce(x.clone()), *all_reduce.pytorchs(x, dist.group.WORLD).values()]
+        for call in calls:
+            call()
+        say(_line(f"{tokens:,}", calls, rounds))
 
 
 def main() -> None:

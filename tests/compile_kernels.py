@@ -23,6 +23,7 @@ from spanwise.attention._backends import load
 from spanwise.attention._options import Options
 from spanwise.attention._problem import Alibi, Gradients, Origin, Partial, Problem, Stage, allocate_keys
 from spanwise.cli._workloads import workloads
+from spanwise.collectives._norm import Norm, Results
 from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.context_parallel import _wire
@@ -160,7 +161,7 @@ def launch_indexer(backend, dtype, dim, attention_dim, variant, chosen):
 
 def launch_collectives(target, dtype, rows, variant):
     from spanwise.collectives._fifo import _merge
-    from spanwise.collectives._staging import _copiers, _gather, _scatter
+    from spanwise.collectives._staging import _copiers, _gather, _reduce, _scatter
 
     workspace = local_workspaces(8, staging.row_words(2**24), torch.device("cpu"), 1.0)[0]
     x, w = torch.empty(8 * rows, 64, dtype=dtype), torch.empty(64, 3584, dtype=dtype)
@@ -173,6 +174,9 @@ def launch_collectives(target, dtype, rows, variant):
     addend = torch.empty(len(x), 3584, dtype=torch.bfloat16) if variant == "everything" else None
     _scatter.launch(target, workspace, x, x_scale, weights, torch.bfloat16, addend)
     _merge.launch(target, workspace, torch.zeros(2, 1, 16, 512), torch.zeros(2, 16, 1), x_scale)
+    x = torch.empty(rows, 2880, dtype=torch.bfloat16)
+    norm, results = Norm(x.float(), x[0], 1e-6), Results(x, x.float(), x.to(torch.float8_e4m3fn), torch.empty(rows, 1))
+    _reduce.launch(target, workspace, x, *((norm, results) if variant == "everything" else (None, Results(x))))
 
 
 def main(target, backend, dtype, dim, v_dim, variant):

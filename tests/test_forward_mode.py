@@ -33,6 +33,8 @@ DIFFERENTIABLE = {
     "merge_across": lambda x: sw.merge_across(x, LSE, None)[0],
     "all_gather_matmul": lambda x: sw.all_gather_matmul(x, W, None),
     "matmul_reduce_scatter": lambda x: sw.matmul_reduce_scatter(x, W, None),
+    "all_reduce": lambda x: sw.all_reduce(x, None),
+    "all_reduce_rms_norm": lambda x: sw.all_reduce_rms_norm(X, x, X[0, 0, 0], None)[0],
     "hadamard": sw.hadamard,
     "sdpa": lambda x: sdpa.scaled_dot_product_attention(X, x, X),
     "hadamard_transform": fast_hadamard_transform.hadamard_transform,

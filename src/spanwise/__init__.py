@@ -7,6 +7,7 @@ may change.
 from spanwise import compat, masks, platform, testing
 from spanwise._api import attention, indexer_loss, select_keys, sparse_attention
 from spanwise.attention._merge import merge
+from spanwise.collectives._all_reduce import all_reduce, all_reduce_rms_norm
 from spanwise.collectives._exchange import exchange, merge_across
 from spanwise.collectives._matmul import all_gather_matmul, matmul_reduce_scatter
 from spanwise.context_parallel._placement import Placement, assign, place
@@ -21,6 +22,8 @@ __all__ = [
     "Mask",
     "Placement",
     "all_gather_matmul",
+    "all_reduce",
+    "all_reduce_rms_norm",
     "assign",
     "attention",
     "compat",

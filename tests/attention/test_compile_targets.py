@@ -399,7 +399,7 @@ def test_collective_kernels(compile_kernels, target, dtype, rows, variant):
     assert ("fence.proxy" in uses["gather_matmul_kernel"]) == has_tma
     # On Hopper the tiles have no copiers among them, and so trade no flags with peers.
     copying = ["gather_kernel"] + ["gather_matmul_kernel"] * (target != "sm_90")
-    for name in (*copying, "scatter_sum_kernel", "merge_across_kernel"):
+    for name in (*copying, "scatter_sum_kernel", "merge_across_kernel", "all_reduce_kernel"):
         assert {"sys.release", "sys.acquire"} <= uses[name]
 
 

@@ -16,8 +16,9 @@ import spanwise as sw
 from spanwise.cli._workloads import workloads
 from spanwise.collectives._fifo import _merge
 from spanwise.collectives._fifo import _protocol as fifo
+from spanwise.collectives._norm import Norm, Results
 from spanwise.collectives._product import Weights
-from spanwise.collectives._staging import _gather, _scatter
+from spanwise.collectives._staging import _gather, _reduce, _scatter
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.compat import flashinfer
 from spanwise.platform._absent import compile_instead_of_launching
@@ -194,6 +195,11 @@ def collectives():
             x, weights = zeros(size * m, 64, dtype=dtype), Weights(zeros(n, 64, dtype=dtype).T, w_scale, None)
             _gather.launch(target, workspace, x[:m], None if x_scale is None else x_scale[:m], weights, DTYPE)
             _scatter.launch(target, workspace, x, x_scale, weights, DTYPE)
+        for tokens, width in itertools.product((1, 16, 129), (2880, 7168)) if size != 3 else ():
+            x, scales = zeros(tokens, width), torch.ones(tokens, 1)
+            _reduce.launch(target, workspace, x, None, Results(x))
+            for results in (Results(x, x), Results(None, x, x.to(torch.float8_e4m3fn), scales)):
+                _reduce.launch(target, workspace, x, Norm(x, x[0], 1e-5), results)
 
 
 CASES = {

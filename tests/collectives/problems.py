@@ -1,5 +1,7 @@
 """Problems for the kernels over peer memory. Every rank draws all the ranks' inputs, and checks its own results."""
 
+import functools
+
 import torch
 
 import spanwise as sw
@@ -108,3 +110,52 @@ def products(size, device):
         yield Product(size, device, torch.float16, m, k, n, True, True)
     if device == "cuda":
         yield Product(size, device, torch.bfloat16, 64, 512, 256, True, False)
+
+
+class Reduction:
+    """With a `residual_dtype` a norm follows. The terms have unlike sizes, so another order would give other bits."""
+
+    def __init__(self, size, device, dtype, shape, residual_dtype=None, quantize=False):
+        self.xs = (torch.randn(size, *shape) * 2.0 ** torch.randint(-12, 4, (size, *shape))).to(device, dtype)
+        if size > 2:
+            self.xs[2] = torch.where(torch.rand(shape).to(device) < 0.3, -self.xs[0], self.xs[2])
+        self.total = functools.reduce(torch.add, self.xs.to(torch.promote_types(dtype, torch.float32))).to(dtype)
+        self.residuals, self.quantize = None, quantize
+        if residual_dtype:
+            self.residuals = torch.randn(size, *shape).to(device, residual_dtype)
+            self.weights = torch.randn(size, shape[-1]).to(device, residual_dtype)
+
+    def run(self, rank, group, backend, tokens=...):
+        x = self.xs[rank][tokens]
+        if self.residuals is None:
+            return [sw.all_reduce(x, group, backend=backend)]
+        options = {"eps": 1e-5, "quantize": self.quantize, "backend": backend}
+        out, hidden = sw.all_reduce_rms_norm(x, self.residuals[rank][tokens], self.weights[rank], group, **options)
+        return [hidden, *out] if self.quantize else [hidden, out]
+
+    def check(self, rank, results):
+        if self.residuals is None:
+            assert same_bits(results[0], self.total)
+            return
+        hidden = self.residuals[rank] + self.total
+        assert same_bits(results[0], hidden)
+        exact = torch.rms_norm(hidden.double(), hidden.shape[-1:], self.weights[rank].double(), 1e-5)
+        if not self.quantize:
+            return torch.testing.assert_close(results[1], exact.to(self.xs.dtype))
+        values, scales = results[1:]
+        assert (values.dtype, scales.dtype) == (torch.float8_e4m3fn, torch.float32)
+        rounding = max(torch.finfo(self.xs.dtype).eps, 1e-6)
+        torch.testing.assert_close(448 * scales.double(), exact.abs().amax(-1, keepdim=True), rtol=rounding, atol=0)
+        torch.testing.assert_close(values.double(), exact / scales, rtol=2**-4 + rounding, atol=2**-10 * (1 + rounding))
+
+
+def reductions(size, device, backend):
+    """One element, odd sizes, many short tokens, and tokens that are wider than a tile."""
+    short = torch.float16 if (device, backend) == ("cpu", "triton") else torch.bfloat16
+    for dtype, shape in ((short, ()), (torch.float32, (3, 1, 7)), (short, (1, 8192)), (short, (0, 8))):
+        yield Reduction(size, device, dtype, shape)
+    yield Reduction(size, device, torch.float16, (2, 1, 2880), torch.float16)
+    yield Reduction(size, device, short, (67, 1000), torch.float32, quantize=True)
+    yield Reduction(size, device, torch.float32, (77,), torch.float32)
+    yield Reduction(size, device, short, (2, 12288), short, quantize=True)
+    yield Reduction(size, device, short, (0, 16), short)

@@ -16,25 +16,28 @@ from torch.distributed.distributed_c10d import _set_pg_timeout
 
 import spanwise as sw
 from spanwise._comm import group as _group
-from spanwise.collectives import _peers
+from spanwise.collectives import _all_reduce_ops, _peers
 from spanwise.collectives._fifo import _protocol as fifo
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import ROUNDS
 from spanwise.compat.torch_npu import npu_all_gather_base_mm
 from tests import interpreter
 from tests.collectives import problems
+from tests.collectives.test_all_reduce import check_gradients as check_reduced_gradients
 from tests.collectives.test_ranks import check_decode, check_results_that_only_some_ranks_use
 from tests.decoding import HOPPER
 from tests.helpers import KERNEL_DEVICE as DEVICE
 
 KERNELS = {"backend": "triton"}
+SLOT_BYTES = 2**16 + 4096
 
 
 def prepare(folder):
     """Workspaces are made small, so that small problems go round the lanes and overflow a slot."""
     torch.manual_seed(0)
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
-    fifo.GROUP_CHANNELS, staging.row_words = 3, functools.partial(staging.row_words, 2**16 + 4096)
+    fifo.GROUP_CHANNELS, staging.row_words = 3, functools.partial(staging.row_words, SLOT_BYTES)
+    _all_reduce_ops.MOST_REDUCED_BYTES, staging._ONE_SHOT_EXTRA_BYTES = SLOT_BYTES, 2**14
     if DEVICE == "cuda":
         return
     interpreter.speed_up()
@@ -85,9 +88,40 @@ def check_matmuls(rank, size, group):
         product.check_scatter(rank, sw.matmul_reduce_scatter(group=group, **product.scatter_inputs(rank), **KERNELS))
 
 
+def check_reductions(rank, size, group):
+    """They take turns with the matmuls on one workspace, in one shot and in two, while the count of rounds wraps."""
+    product = problems.Product(size, DEVICE, torch.int8, 1, 48, 16, True, True)
+    for turn, case in enumerate(problems.reductions(size, DEVICE, "triton")):
+        time.sleep(0.2 * (turn % size == rank))
+        if case.xs[0].nbytes <= SLOT_BYTES:
+            case.check(rank, case.run(rank, group, "triton"))
+        if turn == 0:
+            workspace_of(group, "staging").own[staging.ROUND_AT] = ROUNDS - 3
+        if turn % 3 == 1:
+            product.check_gather(rank, gather(group, **product.gather_inputs(rank)))
+            product.check_scatter(
+                rank, sw.matmul_reduce_scatter(group=group, **product.scatter_inputs(rank), **KERNELS)
+            )
+    check_reduced_gradients(rank, size, group, DEVICE, "triton")
+
+
+def check_a_tokens_bits_in_any_batch(rank, size, group):
+    """Alone it takes one shot, among 9 two, and among 40 its sum is handed over to `torch.distributed`."""
+    case = problems.Reduction(size, DEVICE, torch.float16, (40, 1000), torch.float16)
+    assert [staging.shots_for(2000 * tokens, size) for tokens in (1, 9)] == [1, 2]
+    with mock.patch.object(_peers, "_has_kernels_by_default", return_value=True):
+        case.check(rank, whole := case.run(rank, group, None))
+    with pytest.raises(ValueError, match="x has 80,000 bytes"):
+        case.run(rank, group, "triton")
+    for tokens in (slice(11, 12), slice(5, 14)):
+        assert all(
+            torch.equal(got, x[tokens]) for got, x in zip(case.run(rank, group, "triton", tokens), whole, strict=True)
+        )
+
+
 def check_slow_reader(rank, size, group):
     """In the interpreter one rank can be held between a flag and its reading, while the others start the next round."""
-    from spanwise.collectives._staging import _copiers, _scatter
+    from spanwise.collectives._staging import _copiers, _rounds
 
     def slowly(wait):
         return lambda *arguments: (wait(*arguments), time.sleep(0.5 * (rank == 1)))[0]
@@ -95,13 +129,16 @@ def check_slow_reader(rank, size, group):
     products = [problems.Product(size, DEVICE, torch.int8, 2, 16, 16, True, True) for _ in range(2)]
     with (
         mock.patch.object(_copiers, "await_flag", slowly(_copiers.await_flag)),
-        mock.patch.object(_scatter, "await_flags", slowly(_scatter.await_flags)),
+        mock.patch.object(_rounds, "await_flags", slowly(_rounds.await_flags)),
     ):
         for product in products:
             product.check_gather(rank, gather(group, **product.gather_inputs(rank)))
         for product in products:
             got = sw.matmul_reduce_scatter(group=group, **product.scatter_inputs(rank), **KERNELS)
             product.check_scatter(rank, got)
+        for tokens in (1, 1, 9, 9, 1):
+            case = problems.Reduction(size, DEVICE, torch.float16, (tokens, 1024), torch.float16)
+            case.check(rank, case.run(rank, group, "triton"))
 
 
 def check_gradients(rank, size, group):
@@ -173,7 +210,8 @@ def check_all(rank, size, folder):
     here = [check_slow_reader]
     if DEVICE == "cuda":
         here = [check_graph, check_defaults][: 1 + (torch.cuda.get_device_capability() == (9, 0))]
-    for check in (check_fifos, check_matmuls, check_gradients, *here, check_uneven_history):
+    reductions = (check_reductions, check_a_tokens_bits_in_any_batch)
+    for check in (check_fifos, check_matmuls, *reductions, check_gradients, *here, check_uneven_history):
         check(rank, size, dist.group.WORLD)
     return rank
 
@@ -182,6 +220,39 @@ def check_all(rank, size, folder):
 @pytest.mark.parametrize("size", [3, pytest.param(8, marks=pytest.mark.gpu)])
 def test_the_kernels_equal_one_device(size, tmp_path):
     assert sw.testing.run_ranks(check_all, size, size, tmp_path, device=DEVICE, timeout=900) == list(range(size))
+
+
+def check_many_rounds(rank, size, rounds, folder):
+    """Each result is the next input, so no wrong round is forgotten. On a GPU the steps are replays of a graph."""
+    prepare(folder)
+    group, columns = dist.group.WORLD, torch.arange(2048.0, device=DEVICE)
+    states = [columns.repeat(tokens, 1) for tokens in (1, 3)]
+    assert [staging.shots_for(x.nbytes, size) for x in states] == [1, 2]
+
+    def step():
+        for x in states:
+            _, hidden = sw.all_reduce_rms_norm(sw.all_reduce(x + rank, group, **KERNELS), x, columns, group, **KERNELS)
+            x.copy_(hidden % 4099)
+
+    step()
+    if DEVICE == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            step()
+        step = graph.replay
+    expected, steps = columns.long().cpu(), rounds // 6
+    for turn in range(steps):
+        time.sleep(0.02 * (rank == 1 and turn % 20 == 0))
+        step()
+    for _ in range(1 + steps):
+        expected = (size * (size * expected + size * (size - 1) // 2) + expected) % 4099
+    return all((x.cpu() == expected).all() for x in states)
+
+
+@pytest.mark.slow
+def test_rounds_on_end_with_a_slow_rank(tmp_path):
+    """The interpreter is too slow for thousands."""
+    rounds = 2400 if DEVICE == "cuda" else 60
+    assert sw.testing.run_ranks(check_many_rounds, 3, 3, rounds, tmp_path, device=DEVICE, timeout=900) == [True] * 3
 
 
 def calls(group, rows):
@@ -193,12 +264,15 @@ def calls(group, rows):
         lambda: gather(group, x=x.repeat(1, 2).char(), w=w.repeat(2, 1).char())[0].view(2, -1)[1 - group.rank()],
         lambda: gather(group, x=x, w=w)[0].view(2, -1)[1 - group.rank()],
         lambda: sw.matmul_reduce_scatter(x, w, group, **KERNELS),
+        lambda: sw.all_reduce(x, group, **KERNELS),
+        lambda: sw.all_reduce_rms_norm(x, x, x[0], group, quantize=True, **KERNELS)[0][1],
     ]
 
 
 def check_failures(rank, folder):
     prepare(folder)
-    for index in range(5):
+    counts = ((1, 600), (1, 600), (900, 1800), (900, 1800), (1, 2), (1, 600), (1, 2))
+    for index, rows in enumerate(counts):
         for cause in ("sent other shapes", "sent nothing for 0.05 s"):
             group = dist.new_group(backend="gloo", timeout=datetime.timedelta(seconds=200))
             assert not calls(group, 1)[index]().isnan().any()
@@ -208,7 +282,7 @@ def check_failures(rank, folder):
                 _set_pg_timeout(datetime.timedelta(seconds=0.05), group)
             if rank == 0 or "shapes" in cause:
                 # Rank 1 has more lanes or parts. A gather's is two rounds, each of the size of rank 0's.
-                call = calls(group, ((1, 600), (1, 600), (900, 1800), (900, 1800), (1, 2))[index][rank])[index]
+                call = calls(group, rows[rank])[index]
                 assert call().isnan().all()
                 with pytest.raises(RuntimeError, match=rf"rank {1 - rank} {cause}.*make a new group"):
                     call()

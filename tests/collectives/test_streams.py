@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from benchmarks.local_groups import local_groups
 from spanwise.collectives._fifo import _protocol as fifo
 from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol as staging
@@ -97,3 +98,57 @@ def test_waves_of_tiles_wait_for_their_shards(size, dtype):
             got = _gather.launch(target, workspace, given["x"], given["x_scale"], weights, given["out_dtype"])
         case.check_gather(size - 1, got)
         check_health(workspace)
+
+
+@pytest.mark.parametrize("width", [8192, 2880])
+def test_thousands_of_all_reduces(size, width):
+    """One shot and two take turns. Every replay has the first one's bits, which are right."""
+    cases = [
+        problems.Reduction(size, "cuda", torch.bfloat16, (tokens, width), *norm)
+        for tokens, *norm in ((1,), (301, torch.bfloat16), (3, torch.bfloat16, True), (280,), (2, torch.bfloat16))
+    ]
+    ranks = StreamRanks(size, staging.row_words(2**23))
+
+    def each_round(workspace):
+        results = []
+        for turn, case in enumerate(cases):
+            torch.cuda._sleep(10**5 * (turn % size == workspace.rank) + 1)
+            results.append(case.run(workspace.rank, group_of(workspace), "triton"))
+        return results
+
+    with local_groups(size, "staging") as group_of:
+        ranks.rehearse(each_round)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            everyone = ranks.run(each_round)
+    graph.replay()
+    for rank, results in enumerate(everyone):
+        for case, got in zip(cases, results, strict=True):
+            case.check(rank, got)
+    outputs = [x.view(-1).view(torch.uint8) for results in everyone for got in results for x in got]
+    first, is_wrong = torch.cat(outputs), torch.zeros((), dtype=torch.bool, device="cuda")
+    for _ in range(400):
+        torch._foreach_zero_(outputs)
+        graph.replay()
+        is_wrong |= (torch.cat(outputs) != first).any()
+    assert not is_wrong
+    for workspace in ranks.workspaces:
+        check_health(workspace)
+
+
+@pytest.mark.parametrize("tokens", [1, 200])
+def test_an_all_reduce_gives_up_on_a_missing_peer(size, tokens):
+    case = problems.Reduction(size, "cuda", torch.bfloat16, (tokens, 8192), torch.bfloat16)
+    ranks = StreamRanks(size, staging.row_words(2**23), timeout=0.05)
+
+    def work(workspace):
+        return None if workspace.rank == 1 else case.run(workspace.rank, group_of(workspace), "triton")
+
+    with local_groups(size, "staging") as group_of:
+        ranks.rehearse(work)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            everyone = ranks.run(work)
+        for _ in range(2):
+            graph.replay()
+            assert all(x.isnan().all() for results in everyone if results for x in results)
+        with pytest.raises(RuntimeError, match=r"rank 1 sent nothing for 0\.05 s"):
+            work(ranks.workspaces[0])

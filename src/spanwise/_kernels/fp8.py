@@ -7,6 +7,7 @@ from spanwise._kernels import torch_fp8
 from spanwise._kernels.softmax import INF
 
 _E4M3_MAX, _E4M3_NAN = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(torch_fp8.E4M3_NAN)
+_LEAST_AMAX, _INF_BITS, _NAN_BITS = map(tl.constexpr, (torch_fp8.LEAST_AMAX, 0x7F800000, 0x7FC00000))
 _UNPACK_FIRST, _UNPACK_SECOND = (
     tl.constexpr(
         f"{{.reg .b32 t; .reg .b16 a, b; prmt.b32 t, $1, 0, {chosen}; mov.b32 {{a, b}}, t; cvt.rn.f16x2.e4m3x2 $0, a;}}"
@@ -67,11 +68,22 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def quantize(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def quantize(x: tl.tensor, scale: tl.tensor, HAS_CVT: tl.constexpr = False) -> tl.tensor:
     """As in `torch_fp8.py`."""
     wide = x.to(tl.float32)
     scaled = tl.minimum(tl.maximum(tl.div_rn(wide, scale), -_E4M3_MAX), _E4M3_MAX)
-    return tl.where(tl.abs(wide) < INF, to_e4m3(scaled), _E4M3_NAN).to(tl.uint8)
+    codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if HAS_CVT else to_e4m3(scaled)
+    return tl.where(tl.abs(wide) < INF, codes, _E4M3_NAN).to(tl.uint8)
+
+
+@triton.jit
+def quantize_rows(x: tl.tensor, HAS_CVT: tl.constexpr = False) -> tuple[tl.tensor, tl.tensor]:
+    """Of float32 [rows, n]: (the codes, each row's scale), with the bits of `torch_fp8.scale_blocks`."""
+    # As integers, magnitudes keep their order, and a NaN is the largest.
+    largest = tl.max(as_bits(x) & 0x7FFFFFFF, 1)
+    scales, is_finite = tl.div_rn(tl.maximum(as_float(largest), _LEAST_AMAX), _E4M3_MAX), largest < _INF_BITS
+    values = tl.where(is_finite[:, None], quantize(x, scales[:, None], HAS_CVT), 0).to(tl.uint8)
+    return values, as_float(tl.where(is_finite, as_bits(scales), _NAN_BITS))
 
 
 @triton.jit

@@ -6,6 +6,7 @@ import itertools
 import torch
 
 from spanwise.collectives._fifo import _protocol as fifo
+from spanwise.collectives._norm import Norm, Results
 from spanwise.collectives._product import QUANTIZED, Weights
 from spanwise.collectives._staging import _protocol as staging
 from spanwise.collectives._workspace import Workspace, new_failures
@@ -15,7 +16,7 @@ from spanwise.platform._target import Target
 from spanwise.testing._streams import local_workspaces
 
 _HOST = torch.device("cpu")
-_SIZES = (2, 4, 8)
+SIZES = (2, 4, 8)
 
 
 def _target() -> Target:
@@ -44,7 +45,7 @@ def exchange_in_a_workspace() -> None:
 def merge(dtype: torch.dtype, dim: int, has_sinks: bool) -> None:
     from spanwise.collectives._fifo._merge import launch
 
-    for size in _SIZES if _is_served(dtype) else ():
+    for size in SIZES if _is_served(dtype) else ():
         out, lse = torch.zeros(2, 1, size * 16, dim, dtype=dtype), torch.zeros(2, size * 16, 1)
         launch(_target(), _fifos(size), out, lse, torch.zeros(16) if has_sinks else None)
 
@@ -56,6 +57,20 @@ def decode(dtype: torch.dtype, has_sinks: bool) -> None:
     if _is_served(dtype):
         launch(_target(), _fifos(2), [torch.zeros(2, 1, 1, 16 * DIM, dtype=dtype).expand(-1, -1, 2, -1)])
     merge(torch.float32, LATENT, has_sinks)
+
+
+def all_reduce(dtype: torch.dtype, size: int) -> None:
+    """The sum, and the norm of 2,049 to 8,192 values a token, with and without FP8. One rank's serves large batches."""
+    from spanwise.collectives._staging._reduce import launch
+
+    if not _is_served(dtype):
+        return
+    workspace = local_workspaces(size, staging.row_words(2**16), _HOST, 1.0)[0] if size > 1 else None
+    for width in (4096, 8192):
+        x = torch.empty(1, width, dtype=dtype)
+        launch(_target(), workspace, x, None, Results(x))
+        for results in (Results(x, x), Results(None, x, x.to(torch.float8_e4m3fn), torch.empty(1, 1))):
+            launch(_target(), workspace, x, Norm(x, x[0], 1e-6), results)
 
 
 def matmuls(dtype: torch.dtype) -> None:

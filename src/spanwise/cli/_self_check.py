@@ -115,8 +115,14 @@ def _indexer_loss(device: torch.device, dtype: torch.dtype, backend: Any) -> Pai
 
 
 def _collectives(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:
-    x, w = _draw(dtype, (40, 64), (64, 24))
-    return [(sw.all_gather_matmul(x.to(device), w.to(device), None, backend=backend), x.double() @ w.double())]
+    x, w, residual = _draw(dtype, (40, 64), (64, 24), (40, 64))
+    normed, hidden = sw.all_reduce_rms_norm(x.to(device), residual.to(device), x[0].to(device), None, backend=backend)
+    exact = x.double() + residual.double()
+    return [
+        (sw.all_gather_matmul(x.to(device), w.to(device), None, backend=backend), x.double() @ w.double()),
+        (hidden, exact),
+        (normed, torch.rms_norm(exact, [64], x[0].double(), 1e-6)),
+    ]
 
 
 def _workspace_exchange(device: torch.device, dtype: torch.dtype, backend: Any) -> Pairs:

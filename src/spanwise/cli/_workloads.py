@@ -72,6 +72,8 @@ def workloads(
             for _, v_dim in dims:
                 label = _label("merge_across", dtype, v_dim, *sinks)
                 yield Workload(label, partial(collectives.merge, dtype, v_dim, bool(sinks)))
+        for dtype, size in itertools.product(dtypes, (1, *collectives.SIZES)):
+            yield Workload(_label("all_reduce", dtype, f"{size} rank(s)"), partial(collectives.all_reduce, dtype, size))
         for dtype in (*(each for each in dtypes if each.itemsize == 2), torch.int8, torch.float8_e4m3fn):
             yield Workload(_label("matmuls", dtype), partial(collectives.matmuls, dtype))
     if "hadamard" in parts:

@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from spanwise._runtime.cache_keys import keep_keys_steady
-from spanwise.collectives._flags import await_flags, poll_nanoseconds, row_of, set_flags
+from spanwise.collectives._flags import poll_nanoseconds, row_of
 from spanwise.collectives._product import Weights
 from spanwise.collectives._staging import _protocol, _tiles
-from spanwise.collectives._staging._rounds import FAILURE_AT, ROUND_AT, begin_round, flags_at, slot_of
+from spanwise.collectives._staging._rounds import ROUND_AT, begin_round, meet, slot_of
 from spanwise.collectives._staging._tiles import finish_tile, locate_tile, tile_sums
 from spanwise.collectives._workspace import Workspace, digest
 from spanwise.platform._target import Target
@@ -75,9 +75,7 @@ def scatter_sum_kernel(
     turn = tl.load(own + ROUND_AT)
     if turn >= 0:
         # Every CTA sets the flags, so that none waits for one that has yet to start.
-        set_flags(own, offsets, size, flags_at(turn, 0) + rank, turn << 32 | digest)
-        turn = await_flags(own + flags_at(turn, 0), 1, size, turn << 32 | digest, timeout, failures, POLL)
-        tl.store(own + FAILURE_AT, turn, turn < 0)
+        turn = meet(own, offsets, failures, rank, size, 0, turn, digest, timeout, POLL)
     slot = tl.multiple_of(slot_of(own, turn, slot_bytes, tl.float32), 16)
     for strip in range(tl.program_id(0), tl.cdiv(m * n, _STRIP), tl.num_programs(0)):
         index = strip * _STRIP + tl.arange(0, _STRIP)

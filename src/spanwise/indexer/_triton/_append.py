@@ -5,23 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from spanwise._kernels import torch_fp8
 from spanwise._kernels.blocks import Strided, padded_dim, strided
-from spanwise._kernels.fp8 import as_bits, as_float, quantize
+from spanwise._kernels.fp8 import quantize_rows
 from spanwise._runtime.launcher import Launcher
 
 _TOKENS = tl.constexpr(8)
-_E4M3_MAX, _LEAST_MAGNITUDE = tl.constexpr(torch_fp8.E4M3_MAX), tl.constexpr(torch_fp8.LEAST_AMAX)
-_INFINITY, _NAN = tl.constexpr(0x7F800000), tl.constexpr(0x7FC00000)
-
-
-@triton.jit
-def _encode(k: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    # As integers, magnitudes keep their order, and a NaN is the largest.
-    largest = tl.max(as_bits(k) & 0x7FFFFFFF, 1)
-    scales, is_finite = tl.div_rn(tl.maximum(as_float(largest), _LEAST_MAGNITUDE), _E4M3_MAX), largest < _INFINITY
-    values = tl.where(is_finite[:, None], quantize(k, scales[:, None]), 0).to(tl.uint8)
-    return values, as_float(tl.where(is_finite, as_bits(scales), _NAN))
 
 
 @triton.jit(
@@ -51,7 +39,7 @@ def append_kernel(
     inside, source = exists[:, None] & (dims < DIM), k.data + (entry * k.batch_stride + row % tokens * k.token_stride)
     values = tl.load(source[:, None] + dims.to(tl.int64) * k.dim_stride, inside, 0)
     if k_scale is None:
-        values, scales = _encode(values.to(tl.float32))
+        values, scales = quantize_rows(values.to(tl.float32))
     else:
         scales = tl.load(k_scale + row, exists, 0.0)
     start = cache + page * page_stride * 4
