@@ -11,9 +11,11 @@ import psutil
 import pytest
 import torch
 
+from spanwise.compat import flashinfer
 from spanwise.compat._paddle_groups import rendezvous_id
 from spanwise.compat.paddle import flashmask_attention
 from spanwise.compat.torch_npu import npu_all_gather_base_mm
+from tests.compat.fusion_problems import PATTERNS, Fusion
 from tests.compat.paddle_problems import CASES, Problem, in_paddle, in_torch, manuals_example
 
 
@@ -44,6 +46,14 @@ def check_the_gathering_matmul(group):
     out.sum().backward()
     expected = [x.flatten(0, 1) @ w[group.rank], x.flatten(0, 1), w.sum((0, 2)).expand(4, -1)]
     torch.testing.assert_close([in_torch(y) for y in (out, gathered, own.grad)], expected)
+    out = flashinfer.all_gather_matmul(own, in_paddle(w[group.rank]), group)
+    torch.testing.assert_close(in_torch(out), expected[0])
+
+
+def check_the_fused_all_reduce(group):
+    workspace = flashinfer.create_allreduce_fusion_workspace(world_size=2, rank=group.rank, group=group)
+    for pattern in PATTERNS:
+        Fusion(pattern, 2, 3, 640, torch.float16).check_from_paddle(group.rank, workspace)
 
 
 def check_the_warning_of_an_unnamed_key_order(group):
@@ -73,6 +83,7 @@ def main(folder):
         check_the_warning_of_an_unnamed_key_order(group)
         results = {name: Problem(case, 2).solve_in_paddle(rank, group) for name, case in CASES.items()}
         check_the_gathering_matmul(group)
+        check_the_fused_all_reduce(group)
     assert spy.call_count == 1
     check_that_a_failure_to_listen_reaches_both_ranks(spare)
     check_the_rendezvous(spare, group)

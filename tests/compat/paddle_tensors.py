@@ -17,6 +17,7 @@ from spanwise.compat.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcac
 from spanwise.compat.paddle import flashmask_attention
 from spanwise.compat.sdpa import scaled_dot_product_attention
 from spanwise.compat.torch_npu import npu_all_gather_base_mm
+from tests.compat.fusion_problems import PATTERNS, Fusion
 from tests.compat.paddle_problems import CASES, Problem, in_paddle, in_torch, manuals_example
 from tests.compat.test_flashinfer import any_bits, assert_exchanged, on_ranks
 
@@ -264,6 +265,13 @@ def test_flashinfers_grid(size):
             return flashinfer.decode_cp_a2a_alltoall(*messages[rank], workspace, rank, size)
 
         assert_exchanged([map(in_torch, results) for results in on_ranks(work, size, "cpu")], everyone)
+
+
+@pytest.mark.parametrize("pattern", PATTERNS)
+def test_flashinfers_all_reduce_fills_paddles_tensors(pattern):
+    workspace = flashinfer.create_allreduce_fusion_workspace("auto", 1, 0, 5, 640, paddle.bfloat16)
+    assert workspace.is_buffer_size_sufficient(1, 5, 640, paddle.bfloat16)
+    Fusion(pattern, 1, 5, 640, torch.bfloat16, weight_bias=1.0).check_from_paddle(0, workspace)
 
 
 def test_torch_npu_with_one_of_paddles_dtypes():

@@ -4,13 +4,13 @@ import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from spanwise.compat.flashinfer import (
+    TorchDistBackend,
     decode_cp_a2a_allocate_mnnvl_workspace,
     decode_cp_a2a_alltoall,
     decode_cp_a2a_init_workspace,
@@ -174,24 +174,13 @@ def test_out_is_filled_and_returned():
         decode_cp_a2a_alltoall(*inputs, workspace, 0, 1, out=(out[0], out[0]))
 
 
-class GroupBackend(NamedTuple):
-    """The part of FlashInfer's `TorchDistBackend` that is used."""
-
-    group: dist.ProcessGroup
-
-    def allgather(self, value):
-        values = [None] * self.group.size()
-        dist.all_gather_object(values, value, self.group)
-        return values
-
-
 def exchange_among_processes(rank, layout):
     members, config = ([0, 1, 2, 3] if layout == "world" else [rank % 2, rank % 2 + 2]), None
     mapping = SimpleNamespace(cp_group=members, cp_rank=members.index(rank))
     if layout == "backend":
         mapping.cp_group, config = (
             [0, 1],
-            SimpleNamespace(comm_backend=GroupBackend(dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0])),
+            SimpleNamespace(comm_backend=TorchDistBackend(dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])[0])),
         )
     workspace, place = (
         decode_cp_a2a_allocate_mnnvl_workspace(mapping, mnnvl_config=config),
