@@ -64,13 +64,44 @@ def test_training_that_diverges_stops_with_an_error(rank_pool):
     rank_pool.run(_diverge, 1)
 
 
+def _decode_a_layer(rank):
+    """The whole script, as in `_losses`."""
+    with (
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch.multiple(torch.cuda, is_available=lambda: False, device_count=lambda: 0),
+        redirect_stdout(StringIO()) as output,
+    ):
+        runpy.run_path(str(EXAMPLES / "tensor_parallel_decode.py"), run_name="__main__")
+    return output.getvalue()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_the_tensor_parallel_layer_equals_one_device(rank_pool, size):
+    printed = rank_pool.run(_decode_a_layer, size)[0]
+    assert float(re.search(rf"{size} ranks differ from one device by at most (\S+)", printed)[1]) < 2e-5
+
+
+def _decode_without_summing(rank):
+    fused = sw.all_reduce_rms_norm
+    alone = mock.patch.object(sw, "all_reduce_rms_norm", lambda *args, eps: fused(*args[:-1], None, eps=eps))
+    with alone, pytest.raises(SystemExit, match="do not equal one device"):
+        _decode_a_layer(rank)
+
+
+@pytest.mark.slow
+def test_the_tensor_parallel_layer_notices_a_missing_sum(rank_pool):
+    rank_pool.run(_decode_without_summing, 2)
+
+
+@pytest.mark.parametrize("name", ["sequence_parallel_mlp.py", "tensor_parallel_decode.py"])
 @pytest.mark.parametrize(
     ("variables", "message"),
     [({}, "start this with torchrun"), ({"LOCAL_RANK": "0", "WORLD_SIZE": "5"}, "5 ranks cannot share")],
 )
-def test_the_sequence_parallel_mlp_says_how_to_start_it(variables, message):
+def test_an_example_for_several_ranks_says_how_to_start_it(name, variables, message):
     with mock.patch.dict("os.environ", variables), pytest.raises(SystemExit, match=message):
-        runpy.run_path(str(EXAMPLES / "sequence_parallel_mlp.py"), run_name="__main__")
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
 @pytest.mark.parametrize("device", DEVICES)
