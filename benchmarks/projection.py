@@ -83,17 +83,17 @@ class _MarkingLink(ReplayLink):
 
 
 def _time_rank(mask: sw.Mask, rank: int, world_size: int, tensors: list[Tensor]) -> tuple[float, float]:
-    """(kernels, stalls) in ms. Two steps warm up, unless they are so long that this makes no difference."""
+    """(kernels, stalls) in ms. Two steps warm up, or one if they are so long that this makes no difference."""
     link = _MarkingLink(rank, world_size)
     step = rank_step(mask, link, "auto", lambda placement: tensors)
-    for _ in range(3):
+    for turn in range(3):
         link.events.clear()
         link.mark()
         step(lambda: None)
         link.mark()
         torch.cuda.synchronize()
         marks = [Mark(link.events[0][0].elapsed_time(event), *rest) for event, *rest in link.events]
-        if marks[-1].at_ms > _LONG_MS:
+        if turn and marks[-1].at_ms > _LONG_MS:
             break
     return marks[-1].at_ms, stalls_ms(marks[1:-1])
 

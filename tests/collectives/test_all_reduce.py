@@ -38,7 +38,7 @@ def test_fp8_has_the_bits_of_a_separate_quantiser(backend, device):
     torch.testing.assert_close(scales, steps[:, None], rtol=0, atol=0, equal_nan=True)
 
     scale = torch.tensor(0.004, device=device)
-    torch.ops.spanwise.all_reduce_into(x, residual, weight, 1e-6, scale, None, None, values, None, "", backend)
+    torch.ops.spanwise.all_reduce_into(x, residual, weight, 1e-6, scale, 0.0, None, None, values, None, "", backend)
     assert same_bits(values.view(torch.uint8), quantize(normed, scale, 1.0))
 
 
@@ -47,7 +47,7 @@ def test_results_may_overwrite_the_inputs_and_have_any_strides(backend, device):
     x, weight = torch.randn(9, 2048, device=device).half(), torch.randn(2048, device=device)
     residual = torch.randn(2048, 9, device=device).T
     expected = sw.all_reduce_rms_norm(x, residual, weight, None, backend=backend)
-    torch.ops.spanwise.all_reduce_into(x, residual, weight, 1e-6, None, x, residual, None, None, "", backend)
+    torch.ops.spanwise.all_reduce_into(x, residual, weight, 1e-6, None, 0.0, x, residual, None, None, "", backend)
     assert all(map(same_bits, (x, residual.contiguous()), expected))
 
 
@@ -75,7 +75,7 @@ def test_opcheck():
         ops.all_reduce_rms_norm, (x, residual, weight, 1e-6, True, "", None), test_utils="test_faketensor"
     )
     outputs = (torch.empty_like(x), torch.empty_like(x), None, None)
-    torch.library.opcheck(ops.all_reduce_into, (x, residual, weight, 1e-6, None, *outputs, "", None))
+    torch.library.opcheck(ops.all_reduce_into, (x, residual, weight, 1e-6, None, 0.0, *outputs, "", None))
 
 
 def test_autocast_changes_nothing_and_a_checkpoint_can_keep_the_results():

@@ -150,9 +150,10 @@ def _on_two_ranks(rank, device):
     with pytest.raises(ValueError, match=r"(?s)the ranks disagree in shard_batch.*num_items_in_batch 4"):
         batch = {"input_ids": torch.ones(1, 8).long(), "num_items_in_batch": 3 + rank}
         shard_batch(batch, config, dist.group.WORLD, device=device)
-    # One rank's bad batch must not leave the other waiting.
-    with pytest.raises(ValueError, match="batch needs input_ids"):
-        shard_batch({"input_ids": tokens(1, 8)} if rank else {}, config, dist.group.WORLD, device=device)
+    # One rank's bad batch must not leave the other waiting, not even in a group's first call.
+    for group in (dist.group.WORLD, dist.new_group()):
+        with pytest.raises(ValueError, match="batch needs input_ids"):
+            shard_batch({"input_ids": tokens(1, 8)} if rank else {}, config, group, device=device)
 
 
 @pytest.mark.slow

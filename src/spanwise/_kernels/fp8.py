@@ -68,11 +68,28 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divide(x: tl.tensor, steps: tl.tensor, HAS_FMA: tl.constexpr) -> tl.tensor:
+    """Rounded as a true division is, at three operations an element. The signs are placed to keep that of a zero."""
+    if HAS_FMA:
+        inverse = tl.div_rn(1.0, steps)
+        guess = x * inverse
+        quotient = tl.fma(tl.fma(guess, steps, x * -1.0), inverse * -1.0, guess)
+    else:
+        quotient = tl.div_rn(x, steps)
+    return quotient
+
+
+@triton.jit
+def _codes(scaled: tl.tensor, HAS_CVT: tl.constexpr) -> tl.tensor:
+    scaled = tl.minimum(tl.maximum(scaled, -_E4M3_MAX), _E4M3_MAX)
+    return scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if HAS_CVT else to_e4m3(scaled)
+
+
+@triton.jit
 def quantize(x: tl.tensor, scale: tl.tensor, HAS_CVT: tl.constexpr = False) -> tl.tensor:
     """As in `torch_fp8.py`."""
     wide = x.to(tl.float32)
-    scaled = tl.minimum(tl.maximum(tl.div_rn(wide, scale), -_E4M3_MAX), _E4M3_MAX)
-    codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if HAS_CVT else to_e4m3(scaled)
+    codes = _codes(tl.div_rn(wide, scale), HAS_CVT)
     return tl.where(tl.abs(wide) < INF, codes, _E4M3_NAN).to(tl.uint8)
 
 
@@ -82,8 +99,8 @@ def quantize_rows(x: tl.tensor, HAS_CVT: tl.constexpr = False) -> tuple[tl.tenso
     # As integers, magnitudes keep their order, and a NaN is the largest.
     largest = tl.max(as_bits(x) & 0x7FFFFFFF, 1)
     scales, is_finite = tl.div_rn(tl.maximum(as_float(largest), _LEAST_AMAX), _E4M3_MAX), largest < _INF_BITS
-    values = tl.where(is_finite[:, None], quantize(x, scales[:, None], HAS_CVT), 0).to(tl.uint8)
-    return values, as_float(tl.where(is_finite, as_bits(scales), _NAN_BITS))
+    codes = _codes(tl.where(is_finite[:, None], divide(x, scales[:, None], HAS_CVT), 0.0), HAS_CVT)
+    return codes, as_float(tl.where(is_finite, as_bits(scales), _NAN_BITS))
 
 
 @triton.jit

@@ -131,6 +131,7 @@ def all_reduce_into_op(
     weight: Tensor | None,
     eps: float,
     scale: Tensor | None,
+    weight_bias: float,
     out: Tensor | None,
     residual_out: Tensor | None,
     values: Tensor | None,
@@ -139,5 +140,5 @@ def all_reduce_into_op(
     backend: str | None,
 ) -> None:
     """The fields of `Norm` and `Results`. An output may be the very tensor of an input. It has no gradient."""
-    norm = None if residual is None or weight is None else Norm(residual, weight, eps, scale)
+    norm = None if residual is None or weight is None else Norm(residual, weight, eps, scale, weight_bias)
     _run(x, norm, Results(out, residual_out, values, scales), group, backend)

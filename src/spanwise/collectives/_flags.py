@@ -15,6 +15,8 @@ SLOTS, ROUNDS, LATE, MISMATCHED = map(
 )
 THREADS = tl.constexpr(256)
 """The most that a CTA has. In a tensor of this length no element belongs to two threads."""
+_PATIENCE = tl.constexpr(1_000_000)
+"""Nanoseconds before a wait reads the failures. Those reads cross PCIe, and make their CTAs late, and so the peers'."""
 
 
 def poll_nanoseconds(target: Target) -> int:
@@ -35,7 +37,8 @@ def _verdict(
     """0 to wait on, or the failure. Another CTA may have found it, as a mismatched peer uses other channels."""
     verdict = (polls * 0).to(tl.int32)
     if polls % 64 == 0:
-        found = tl.minimum(tl.load(failures, volatile=True), tl.where(_now(polls, POLL) - start > timeout, LATE, 0))
+        waited = _now(polls, POLL) - start
+        found = tl.minimum(tl.load(failures, waited > _PATIENCE, 0, volatile=True), tl.where(waited > timeout, LATE, 0))
         # Each thread reads the clock and the failures for itself, and they must agree.
         verdict = tl.min(tl.broadcast_to(found, [THREADS]))
     return verdict

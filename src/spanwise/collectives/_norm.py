@@ -15,6 +15,8 @@ class Norm(NamedTuple):
     eps: float
     scale: Tensor | None = None
     """float32, of one element: the FP8 values' fixed scale. Without it each token finds its own."""
+    weight_bias: float = 0.0
+    """Is added to the weight in float32, as in Gemma."""
 
 
 class Results(NamedTuple):
@@ -38,7 +40,7 @@ def fill(total: Tensor, norm: Norm, results: Results) -> None:
     wide = wide_dtype(total.dtype)
     hidden = (total.to(wide) + norm.residual).to(norm.residual.dtype)
     widened = hidden.to(wide)
-    out = (widened * _inverse_rms(widened, norm.eps) * norm.weight.to(wide)).to(total.dtype)
+    out = (widened * _inverse_rms(widened, norm.eps) * (norm.weight.to(wide) + norm.weight_bias)).to(total.dtype)
     values = scales = None
     if results.values is not None and norm.scale is None:
         values, scales = scale_blocks(out.float())

@@ -23,13 +23,15 @@ def store_normed(
     """`total` is [tokens, columns], with 0 beyond `width`. `index` counts elements from `first_token`'s first."""
     out, residual_out, values, scales = results
     start, exists = first_token * width, is_token & (tl.arange(0, total.shape[1])[None, :] < width)
-    hidden = total.to(tl.float32) + tl.load(residual + start + index, exists, 0.0).to(tl.float32)
+    hidden = total.to(tl.float32) + tl.load(residual + start + index, exists, 0.0, eviction_policy="evict_first").to(
+        tl.float32
+    )
     hidden = hidden.to(residual.dtype.element_ty)
     if residual_out is not None:
         tl.store(residual_out + start + index, hidden, exists)
     wide = hidden.to(tl.float32)
     mean = tl.div_rn(tl.sum(wide * wide, 1, keep_dims=True), width.to(tl.float32))
-    normed = (wide * tl.div_rn(1.0, tl.sqrt_rn(mean + eps)) * weights.to(tl.float32)).to(total.dtype)
+    normed = (wide * tl.div_rn(1.0, tl.sqrt_rn(mean + eps)) * weights).to(total.dtype)
     if out is not None:
         tl.store(out + start + index, normed, exists)
     if values is not None:

@@ -79,7 +79,7 @@ def allreduce_fusion(
         _reduce(workspace, input, None, Results(output))
         return output
 
-    norm = _norm(workspace, input, residual_in, rms_gamma, rms_eps, weight_bias)
+    norm = _norm(input, residual_in, rms_gamma, rms_eps, weight_bias)
     if residual_out is not None:
         _output("residual_out", residual_out, input, norm.residual.dtype)
     if steps.scaling is None:
@@ -109,7 +109,7 @@ def allreduce_fusion(
 
 
 def _reduce(workspace: AllReduceFusionWorkspace, x: Tensor, norm: Norm | None, results: Results) -> None:
-    residual, weight, eps, scale = norm or (None, None, 0.0, None)
+    residual, weight, *options = norm or (None, None, 0.0, None, 0.0)
     parts: list[tuple[Tensor | None, ...]] = [(x, residual, *results)]
     # vLLM passes its gloo group. A message too large for the kernel would go through the host, and break a capture.
     if workspace._is_on_gloo and x.numel() * x.element_size() > MOST_REDUCED_BYTES:
@@ -119,7 +119,7 @@ def _reduce(workspace: AllReduceFusionWorkspace, x: Tensor, norm: Norm | None, r
             for first in range(0, len(x), step)
         ]
     for tokens, residuals, *outputs in parts:
-        all_reduce_into_op(tokens, residuals, weight, eps, scale, *outputs, workspace._group_name, None)
+        all_reduce_into_op(tokens, residuals, weight, *options, *outputs, workspace._group_name, None)
 
 
 def _check_workspace(workspace: Any) -> None:
@@ -160,13 +160,12 @@ def _fp8_output(quant_out: Tensor | None, input: Tensor, *, may_be_wide: bool) -
     return quant_out, quant_out.view(-1).view(E4M3)[: input.numel()].view(input.shape)
 
 
-def _norm(workspace: AllReduceFusionWorkspace, input: Tensor, residual: Any, gamma: Any, eps: Any, bias: Any) -> Norm:
+def _norm(input: Tensor, residual: Any, gamma: Any, eps: Any, bias: Any) -> Norm:
     residual, gamma = _check_tensor("residual_in", residual, input), _check_tensor("rms_gamma", gamma, input)
     eps = check_norm(eps, input=input, residual_in=residual, rms_gamma=gamma)
     if not math.isfinite(check_number("weight_bias", bias)):
         raise ValueError(f"weight_bias is {bias}, and must be finite")
-    # Adding a float32 tensor widens the weights in the same kernel, so that the sum is not rounded to 16 bits.
-    return Norm(residual, gamma + constant(workspace, bias, input) if bias else gamma, eps)
+    return Norm(residual, gamma, eps, weight_bias=float(bias))
 
 
 def _fixed_scale(workspace: AllReduceFusionWorkspace, scale: Any, input: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 Each launch is one round, or for a large all-reduce two. A round uses slot `round % SLOTS` of every rank:
 
 - To gather, a rank copies its shard into its own slot and sets a flag at each peer, part by part. The peers pull it.
+  The all-reduce's rounds are gathers too.
 - To scatter, a rank writes its products into their owners' slots, and then sets a flag at each.
 
 In every round a rank waits for a flag from every peer. That flag follows the peer's whole round before, so when a rank

@@ -1,8 +1,8 @@
 """The all-reduce, with what follows it, as one kernel. Each CTA owns a part of the message on every rank.
 
 - In *one shot*, a round: a rank copies its part into its own slot, and then pulls and sums all the ranks'.
-- In *two shots*, two rounds: it sums only its share of the part, and pushes that into every rank's next slot. That is a
-  reduce-scatter and an all-gather.
+- In *two shots*, two rounds: it sums only its share of the part, into its next slot, and then pulls all the shares.
+  That is a reduce-scatter and an all-gather.
 
 Both add the same terms in the same order. A slot has the message's own layout.
 """
@@ -49,18 +49,23 @@ def _sum(slots: tl.tuple, index: tl.tensor, exists: tl.tensor) -> tl.tensor:
 def _copy(source: tl.tensor, target: tl.tensor, count: tl.tensor) -> None:
     for first in range(0, count, _COPIED):
         index = first + tl.arange(0, _COPIED)
-        tl.store(target + index, tl.load(source + index, index < count), index < count)
+        tl.store(target + index, tl.load(source + index, index < count, eviction_policy="evict_first"), index < count)
 
 
 @triton.jit
-def _push_share(terms: tl.tuple, targets: tl.tuple, count: tl.tensor, rank: tl.tensor, UNIT: tl.constexpr) -> None:
-    share = tl.cdiv(count, len(terms) * UNIT) * UNIT
-    stop = tl.minimum((rank + 1) * share, count)
-    for step in range(tl.cdiv(share, _SHARED)):
-        index = rank * share + step * _SHARED + tl.arange(0, _SHARED)
-        total = _sum(terms, index, index < stop)
-        for peer in tl.static_range(len(targets)):
-            tl.store(targets[peer] + index, total, index < stop)
+def _sum_share(terms: tl.tuple, target: tl.tensor, first: tl.tensor, stop: tl.tensor) -> None:
+    for step in range(tl.cdiv(stop - first, _SHARED)):
+        index = first + step * _SHARED + tl.arange(0, _SHARED)
+        tl.store(target + index, _sum(terms, index, index < stop), index < stop)
+
+
+@triton.jit
+def _gather(slots: tl.tuple, share: tl.tensor, index: tl.tensor, exists: tl.tensor, UNIT: tl.constexpr) -> tl.tensor:
+    at = slots[0] + index
+    for peer in tl.static_range(1, len(slots)):
+        at = tl.where(index >= peer * share, slots[peer] + index, at)
+    at = tl.multiple_of(at, [1, UNIT * at.dtype.element_ty.primitive_bitwidth // 8])
+    return tl.load(at, exists, 0.0, cache_modifier=".cg")
 
 
 @triton.jit(
@@ -77,6 +82,7 @@ def all_reduce_kernel(
     values: tl.tensor | None,
     scales: tl.tensor | None,
     eps: tl.float32,
+    weight_bias: tl.float32,
     units: tl.int64,
     row_units: tl.int32,
     part_rows: tl.int32,
@@ -107,22 +113,21 @@ def all_reduce_kernel(
     if weight is not None:
         weights = tl.load(weight + columns, columns < width, 0.0)
 
+    share = tl.cdiv(count, SIZE * UNIT) * UNIT
     if SIZE == 1:
-        terms, summed, is_sound = (x + start,), (x + start,), True
+        terms, shares, is_sound = (x + start,), (x + start,), True
     else:
         peers: tl.tuple = ()
         for peer in tl.static_range(SIZE):
             peers += (row_of(own, offsets, peer),)
         turn, place = join_round(own)
-        terms, summed = (
-            _slots(peers, turn, slot_bytes, start, DTYPE),
-            _slots((own,), turn + 1, slot_bytes, start, DTYPE),
-        )
+        terms, shares = _slots(peers, turn, slot_bytes, start, DTYPE), _slots(peers, turn + 1, slot_bytes, start, DTYPE)
         if turn >= 0:
             _copy(x + start, _slots((own,), turn, slot_bytes, start, DTYPE)[0], count)
             turn = meet(own, offsets, failures, rank, SIZE, tl.program_id(0), turn, digest, timeout, POLL)
         if (turn >= 0) & (shots == 2):
-            _push_share(terms, _slots(peers, turn + 1, slot_bytes, start, DTYPE), count, rank, UNIT)
+            (own_share,) = _slots((own,), turn + 1, slot_bytes, start, DTYPE)
+            _sum_share(terms, own_share, rank * share, tl.minimum((rank + 1) * share, count))
             turn = meet(
                 own, offsets, failures, rank, SIZE, tl.program_id(0), (turn + 1) % ROUNDS, digest, timeout, POLL
             )
@@ -135,7 +140,7 @@ def all_reduce_kernel(
         index = (step * ROWS + rows) * width + columns
         exists = (columns < width) & (index < count)
         if SIZE == 1 or shots == 2:
-            total = _sum(summed, index, exists & is_sound)
+            total = _gather(shares, share, index, exists & is_sound, UNIT)
         else:
             total = _sum(terms, index, exists & is_sound)
         if SIZE > 1:
@@ -145,7 +150,8 @@ def all_reduce_kernel(
         else:
             results, is_token = (out, residual_out, values, scales), (step * ROWS + rows) * width < count
             first_token, inside = first_row + step * ROWS, rows * width + columns
-            store_normed(total, weights, residual, scale, results, first_token, inside, is_token, width, eps, HAS_CVT)
+            gains = weights.to(tl.float32) + weight_bias
+            store_normed(total, gains, residual, scale, results, first_token, inside, is_token, width, eps, HAS_CVT)
 
 
 _launch = Launcher(all_reduce_kernel)
@@ -180,12 +186,13 @@ def launch(target: Target, workspace: Workspace | None, x: Tensor, norm: Norm | 
     part_rows = triton.cdiv(rows, _protocol.MOST_PARTS) if workspace else tile_rows
 
     inputs = (_flat(norm.residual), _flat(norm.weight), norm.scale) if norm else (None, None, None)
+    numbers = (norm.eps, norm.weight_bias) if norm else (0.0, 0.0)
     flats = Results(*(each if each is None or _is_flat(each) else each.new_empty(each.shape) for each in results))
     outputs = flats._replace(values=None if flats.values is None else flats.values.view(torch.uint8))
     pdl, is_cuda = pdl_options(target), target.kind == "cuda"
     _launch(
         (triton.cdiv(rows, part_rows),),
-        *(_flat(x), *inputs, *outputs, norm.eps if norm else 0.0, x.numel() // unit, width // unit, part_rows),
+        *(_flat(x), *inputs, *outputs, *numbers, x.numel() // unit, width // unit, part_rows),
         *_of_ranks(workspace, x, norm is not None),
         *(unit, tile_rows, columns, is_cuda and int(target.arch) >= 90, poll_nanoseconds(target), bool(pdl)),
         num_warps=THREADS.value // 32,

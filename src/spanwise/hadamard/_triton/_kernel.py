@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from spanwise._kernels import torch_fp8
-from spanwise._kernels.fp8 import as_bits, as_float, to_e4m3
+from spanwise._kernels.fp8 import as_bits, as_float, divide, to_e4m3
 from spanwise._runtime.cache_keys import keep_keys_steady
 from spanwise.hadamard._triton._signs import add_by_signs
 
@@ -63,18 +63,6 @@ def _add_product(factor: tl.tensor, x: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _divide(x: tl.tensor, steps: tl.tensor, HAS_FMA: tl.constexpr) -> tl.tensor:
-    """Rounded as a true division is, at three operations an element. The signs are placed to keep that of a zero."""
-    if HAS_FMA:
-        inverse = tl.div_rn(1.0, steps)
-        guess = x * inverse
-        quotient = tl.fma(tl.fma(guess, steps, x * -1.0), inverse * -1.0, guess)
-    else:
-        quotient = tl.div_rn(x, steps)
-    return quotient
-
-
-@triton.jit
 def _quantized(
     sums: tl.tensor,
     dtype: tl.constexpr,
@@ -102,7 +90,7 @@ def _quantized(
         steps = as_float((as_bits(steps) + _FRACTION) & ~_FRACTION)
         scaled = blocks * as_float((254 << 23) - as_bits(steps))
     else:
-        scaled = _divide(blocks, steps, HAS_E4M3)
+        scaled = divide(blocks, steps, HAS_E4M3)
     scaled = tl.where(largest < _INFINITY, scaled, 0.0)
     codes = scaled.to(tl.float8e4nv).to(tl.uint8, bitcast=True) if HAS_E4M3 else to_e4m3(scaled)
     scales = tl.where(largest < _INFINITY, steps, float("nan"))
