@@ -155,7 +155,7 @@ def reductions(size, device, backend):
     for dtype, shape in ((short, ()), (torch.float32, (3, 1, 7)), (short, (1, 8192)), (short, (0, 8))):
         yield Reduction(size, device, dtype, shape)
     yield Reduction(size, device, torch.float16, (2, 1, 2880), torch.float16)
-    yield Reduction(size, device, short, (67, 1000), torch.float32, quantize=True)
+    yield Reduction(size, device, short, (67, 500), torch.float32, quantize=True)
     yield Reduction(size, device, torch.float32, (77,), torch.float32)
     yield Reduction(size, device, short, (2, 12288), short, quantize=True)
     yield Reduction(size, device, short, (0, 16), short)

@@ -51,6 +51,14 @@ def test_results_may_overwrite_the_inputs_and_have_any_strides(backend, device):
     assert all(map(same_bits, (x, residual.contiguous()), expected))
 
 
+@on_each_path
+def test_the_sum_is_a_new_tensor_that_may_be_changed_in_place(backend, device):
+    x = torch.ones(3, 8, device=device, requires_grad=True)
+    total = sw.all_reduce(x, None, backend=backend)
+    total *= 2
+    assert (torch.autograd.grad(total.sum(), x)[0] == 2).all() and (x == 1).all()
+
+
 def test_the_rule_for_shots():
     assert [shots_for(tokens * 16384, size) for size, tokens in ((2, 1024), (4, 48), (8, 16))] == [1, 1, 1]
     assert [shots_for(tokens * 16384, size) for size, tokens in ((4, 49), (8, 17))] == [2, 2]

@@ -93,10 +93,11 @@ def check_reductions(rank, size, group):
     product = problems.Product(size, DEVICE, torch.int8, 1, 48, 16, True, True)
     for turn, case in enumerate(problems.reductions(size, DEVICE, "triton")):
         time.sleep(0.2 * (turn % size == rank))
-        if case.xs[0].nbytes <= SLOT_BYTES:
-            case.check(rank, case.run(rank, group, "triton"))
+        case.check(rank, case.run(rank, group, "triton"))
         if turn == 0:
-            workspace_of(group, "staging").own[staging.ROUND_AT] = ROUNDS - 3
+            # The slots must go on alternating.
+            own = workspace_of(group, "staging").own
+            own[staging.ROUND_AT] = ROUNDS - 4 + own[staging.ROUND_AT] % 2
         if turn % 3 == 1:
             product.check_gather(rank, gather(group, **product.gather_inputs(rank)))
             product.check_scatter(

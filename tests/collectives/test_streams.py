@@ -1,6 +1,7 @@
 """The kernels with the ranks as streams of one GPU. Unlike processes there, those run at the same time."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -117,7 +118,9 @@ def test_thousands_of_all_reduces(size, width):
         return results
 
     with local_groups(size, "staging") as group_of:
-        ranks.rehearse(each_round)
+        # A rehearsal's waits fail, after which the next public call would raise.
+        with mock.patch("spanwise.collectives._peers.check_health"):
+            ranks.rehearse(each_round)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             everyone = ranks.run(each_round)
     graph.replay()

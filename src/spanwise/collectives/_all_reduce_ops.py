@@ -67,7 +67,8 @@ def _run(x: Tensor, norm: Norm | None, results: Results, group: str, backend: st
 def all_reduce_op(x: Tensor, group: str, backend: str | None) -> Tensor:
     total = _run(x, None, Results(), group, backend).out
     assert total is not None
-    return total
+    # Autograd lets nobody change an op's result in place if that is a view.
+    return total.detach()
 
 
 @all_reduce_op.register_fake

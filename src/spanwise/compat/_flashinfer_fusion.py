@@ -91,7 +91,11 @@ def allreduce_fusion(
     quant_out, values = _fp8_output(quant_out, input, may_be_wide=steps.scaling == "fixed")
     if steps.scaling == "fixed":
         norm = norm._replace(scale=_fixed_scale(workspace, scale_factor, input))
-        _reduce(workspace, input, norm, Results(normed, residual_out, values))
+        # A wider tensor is filled from its front, where an input may have tokens that are yet to be read.
+        filled = values if quant_out.dtype in BYTE_TYPES else torch.empty_like(values)
+        _reduce(workspace, input, norm, Results(normed, residual_out, filled))
+        if filled is not values:
+            values.copy_(filled)
     elif steps.scaling == "token":
         scales = _check_tensor("scale_out", scale_out, input)
         check_layout("scale_out", scales, (torch.float32,), tokens=len(input), scales=1)
