@@ -235,6 +235,10 @@ def check_many_rounds(rank, size, rounds, folder):
             _, hidden = sw.all_reduce_rms_norm(sw.all_reduce(x + rank, group, **KERNELS), x, columns, group, **KERNELS)
             x.copy_(hidden % 4099)
 
+    # The count wraps at once, when a flag that has never been set looks like one of round 0.
+    sw.all_reduce(columns[:1], group, **KERNELS)
+    workspace_of(group, "staging").own[staging.ROUND_AT] = ROUNDS - 1
+    time.sleep(0.5 * (rank == 1))
     step()
     if DEVICE == "cuda":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -133,9 +133,10 @@ def test_thousands_of_all_reduces(size, width):
         torch._foreach_zero_(outputs)
         graph.replay()
         is_wrong |= (torch.cat(outputs) != first).any()
-    assert not is_wrong
+    torch.cuda.synchronize()
     for workspace in ranks.workspaces:
         check_health(workspace)
+    assert not is_wrong
 
 
 @pytest.mark.parametrize("tokens", [1, 200])

@@ -46,7 +46,8 @@ def _verdict(
 
 @triton.jit
 def _outcome(seen: tl.tensor, flag: tl.tensor) -> tl.tensor:
-    return tl.where(seen == flag, flag >> 32, tl.where(seen >> 32 == flag >> 32, MISMATCHED, LATE))
+    """A flag that has never been set is 0, which is no peer's flag of round 0."""
+    return tl.where(seen == flag, flag >> 32, tl.where((seen >> 32 == flag >> 32) & (seen != 0), MISMATCHED, LATE))
 
 
 @triton.jit
@@ -77,7 +78,7 @@ def await_flag(at: tl.tensor, flag: tl.tensor, timeout: tl.tensor, failure: tl.t
     polls = tl.zeros_like(flag)
     seen = tl.atomic_add(at, 0, sem="acquire", scope="sys")
     start, verdict = _now(polls, POLL), polls.to(tl.int32)
-    while (seen >> 32 != flag >> 32) & (verdict == 0):
+    while (_outcome(seen, flag) == LATE) & (verdict == 0):
         polls += 1
         seen = tl.atomic_add(at, 0, sem="acquire", scope="sys")
         verdict = _verdict(start, polls, timeout, failure, POLL)
