@@ -62,6 +62,14 @@ def workspace_of(group, kind):
     return opened.workspace
 
 
+def skip_to_round(group, last):
+    """The flags are cleared, or the rounds after the wrap would meet those of the rounds just before."""
+    own = workspace_of(group, "staging").own
+    dist.all_reduce(torch.zeros(1, device=DEVICE), group=group)
+    own[staging.FLAGS_AT : staging.SLOTS_AT], own[staging.ROUND_AT] = 0, last
+    dist.all_reduce(torch.zeros(1, device=DEVICE), group=group)
+
+
 def gather(group, **inputs):
     return sw.all_gather_matmul(group=group, return_gathered=True, **inputs, **KERNELS)
 
@@ -95,9 +103,7 @@ def check_reductions(rank, size, group):
         time.sleep(0.2 * (turn % size == rank))
         case.check(rank, case.run(rank, group, "triton"))
         if turn == 0:
-            # The slots must go on alternating.
-            own = workspace_of(group, "staging").own
-            own[staging.ROUND_AT] = ROUNDS - 4 + own[staging.ROUND_AT] % 2
+            skip_to_round(group, ROUNDS - 4)
         if turn % 3 == 1:
             product.check_gather(rank, gather(group, **product.gather_inputs(rank)))
             product.check_scatter(
@@ -237,7 +243,7 @@ def check_many_rounds(rank, size, rounds, folder):
 
     # The count wraps at once, when a flag that has never been set looks like one of round 0.
     sw.all_reduce(columns[:1], group, **KERNELS)
-    workspace_of(group, "staging").own[staging.ROUND_AT] = ROUNDS - 1
+    skip_to_round(group, ROUNDS - 1)
     time.sleep(0.5 * (rank == 1))
     step()
     if DEVICE == "cuda":
