@@ -11,7 +11,8 @@ from typing import Any
 PAGE = Path(__file__).with_name("api.md")
 HEAD = """# API reference
 
-Every public name; whatever is not here may change. `python docs/write_api.py` makes this page from the source.
+Every public name but [torchtitan's `replace_attention`](torchtitan.md); whatever is not here may change.
+`python docs/write_api.py` makes this page from the source.
 """
 
 

@@ -102,8 +102,13 @@ def test_waves_of_tiles_wait_for_their_shards(size, dtype):
 
 
 @pytest.mark.parametrize("width", [8192, 2880])
-def test_thousands_of_all_reduces(size, width):
+def test_thousands_of_all_reduces(size, width, monkeypatch):
     """One shot and two take turns. Every replay has the first one's bits, which are right."""
+    from spanwise.collectives._staging import _reduce
+
+    # On a GPU that other processes share, a late stream may never start while spinning CTAs are on every SM.
+    room = torch.cuda.get_device_properties().multi_processor_count // size
+    monkeypatch.setattr(_reduce._protocol, "MOST_PARTS", min(staging.MOST_PARTS, room))
     cases = [
         problems.Reduction(size, "cuda", torch.bfloat16, (tokens, width), *norm)
         for tokens, *norm in ((1,), (301, torch.bfloat16), (3, torch.bfloat16, True), (280,), (2, torch.bfloat16))
