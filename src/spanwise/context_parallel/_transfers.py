@@ -64,7 +64,7 @@ class Fetches:
 
 class _Return(NamedTuple):
     transfer: Transfer
-    hop: Hop
+    slots: Tensor
 
 
 class Returns:
@@ -72,17 +72,18 @@ class Returns:
 
     def __init__(self, link: Link, schedule: Schedule, problem: Problem, sums: Tensor) -> None:
         self._link, self._schedule, self._problem, self._sums = link, schedule, problem, sums
-        self._rounds = deque[tuple[Transfer, Round]]()
+        self._rounds = deque[tuple[Round, _Return]]()
         self._crossing: _Return | None = None
         self._held_sums: Tensor | None = None
 
     def is_moving(self) -> bool:
-        return any(each[0].waits for each in (*self._rounds, self._crossing) if each)
+        in_rounds = (each for _, each in self._rounds)
+        return any(each.transfer.waits for each in (*in_rounds, self._crossing) if each)
 
     def start(self, round: Round, gradients: Tensor) -> None:
         if len(self._rounds) == UNDER_WAY:
             self._finish_round()
-        self._rounds.append((self._start(round.hop, gradients), round))
+        self._rounds.append((round, self._start(round.hop, gradients)))
 
     def start_last_crossing(self) -> None:
         while self._schedule.crossings and self._rounds:
@@ -92,22 +93,25 @@ class Returns:
         """Rounds the totals into dK and dV."""
         while len(self._rounds) > 1:
             self._finish_round()
-        transfer, hop = self._crossing or (self._rounds[0][0], self._rounds[0][1].hop)
-        _wire.add_returned(self._problem, self._sums, transfer.finish(), hop.slots, grads)
+        self._add(self._crossing or self._rounds[0][1], self._sums, grads)
 
-    def _start(self, hop: Hop, gradients: Tensor) -> Transfer:
+    def _start(self, hop: Hop, gradients: Tensor) -> _Return:
         incoming = allocate_keys(self._problem.k, self._problem.v, sum(hop.sends), gradients.dtype)
-        return self._link.start(gradients, incoming, hop.receives, hop.sends, pairwise=self._schedule.pairwise)
+        transfer = self._link.start(gradients, incoming, hop.receives, hop.sends, pairwise=self._schedule.pairwise)
+        return _Return(transfer, hop.slots)
+
+    def _add(self, returned: _Return, sums: Tensor, grads: tuple[Tensor, Tensor] | None = None) -> None:
+        _wire.add_returned(self._problem, sums, returned.transfer.finish(), returned.slots, grads)
 
     def _finish_round(self) -> None:
-        problem, (transfer, round) = self._problem, self._rounds.popleft()
+        problem, (round, returned) = self._problem, self._rounds.popleft()
         if round.lap == 0:
-            return _wire.add_returned(problem, self._sums, transfer.finish(), round.hop.slots)
+            return self._add(returned, self._sums)
         crossing = self._schedule.crossings[round.lap]
         if self._held_sums is None:
             self._held_sums = allocate_keys(problem.k, problem.v, sum(crossing.receives), self._sums.dtype).zero_()
-        _wire.add_returned(problem, self._held_sums, transfer.finish(), round.hop.slots)
+        self._add(returned, self._held_sums)
         if round.ends_lap:
             if self._crossing:
-                _wire.add_returned(problem, self._sums, self._crossing.transfer.finish(), self._crossing.hop.slots)
-            self._crossing, self._held_sums = _Return(self._start(crossing, self._held_sums), crossing), None
+                self._add(self._crossing, self._sums)
+            self._crossing, self._held_sums = self._start(crossing, self._held_sums), None

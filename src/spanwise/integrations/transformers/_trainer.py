@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spanwise._core.checks import count
+from spanwise._core.checks import positive_count
 from spanwise.context_parallel._placement import Placement
 from spanwise.integrations.transformers import _trainer_rules
 from spanwise.integrations.transformers._group_loader import GroupLoader
@@ -39,9 +39,7 @@ class ContextParallelMixin(_Base):
     """
 
     def __init__(self, *args: Any, context_parallel_size: int = 1, **kwargs: Any) -> None:
-        self._context_size = count("context_parallel_size", context_parallel_size)
-        if self._context_size == 0:
-            raise ValueError("context_parallel_size is 0, and must be at least 1")
+        self._context_size = positive_count("context_parallel_size", context_parallel_size)
         self._placement: Placement | None = None
         super().__init__(*args, **kwargs)
         if self._context_size == 1:
